@@ -1,0 +1,184 @@
+"""People's audio files into one form: mono float32 at 16 kHz.
+
+A clip is a whole file, a stretch of one, or a byte range in a tar. Whatever is wrong with it
+becomes a `BadAudio` that says why, so that a caller can name the row and go on.
+"""
+
+import io
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import soundfile
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SAMPLE_RATE = 16_000
+HOP_SAMPLES = 160
+FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
+LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
+_ZERO_CROSSINGS = 12  # of the resampling filter, on each side
+
+_Lengths = TypeVar("_Lengths", int, np.ndarray, Tensor)
+
+
+class BadAudio(Exception):
+    """The message completes a sentence that starts with the file's name."""
+
+
+class WrongDuration(BadAudio):
+    """The audio can be read, but is not as long as its row says."""
+
+
+class Clip(NamedTuple):
+    path: str
+    offset: float | None = None  # seconds; None is the whole file, whatever `duration` says
+    duration: float | None = None
+    byte_offset: int = 0
+    byte_size: int = 0  # above 0 for a member of a tar
+
+
+def frame_count(samples: _Lengths) -> _Lengths:
+    """A frame is centred on every 160th sample, so even an empty clip has one."""
+    return samples // HOP_SAMPLES + 1
+
+
+def subsampled(frames: _Lengths, factor: int) -> _Lengths:
+    """How many frames the encoder keeps."""
+    return (frames + factor - 1) // factor
+
+
+def file_bytes(clip: Clip) -> bytes:
+    """The encoded file, or the member of the tar. No handle stays open, however many tars."""
+    with open(clip.path, "rb") as file:
+        file.seek(clip.byte_offset)
+        return file.read(clip.byte_size or -1)
+
+
+@contextmanager
+def _opened(clip: Clip) -> Iterator[soundfile.SoundFile]:
+    try:
+        status = os.stat(clip.path)
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
+            raise BadAudio("is not a regular file")
+        if status.st_size < max(1, clip.byte_offset + clip.byte_size):
+            raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
+        with soundfile.SoundFile(
+            io.BytesIO(file_bytes(clip)) if clip.byte_size else clip.path
+        ) as file:
+            # libsndfile only logs a WAV that ends early. Streamed ones claim 2 GB or more.
+            sizes = re.search(r"data : (\d+) \(should be (\d+)\)", file.extra_info)
+            if sizes and int(sizes[2]) + 4096 < int(sizes[1]) < 0x7FFF0000:
+                raise BadAudio("is cut short. Copy it again")
+            if not 1000 <= file.samplerate <= 768_000:
+                raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
+            yield file
+    except FileNotFoundError:
+        raise BadAudio("is missing") from None
+    except (OSError, ValueError) as error:
+        raise BadAudio(f"cannot be opened ({error})") from None
+    except soundfile.LibsndfileError as error:
+        raise BadAudio(
+            f"cannot be decoded ({error.error_string.rstrip('.')}). WAV, FLAC, MP3, Ogg and Opus "
+            "are read; convert others, such as M4A: ffmpeg -i IN OUT.flac"
+        ) from None
+
+
+def measure(clip: Clip) -> float:
+    """Seconds from the clip's offset to the end of its file, by the header."""
+    with _opened(clip) as file:
+        seconds = file.frames / file.samplerate - (clip.offset or 0)
+    if seconds <= 0:
+        raise BadAudio("ends before the row's offset" if clip.offset else "holds no audio")
+    return seconds
+
+
+def rate(clip: Clip) -> int:
+    with _opened(clip) as file:
+        return file.samplerate
+
+
+def check_duration(clip: Clip, seconds: float) -> None:
+    """A duration may be rounded, but speech must never be cut from its transcript unnoticed."""
+    if clip.duration and abs(seconds - clip.duration) > 0.25 + 0.02 * seconds:
+        if 500 < clip.duration / max(seconds, 1e-9) < 2000:
+            raise WrongDuration("has its duration in milliseconds. Give seconds, or no duration")
+        raise WrongDuration(
+            f"does not last as long as its row says ({seconds:.2f} s, not {clip.duration:g} s). "
+            "Correct the duration, add an `offset` for part of a file, or copy a cut file again"
+        )
+
+
+def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
+    """The samples as stored, (S, channels), and their rate. Strict: the duration must be right."""
+    with _opened(clip) as file:
+        rate, count = file.samplerate, file.frames
+        if clip.offset is not None:
+            start = round(clip.offset * rate)
+            if start >= max(count, 1):
+                raise BadAudio("ends before the row's offset")
+            file.seek(start)
+            count = min(count - start, round(clip.duration * rate) if clip.duration else count)
+        if count > LONGEST_SECONDS * rate:
+            raise BadAudio(f"is over {LONGEST_SECONDS} s long. Cut it into rows with `offset`")
+        samples = file.read(count, dtype="float32", always_2d=True)
+    if strict and not len(samples):
+        raise BadAudio("holds no audio")
+    if strict:
+        check_duration(clip, len(samples) / rate)
+    if not np.isfinite(samples.sum()):
+        raise BadAudio("holds samples that are not numbers. Export it again")
+    return samples, rate
+
+
+def convert(samples: np.ndarray, rate: int) -> Tensor:
+    """(S, channels) at any rate to (S,) at 16 kHz."""
+    channels = samples.shape[1]
+    mono = samples[:, 0] if channels == 1 else samples @ np.full(channels, 1 / channels, "f4")
+    # Exact for every usual rate. For an odd one, an error under 0.1% keeps the filter small.
+    ratio = Fraction(rate, SAMPLE_RATE).limit_denominator(640)
+    return resample(torch.from_numpy(mono), ratio.numerator, ratio.denominator)
+
+
+def read(clip: Clip) -> Tensor:
+    return convert(*decode(clip))
+
+
+def filter_margin(take: int, give: int) -> int:
+    """How many input samples the resampling filter reaches on each side."""
+    return -(-_ZERO_CROSSINGS * max(take, give) // give)
+
+
+def sinc_filters(takes: Tensor, give: int, margin: int, size: int) -> Tensor:
+    """(B, size, give): matrices that turn `take` samples, with margins, into `give` samples."""
+    step = (takes / give)[:, None, None]
+    cutoff = 0.97 / step.clamp(min=1)  # under the lower of the two Nyquist frequencies
+    inputs = torch.arange(size, device=takes.device)[:, None] - margin
+    distance = inputs - torch.arange(give, device=takes.device) * step
+    window = (distance / (_ZERO_CROSSINGS * step.clamp(min=1))).clamp(-1, 1)
+    return cutoff * torch.sinc(cutoff * distance) * (0.5 + 0.5 * torch.cos(torch.pi * window))
+
+
+@lru_cache(maxsize=32)
+def _filter(take: int, give: int) -> Tensor:
+    margin = filter_margin(take, give)
+    return sinc_filters(torch.tensor([take]), give, margin, take + 2 * margin)[0]
+
+
+def resample(wave: Tensor, take: int, give: int) -> Tensor:
+    """Give `give` samples for every `take`, as one matrix product over blocks of the wave."""
+    if take == give:
+        return wave
+    length = -(-len(wave) * give // take)
+    blocks = -(-32 // give)  # a product with very few columns is slow
+    take, give = take * blocks, give * blocks
+    margin = filter_margin(take, give)
+    windows = F.pad(wave, (margin, take + margin)).unfold(0, take + 2 * margin, take)
+    return (windows.contiguous() @ _filter(take, give)).flatten()[:length]

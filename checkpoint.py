@@ -1,0 +1,143 @@
+"""Saving and loading. A checkpoint is complete in itself, and holds no code.
+
+`best.pt` has the format's version, the config, the tokenizer and the averaged weights. `last.pt`,
+and `previous.pt` before it, add `training`: the raw weights, the optimizers and the position.
+"""
+
+import pickle
+import shutil
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import files
+from config import FORMAT, Config
+from console import UserError, nearest, warn
+from model import BLOCKS, Model
+from text import Normalizer, Tokenizer
+
+BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
+
+
+class _Damaged(UserError):
+    pass
+
+
+@dataclass
+class Checkpoint:
+    config: Config
+    tokenizer: Tokenizer
+    weights: dict[str, torch.Tensor]  # the moving average
+    training: dict[str, Any] | None = None
+
+    def model(self) -> Model:
+        model = build_model(self.config, self.tokenizer)
+        model.load_state_dict(self.weights)
+        return model.eval()
+
+
+def normalizer(config: Config) -> Normalizer:
+    return Normalizer(config.normalize == "on", config.keep_chars)
+
+
+def check_encoder(config: Config) -> None:
+    if config.encoder not in BLOCKS:
+        hint = nearest(config.encoder, BLOCKS)
+        raise UserError(f"the encoder {config.encoder} is not in model.BLOCKS. {hint}")
+
+
+def build_model(config: Config, tokenizer: Tokenizer) -> Model:
+    check_encoder(config)
+    assert config.layers and config.width and config.subsampling
+    size = config.layers, config.width, config.subsampling
+    return Model(len(tokenizer), config.encoder, *size, config.dropout)
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    """Write atomically. What `last.pt` was becomes `previous.pt`."""
+    raw = checkpoint.training["weights"] if checkpoint.training else {}
+    if not all(weight.isfinite().all() for weight in [*checkpoint.weights.values(), *raw.values()]):
+        warn(f"the weights are not finite, so {path} stays as it was.")
+        return
+    contents = {
+        "format": FORMAT,
+        "config": asdict(checkpoint.config),
+        "tokenizer": checkpoint.tokenizer.model,
+        "weights": checkpoint.weights,
+        "training": checkpoint.training,
+    }
+    try:
+        with files.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
+            torch.save(contents, file)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        raise UserError(
+            f"{path} could not be written ({error.__context__ or error}). The last good checkpoint "
+            "is whole. Free some disk space, and run the same command to go on from it."
+        ) from None
+
+
+def _load_file(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not check the sums that torch.save writes
+                raise zipfile.BadZipFile
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        contents = None  # it holds code, which is never run
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception:  # damage takes many forms
+        raise _Damaged(
+            f"{path} is damaged, or is no checkpoint. Use another from the run."
+        ) from None
+    if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
+        raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
+    if contents["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {contents['format']}, from a later plainasr. Update this one."
+        )
+    config = Config(**contents["config"])
+    tokenizer = Tokenizer(contents["tokenizer"], normalizer(config))
+    return Checkpoint(config, tokenizer, contents["weights"], contents["training"])
+
+
+def first_whole(paths: list[Path]) -> tuple[Checkpoint, Path] | None:
+    """The first of these that is there and undamaged. None if none is there."""
+    present = [path for path in paths if path.is_file()]
+    for path, fallback in zip(present, present[1:], strict=False):
+        try:
+            return _load_file(path), path
+        except _Damaged:
+            warn(f"{path} is damaged. Trying {fallback.name} instead.")
+    return (_load_file(present[-1]), present[-1]) if present else None
+
+
+def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Checkpoint:
+    """A checkpoint, or the first of `names` that a run folder can give."""
+    run = Path(run)
+    found = first_whole([run / name for name in names] if run.is_dir() else [run])
+    if not found:
+        raise UserError(
+            f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it."
+        )
+    return found[0]
+
+
+def reserve_space(out: Path, parameters: int) -> int:
+    """The most bytes that the checkpoints will take. Refuses if the disk does not have them."""
+    # Three of four tensors a parameter (last, previous, one being written), and best.pt.
+    needed = 4 * parameters * (3 * 4 + 1) + 2_000_000
+    held = sum(
+        (out / name).stat().st_size for name in (BEST, LAST, PREVIOUS) if (out / name).exists()
+    )
+    free = shutil.disk_usage(out).free
+    if free + held < needed:
+        raise UserError(
+            f"checkpoints need {needed / 1e6:,.0f} MB in {out}, which has "
+            f"{(free + held) / 1e6:,.0f} MB for them. Free some space, or put --out on another "
+            "disk."
+        )
+    return needed

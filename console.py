@@ -1,0 +1,70 @@
+"""How the commands speak: results on standard output, everything else on standard error.
+
+A mistake of the user's is a `UserError`, which ends a command with one paragraph and status 2.
+"""
+
+import difflib
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what, where and how."""
+
+
+def say(message: str) -> None:
+    """Print a note above any progress bar, once however many ranks are running."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+class ProgressBar(tqdm):
+    """A bar with the time left on a terminal, and a plain line twice a minute in a log file."""
+
+    def __init__(
+        self, total: int | None, done: int = 0, name: str = "", unit: str = "step"
+    ) -> None:
+        self._shown = time.monotonic()
+        super().__init__(
+            desc=name, total=total, initial=done, unit=unit, unit_scale=bool(name), smoothing=0.02,
+            delay=2 if name else 0, leave=False, dynamic_ncols=True,
+            disable=os.environ.get("RANK", "0") != "0",
+            file=sys.stderr if sys.stderr.isatty() else io.StringIO(),
+        )  # fmt: skip
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if sys.stderr.isatty():
+            return super().display(msg, pos)
+        if msg is None and time.monotonic() > self._shown + 30:
+            self._shown = time.monotonic()
+            print(self.format_meter(**self.format_dict | {"ncols": 0}), file=sys.stderr)
+        return False
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A hint for a misspelt word: the nearest right one, or failing that all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def command(main: Callable[[list[str]], None]) -> None:
+    """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
+    try:
+        main(sys.argv[1:])
+    except (UserError, OSError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # if the first rank fails too, torchrun ends this one: one message
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,131 @@
+"""The run watches itself. Each warning names a remedy and comes once. A healthy run gets none."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from config import Config
+from console import warn
+
+_FEW_UPDATES = 300
+_BUSY_SECONDS = 60  # of audio for one GPU in an update; with less, launching kernels takes the time
+_MOST_FILLER = 0.1
+_WINDOW_SECONDS = 30  # speeds are judged over this long, so that one hiccup is no warning
+_GRACE_STEPS = 600  # CTC starts by saying nothing, and that is healthy for about this long
+LONGEST_STREAK = 20
+
+
+def check_plan(
+    config: Config, updates: int, filler_share: float, even_batch: int, gpus: int
+) -> None:
+    """Before step 1. `even_batch` is a --batch-seconds with little filler, and 0 if none has."""
+    batch_seconds = config.batch_seconds or 0
+    if (config.warmup_steps or 0) > updates / 2:
+        warn(
+            f"the warm-up takes {config.warmup_steps:,} of the run's {updates:,} updates, so the "
+            f"rate stays low for most or all of it. Use --warmup-steps {updates // 10}, or train "
+            "longer."
+        )
+    if updates < _FEW_UPDATES and not config.init:
+        warn(
+            f"{updates:,} updates are too few for a model to learn from nothing. Raise --epochs or "
+            "--max-steps, or lower --batch-seconds."
+        )
+    if filler_share > _MOST_FILLER:
+        remedy = (
+            f"Try --batch-seconds {even_batch}." if even_batch else "Use fewer ranks, or more data."
+        )
+        warn(f"{filler_share:.0%} of the rows computed are filler, which teaches nothing. {remedy}")
+    if gpus > 1 and batch_seconds / gpus < _BUSY_SECONDS:
+        warn(
+            f"each GPU gets {batch_seconds / gpus:.0f} s of an update, too little to keep it busy. "
+            f"Use fewer GPUs, or --batch-seconds {2 * _BUSY_SECONDS * gpus} if the corpus is large."
+        )
+
+
+@dataclass
+class Health:
+    config: Config
+    workers: int
+    streak: int = 0  # of updates skipped for non-finite gradients
+    _said: set[str] = field(default_factory=set)
+    _losses: list[float] = field(default_factory=list)  # in training, up to each validation
+    _window: list[tuple[float, float, np.ndarray, np.ndarray]] = field(default_factory=list)
+    _speeds: list[float] = field(default_factory=list)
+
+    @property
+    def diverging(self) -> bool:
+        """Weights that give such a streak must not replace a healthy checkpoint."""
+        return self.streak >= 3
+
+    def _once(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            warn(message)
+
+    def stepped(self, step: int, loss: float, grad_norm: float, scale_can_fall: bool) -> None:
+        if math.isfinite(grad_norm):
+            self.streak = 0
+        elif not (scale_can_fall and math.isfinite(loss)):  # else float16 is only finding its scale
+            self.streak += 1
+            self._once(
+                "non-finite",
+                f"the gradient of step {step:,} was not finite, so all ranks skipped that update. "
+                "A few do no harm. If they go on, lower --lr or raise --precision.",
+            )
+
+    def timed(
+        self, seconds: float, audio_seconds: float, waits: np.ndarray, works: np.ndarray
+    ) -> None:
+        """Some steps' time, and each rank's part of it spent waiting for data and working alone."""
+        self._window.append((seconds, audio_seconds, waits, works))
+        seconds, audio_seconds, waits, works = map(sum, zip(*self._window, strict=True))
+        if seconds < _WINDOW_SECONDS:
+            return
+        self._window.clear()
+        self._speeds.append(audio_seconds / seconds)
+        if len(self._speeds) == 1:  # workers were starting, and the compiler was at work
+            return
+        if (share := waits.max() / seconds) > 0.3:
+            needed = max(self.workers + 1, math.ceil(self.workers / max(1 - share, 0.1)))
+            self._once(
+                "data",
+                f"{share:.0%} of the time goes in waiting for data. Try --workers {needed} if "
+                "there are cores for them, or a faster disk, or shards from `prepare.py shard`.",
+            )
+        slowest, usual = int(works.argmax()), statistics.median_low(works)
+        if works[slowest] > 1.5 * usual and works[slowest] - usual > 0.1 * seconds:
+            self._once(
+                "rank",
+                f"rank {slowest} takes {works[slowest] / usual:.1f} times as long as the others, "
+                "which wait for it. See whether its device is shared or too hot, or leave it out.",
+            )
+        if len(self._speeds) > 5 and max(self._speeds[-3:]) < 0.6 * min(self._speeds[1:3]):
+            self._once(
+                "slower",
+                f"throughput has fallen from {self._speeds[1]:,.0f} to {self._speeds[-1]:,.0f} s "
+                "of audio a second. Look for other jobs, swapping or heat. Stopping and resuming "
+                "loses nothing.",
+            )
+
+    def validated(
+        self, step: int, loss: float, error: float, said_share: float, last: bool
+    ) -> None:
+        """`loss` is training's since the last validation. `said_share` is output over reference."""
+        self._losses.append(loss)
+        if step < (self.config.warmup_steps or 0) + _GRACE_STEPS and not last:
+            return
+        lr = self.config.lr or 0
+        short = ", unless the run is just too short" * (step < _FEW_UPDATES)
+        causes = f"The likely cause is too high a rate{short}: try --lr {lr / 10:.2g}."
+        if said_share < 0.05:
+            self._once("blank", f"the output is still all blank after {step:,} updates. {causes}")
+        elif error > 0.8 and len(self._losses) > 3 and loss > 0.98 * self._losses[-4]:
+            self._once(
+                "stalled",
+                f"the loss has stopped falling, at an error rate of {error:.0%}. {causes} If that "
+                "does not help, see that the transcripts belong to their audio, and try --augment "
+                "none.",
+            )

@@ -1,0 +1,257 @@
+"""Text files into records: JSON in its usual shapes, and tables as people really save them.
+
+Every toolkit's manifest is the same few columns under other names, so a format is a few more
+words in `_COLUMNS`. A record is a dict by role, or a string that says what is wrong with the line.
+"""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from console import UserError
+
+Record = dict[str, Any] | str
+
+AUDIO_NAME = re.compile(
+    r"\.(wav|flac|mp3|ogg|oga|opus|sph|aiff?|caf|au|m4a|aac|webm|mp4|wma)$", re.I
+)
+# For each role, the names that it goes by. Where a file has several, the earliest here wins.
+_COLUMNS = {
+    "path": "audio_filepath wav_filename wav path file_name audio audio_path audio_file wav_path "
+    "wav_file audio_filename file_path filepath filename file recording",
+    "text": "text sentence transcript transcription wrd words normalized_text "
+    "normalized_transcription annotation label",
+    "duration": "duration length dur",
+    "start": "offset start start_time begin begin_time onset tmin",
+    "end": "end stop end_time stop_time tmax",
+    "speaker": "speaker speaker_id spk_id client_id spk",
+    "byte_offset": "byte_offset",
+    "byte_size": "byte_size",
+    "shard": "shard_id",
+    "supervisions": "supervisions",
+}
+_UNIT = re.compile(r"(_in)?_(?:(ms|msec|milliseconds)|s|secs?|seconds|(hh_mm_)?ss_ms(ec)?)$")
+_DELIMITERS = "\t|;,"
+_HEAD_LINES = 100  # in which a header is looked for, and the style of quoting
+_MOST_JSON_CHARACTERS = 2**30
+# Numbers stay as they were typed, so that a transcript such as 1.50 is still that text.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+
+
+def lines(path: Path | str) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a text file, plain or gzipped, in UTF-8 or UTF-16."""
+    number = 0
+    try:
+        with open(path, "rb") as file:
+            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        with opener(path, "rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with opener(path, "rt", encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                yield number, line
+    except UnicodeDecodeError as error:
+        number += 1 + error.object[: error.start].count(b"\n")
+        raise UserError(
+            f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise UserError(f"{path}:{number + 1}: the gzip file is damaged. Copy it again.") from None
+
+
+@lru_cache(maxsize=256)
+def _roles(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Which of these columns plays each role. A time in milliseconds plays `start_ms` and so on."""
+    plain: dict[str, tuple[str, str]] = {}
+    for name in names:
+        word = re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+        unit = _UNIT.search(word)
+        plain.setdefault(
+            word[: unit.start()] if unit else word, (name, "_ms" if unit and unit[2] else "")
+        )
+    found = {
+        role: [plain[w] for w in words.split() if w in plain] for role, words in _COLUMNS.items()
+    }
+    return [(role + columns[0][1], columns[0][0]) for role, columns in found.items() if columns]
+
+
+def by_role(value: Any) -> Record:
+    if not isinstance(value, dict):
+        return "is not a JSON object. Write one {...} for each utterance"
+    if "supervisions" in value:  # a Lhotse cut, whose names mean other things
+        return value
+    return {role: value[name] for role, name in _roles(tuple(value))}
+
+
+def json_record(line: str) -> Record:
+    try:
+        value, end = _JSON.raw_decode(line := line.strip().lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        return f"is not valid JSON ({getattr(error, 'msg', 'too deep')}). Mend it or delete it"
+    return (
+        by_role(value) if line[end:] in ("", ",") else "has more after its }. Put one row on a line"
+    )
+
+
+def _json_document(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
+    """One array of rows, one object of rows by name, or rows that each take several lines."""
+    parts, size = [], 0
+    for _, line in numbered:
+        parts.append(line)
+        if (size := size + len(line)) > _MOST_JSON_CHARACTERS:
+            raise UserError(f"{path} is one JSON value of over 1 GB. Write it as JSON lines.")
+    text = "".join(parts)
+    name = r'\s*[{,]\s*"((?:[^"\\]|\\.)*)"\s*:\s*'
+    by_name = (opening := re.match(name + r"\{", text)) and not _roles((opening[1],))
+    between, ending = (
+        re.compile(name if by_name else r"[\s,\[\]]*(?=[^\s,\[\]])"),
+        r"[\s,]*[\]}]?\s*",
+    )
+    number, start, end = 1, 0, 0
+    while gap := between.match(text, end):
+        number, start = number + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = _JSON.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            number = getattr(error, "lineno", number)
+            raise UserError(
+                f"{path}:{number}: this is not valid JSON ({error}). Mend it."
+            ) from None
+        yield number, by_role(value)
+    if end and not re.fullmatch(ending, text[end:]):
+        number += text.count("\n", start, end)
+        raise UserError(f"{path}:{number}: the JSON is not valid after this row. Mend it.")
+
+
+def _parsed(line: str, delimiter: str) -> list[str] | None:
+    """The cells, or None if the line's quotes are not those of a CSV writer."""
+    if '"' not in line:
+        return line.split(delimiter)
+    try:
+        return next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
+    except csv.Error:
+        return None
+
+
+def _names_audio(cells: list[str]) -> bool:
+    return any(AUDIO_NAME.search(cell.strip(' "')) for cell in cells)
+
+
+def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], int]:
+    """The delimiter, the columns' names, and the line of the header, which may be under a title."""
+    for number, line in head:
+        for delimiter in _DELIMITERS:
+            cells = _parsed(line, delimiter) or []
+            roles = dict(_roles(tuple(cells)))
+            if {"path", "text"} <= roles.keys() and not _names_audio(cells):
+                names = [cell.strip().lower() for cell in cells]
+                if twice := [
+                    name for name in roles.values() if names.count(name.strip().lower()) > 1
+                ]:
+                    raise UserError(
+                        f"{path}:{number}: two columns are called {twice[0]}. Rename one."
+                    )
+                return delimiter, cells, number
+    # With no header: LJ Speech's name|text|spelt out, or file, start, end, text, or file, text.
+    number, line = head[0]
+    for delimiter in _DELIMITERS:
+        cells = _parsed(line, delimiter) or line.split(delimiter)
+        timed = [bool(re.fullmatch(r"\s*\d[\d:.,]*\s*", cell)) for cell in cells[1:3]]
+        if len(cells) >= 4 and all(timed) and _names_audio(cells[:1]):
+            return delimiter, ["path", "start", "end", "text"], 0
+        if (
+            len(cells) == 3
+            and delimiter == "|"
+            and not timed[0]
+            and len(cells[2]) >= len(cells[1]) / 2
+        ):
+            return delimiter, ["path", "as printed", "text"], 0
+        if len(cells) == 2 and (delimiter == "|" or _names_audio(cells[:1])):
+            return delimiter, ["path", "text"], 0
+    raise UserError(
+        f"{path}:{number}: found no header that names an audio column and a text column, in "
+        f"{line[:100]!r}. Start the table with one such as: path,text"
+    )
+
+
+def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
+    filled = ((number, line.rstrip("\n")) for number, line in numbered if line.strip(' \t\n,;|"'))
+    ahead = deque(islice(filled, _HEAD_LINES))
+    delimiter, names, header_line = _layout(path, [*ahead] or [(1, "")])
+    header = dict(ahead).get(header_line, "")
+    places = [(role, names.index(name)) for role, name in _roles(tuple(names))]
+    text_place = dict(places)["text"]
+    # Common Voice and LJ Speech leave a sentence's quotes bare, where a CSV writer doubles them.
+    may_be_bare = delimiter in "\t|" and not (header or ahead[0][1]).startswith('"')
+    is_bare = delimiter == "|" or "sentence_id" in names
+    is_bare |= any(re.search(r'(^|\t)[^"\t]+"|[^"\t]"[^"\t]', line) for _, line in ahead)
+
+    def cells_of(line: str) -> list[str]:
+        raw, cells = line.split(delimiter), _parsed(line, delimiter)
+        for count, (_, following) in enumerate(
+            islice(ahead, 20 * (cells is None and delimiter != "|")), 1
+        ):
+            # A quoted cell may hold line breaks, but an open quote must never swallow a row.
+            if len(more := following.split(delimiter)) >= len(names) and _names_audio(more):
+                break
+            line += "\n" + following
+            if len(joined := _parsed(line, delimiter) or []) == len(names):
+                for _ in range(count):
+                    ahead.popleft()
+                return joined
+        if cells and may_be_bare and len(raw) == len(names) != len(cells):
+            return raw
+        if cells and may_be_bare and len(raw) == len(cells) > text_place:
+            sentence = raw[text_place]
+            if '""' not in sentence and (is_bare or "," not in sentence):
+                cells[text_place] = sentence
+        return cells or raw
+
+    while ahead:
+        number, line = ahead.popleft()
+        ahead.extend(islice(filled, _HEAD_LINES - len(ahead)))
+        if number <= header_line or line.lstrip("\ufeff") == header:
+            continue
+        cells = cells_of(line)
+        while len(cells) > len(names) and not cells[-1].strip():
+            cells.pop()
+        surplus = cells[len(names) :]
+        typed_commas = text_place == len(names) - 1 and all(cell[:1] == " " for cell in surplus)
+        if surplus and typed_commas and not cells[text_place].strip().isdigit():
+            cells[text_place:] = [delimiter.join(cells[text_place:])]
+        if "as printed" in names and len(cells) == 2:
+            cells.append(cells[1])
+        if not text_place < len(cells) <= len(names):
+            remedy = (
+                f"Put quotes around a cell that holds {delimiter!r}" if surplus else "Complete it"
+            )
+            yield number, f"has {len(cells)} cells for {len(names)} columns. {remedy}"
+        else:
+            yield (
+                number,
+                {role: cells[place].strip() for role, place in places if place < len(cells)},
+            )
+
+
+def records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Each row of a manifest with its line number, whatever the file is called."""
+    numbered = lines(path)
+    head = list(islice(numbered, _HEAD_LINES))
+    numbered = chain(head, numbered)
+    starts = [line for _, line in head if line.strip()]
+    if not starts:
+        return iter(())
+    whole_rows = (json_record(line) for line in starts if line.startswith("{") or line is starts[0])
+    is_array = re.match(r"\s*\[\s*([{\]]|$)", starts[0])
+    if not is_array and any(isinstance(row, dict) and row for row in whole_rows):
+        return ((number, json_record(line)) for number, line in numbered if not line.isspace())
+    if is_array or starts[0].lstrip().startswith("{"):
+        return _json_document(path, numbered)
+    return _table(path, numbered)

@@ -1,0 +1,146 @@
+"""Transcripts into one clean form, and that form into tokens and back.
+
+Normalisation goes by Unicode category, not by a list of letters, so it is right for any script:
+letters, marks, digits and tone signs stay, while punctuation and symbols go. It uses NFC, as NFKC
+would turn the tones of `ma⁵⁵` into `ma55`.
+"""
+
+import io
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+
+import sentencepiece
+
+BLANK = 0
+_SPECIAL_TOKENS = 3  # the blank, the unknown character and the start of a word
+_GAP = "\0"  # stands where punctuation was, until its neighbours are known
+# Part of the spelling within a word, and punctuation elsewhere: the apostrophe, Catalan's middle
+# dot, Hebrew's geresh and gershayim, and the joiners of Persian and the Indic scripts.
+_JOINERS = "'·׳״\u200c\u200d"
+# Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
+_UNSPACED = (
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+)
+_GAP_IN_UNSPACED = re.compile(f"(?<={_UNSPACED}){_GAP}+(?={_UNSPACED})")
+
+
+def _fold(text: str) -> str:
+    """Lower case in NFC. Python would give Turkish İ a second dot."""
+    text = unicodedata.normalize("NFC", text).replace("İ", "i")
+    return unicodedata.normalize("NFC", text.lower())
+
+
+@cache
+def _replacement(char: str, keep: str) -> str:
+    category = unicodedata.category(char)
+    if char in keep or char in _JOINERS:
+        return char
+    if char.isspace() or char == "\u200b":
+        return " "
+    if char == "’":
+        return "'"
+    if category == "Cf" or "\ufe00" <= char <= "\ufe0f":  # invisible, such as a soft hyphen
+        return ""
+    is_tone = category == "Sk" and char > "\xff"
+    return char if category[0] in "LMN" or category in ("Co", "Cn") or is_tone else _GAP
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    enabled: bool = True  # off: case and punctuation stay, and only the spacing is tidied
+    keep: str = ""
+
+    def __call__(self, text: str) -> str:
+        if self.enabled:
+            text = _fold(text)
+            text = text.translate({ord(char): _replacement(char, self.keep) for char in set(text)})
+            text = _GAP_IN_UNSPACED.sub("", text)
+        # SentencePiece writes a space as ▁, so it could not give that character back.
+        words = text.replace(_GAP, " ").replace("▁", " ").split()
+        if self.enabled:
+            loose = "".join(char for char in _JOINERS if char not in self.keep)
+            words = [word.strip(loose) for word in words]
+        return unicodedata.normalize("NFC", " ".join(filter(None, words)))
+
+    def alphabet(self, characters: Iterable[str]) -> set[str]:
+        """Every character that text made of these can have once normalised, but for the space."""
+        return {new for old in characters for new in self(f"0{old}0")[1:-1]} - {" "}
+
+    def removes(self, char: str) -> bool:
+        return self.enabled and _replacement(char, self.keep) in ("", _GAP)
+
+
+def is_unspaced(characters: dict[str, int]) -> bool:
+    """Are these counts mostly of a script with no spaces, for which CER says more than WER?"""
+    letters = {char: count for char, count in characters.items() if char.isalpha()}
+    unspaced = sum(count for char, count in letters.items() if re.match(_UNSPACED, char))
+    return 2 * unspaced > sum(letters.values())
+
+
+@dataclass
+class Tokenizer:
+    """A SentencePiece model, with the normalisation that its text must go through first."""
+
+    model: bytes
+    normalize: Normalizer
+
+    @cached_property
+    def _pieces(self) -> sentencepiece.SentencePieceProcessor:
+        return sentencepiece.SentencePieceProcessor(model_proto=self.model)
+
+    def __len__(self) -> int:
+        return self._pieces.get_piece_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self._pieces.encode(self.normalize(text))
+
+    def decode(self, tokens: list[int]) -> str:
+        return " ".join(self._pieces.decode(tokens).split())
+
+    def pieces(self) -> list[str]:
+        return [self._pieces.id_to_piece(token) for token in range(len(self))]
+
+    def unknown(self, characters: Iterable[str]) -> list[str]:
+        """Those of the characters that a model with this tokenizer can never write."""
+        return sorted(self.normalize.alphabet(characters) - set(self.pieces()))
+
+
+def train_tokenizer(
+    texts: Iterable[str], characters: Iterable[str], kind: str, size: int, normalize: Normalizer
+) -> Tokenizer:
+    """Learn pieces from a sample of `texts`, yet cover all the `characters` of the corpus.
+
+    `size` gives way at both ends: every character gets a token, and little text gives few pieces.
+    """
+    sentences = [sentence for sentence in map(normalize, texts) if sentence]
+    alphabet = sorted(normalize.alphabet(characters) | set("".join(sentences)) - {" "})
+    smallest = len(alphabet) + _SPECIAL_TOKENS
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences + alphabet),
+        model_writer=model,
+        model_type=kind,
+        vocab_size=smallest if kind == "char" else max(size, smallest),
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        required_chars="".join(alphabet),
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 20,
+        pad_id=BLANK,
+        pad_piece="<blank>",
+        unk_id=1,
+        unk_surface="",
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
+    )
+    return Tokenizer(model.getvalue(), normalize)
+
+
+def frames_needed(tokens: list[int]) -> int:
+    """CTC takes a frame for each token, and one more for the blank between two that are equal."""
+    return len(tokens) + sum(a == b for a, b in pairwise(tokens))

@@ -1,0 +1,231 @@
+"""The training loop, with DDP, mixed precision, accumulation and the schedule written out.
+
+Try: torchrun train.py
+ or: torchrun --nproc-per-node gpu train.py --train train.jsonl --out runs/mine
+
+Shapes: B rows, S samples, T frames, F frequency bins.
+"""
+
+import copy
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import augment
+import data
+import memory
+import ranks
+import startup
+from audio import HOP_SAMPLES
+from checkpoint import BEST, LAST
+from config import Config, parse
+from console import UserError, command, say
+from decode import evaluate
+from model import Model, log_mels, spectrogram, training_loss
+from monitor import Monitor
+from muon import Muon
+from resume import Progress
+from run import Run, State
+from summary import describe_batch, summarise
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MAX_GRAD_NORM = 5.0
+_WEIGHT_DECAY = 0.1
+_DECAY_SHARE, _LOWEST_RATE = 0.5, 0.02
+
+
+def _precision(config: Config, device: torch.device) -> str:
+    # A V100 or a T4 only emulates bfloat16, slowly.
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if config.precision == "bf16" and not has_bf16:
+        raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
+    if config.precision != "auto":
+        return config.precision
+    return "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
+
+
+def _optimizers(model: Model, config: Config) -> list[Any]:
+    """Muon for the blocks' matrices, and AdamW for the rest. The loop sets their rate."""
+    matrices = [p for p in model.blocks.parameters() if p.ndim == 2 and config.optimizer == "muon"]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    groups = [
+        {"params": [p for p in rest if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
+        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms
+    ]
+    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+    return [adamw, Muon(matrices, 0.0, _WEIGHT_DECAY)] if matrices else [adamw]
+
+
+def _compile(model: Model, device: torch.device, shapes: int) -> None:
+    """Compile each block. They share their code, so the compiler works once for each shape."""
+    try:
+        trial = torch.ones(8, device=device, requires_grad=True)
+        torch.compile(lambda x: (x.sin() * x).sum())(trial).backward()
+    except Exception as error:  # no C compiler, no Triton, too old a card...
+        reason = str(error).strip().partition("\n")[0][:120]
+        return say(f"the compiler cannot run here ({reason}), so training goes on without it.")
+    torch._dynamo.config.recompile_limit = 2 * shapes + 8  # past this, shapes run uncompiled
+    torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
+    for block in model.blocks:
+        block.compile(dynamic=False)
+
+
+def _learning_rate(config: Config, progress: Progress) -> float:
+    """Rise over the warm-up, hold, then fall in a straight line over the second half."""
+    done = (
+        progress.epochs_done / config.decay_epochs
+        if config.decay_epochs
+        else progress.share_done(config)
+    )
+    rising = (progress.step + 1) / max(config.warmup_steps or 0, 1)
+    falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
+    return (config.lr or 0) * min(rising, 1, falling)
+
+
+def _features(batch: data.Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Waveforms to augmented log-mels of the bucket's shape, on the device, in float32."""
+    assert batch.draws
+    waves = batch.waves.to(device, non_blocking=True)  # (B, S)
+    waves, lengths = augment.apply("signal", waves, batch.sample_lengths, batch.draws)
+    power, lengths = spectrogram(augment.resized(waves, batch.edge * HOP_SAMPLES - 1), lengths)
+    power, lengths = augment.apply("spectrogram", power, lengths, batch.draws)  # (B, T, F)
+    return augment.apply("features", log_mels(power, lengths), lengths, batch.draws)
+
+
+def _loss(model: nn.Module, batch: data.Batch, state: State) -> Tensor:
+    """The sum over one part's real rows."""
+    device, dtype = state.device, _DTYPES[state.precision]
+    features, frame_lengths = _features(batch, device)
+    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
+        outputs = model(features, frame_lengths)
+    tokens, weights = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.weights))
+    return training_loss(outputs, tokens, batch.token_lengths, weights)
+
+
+def _step(
+    run: Run, state: State, update: data.Update, parts: list[data.Batch], monitor: Monitor
+) -> None:
+    """One update: accumulate over the parts, clip, step, average."""
+    config, progress, model, scaler = run.config, run.progress, state.model, state.scaler
+    # Dropout is reseeded for each update, so no generator's state has to be saved.
+    torch.manual_seed(augment.row_keys(config.seed, progress.step, ranks.RANK)[0])
+    loss = torch.zeros((), device=state.device)
+    for part in parts:
+        # Gradients are exchanged once, in the last part's backward pass.
+        with state.ddp.no_sync() if state.ddp and part is not parts[-1] else nullcontext():
+            # Divided by the whole update's audio, so that no split of it changes the gradient.
+            part_loss = _loss(state.ddp or model, part, state) / update.seconds
+            monitor.worked_alone()
+            scaler.scale(part_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
+        loss += part_loss.detach()
+
+    for optimizer in state.optimizers:
+        scaler.unscale_(optimizer)
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
+    lr = _learning_rate(config, progress)
+    for optimizer in state.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        # The optimizer skips a non-finite update itself, as an `if` here would wait for the GPU.
+        # All ranks have the same gradients by now, so they skip together.
+        optimizer.found_inf = (~grad_norm.isfinite()).float()
+        optimizer.step()
+    scaler.update()
+    model.zero_grad()
+
+    progress.advance(config, update.epoch_updates)
+    with torch.no_grad():  # an average over about the last tenth of the steps so far
+        weight = 10 / (progress.step + 9)
+        torch._foreach_lerp_([*state.average.parameters()], [*model.parameters()], weight)
+    monitor.record(update, parts, lr, loss, grad_norm)
+
+
+def _loop(
+    run: Run, state: State, batches: Iterator[Any], monitor: Monitor, stop: threading.Event
+) -> None:
+    """Step, validate and save, until the run has finished or any rank is told to stop."""
+    config, progress, valid = run.config, run.progress, run.corpus.valid
+    saved_at, ending = time.monotonic(), False
+    while not ending:
+        if not progress.validation_due:  # a resumed run may still owe one
+            update, parts = next(batches)
+            _step(run, state, update, parts, monitor)
+        if progress.validation_due:
+            with monitor.paused():
+                scores = evaluate(state.average, run.tokenizer, valid, state.workers, stop.is_set)
+                if len(scores.hypotheses) == len(valid.rows) and monitor.validated(scores):
+                    run.save(state, BEST)
+        overdue = time.monotonic() > saved_at + 60 * config.save_minutes
+        stopping, overdue = ranks.anyone(stop.is_set(), overdue)
+        ending = stopping or progress.finished(config)
+        if ending or overdue or (config.save_every and progress.step % config.save_every == 0):
+            with monitor.paused():
+                if not monitor.health.diverging:
+                    run.save(state, LAST)
+            saved_at = time.monotonic()
+
+
+@contextmanager
+def _catching_signals() -> Iterator[threading.Event]:
+    """A signal only sets this event. The loop ends when it has saved."""
+    stop = threading.Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in data.STOP_SIGNALS}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _train(run: Run, device: torch.device) -> None:
+    config, progress, model = run.config, run.progress, run.model.to(device)
+    precision = _precision(config, device)
+    state = State(
+        model=model,
+        average=copy.deepcopy(model).eval(),
+        optimizers=_optimizers(model, config),
+        # Small float16 gradients would round to 0, so the loss is scaled up and they back down.
+        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
+        device=device,
+        precision=precision,
+        workers=ranks.default_workers(device) if config.workers is None else config.workers,
+    )
+    state.most_rows = memory.most_rows(run, lambda batch: _loss(model, batch, state))
+    summarise(run, state)
+    dataset = data.Training(run.plan, run.tokenizer, model.subsampling, state.most_rows)
+    updates = run.plan.updates(progress.epoch, progress.number)
+    if config.dry_run:
+        return describe_batch(run, dataset[next(updates)][1])
+
+    run.begin(state)
+    if config.compile == "on" or (config.compile == "auto" and device.type == "cuda"):
+        _compile(model, device, len(run.plan.edges))
+    if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
+        state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    with (
+        _catching_signals() as stop,
+        data.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
+        Monitor(run, state) as monitor,
+    ):
+        _loop(run, state, monitor.timing(batches), monitor, stop)
+
+
+def main(argv: list[str]) -> None:
+    given = parse(argv)
+    torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
+    with ranks.joined(given.get("device")) as device, startup.opened(given) as run:
+        if run.progress.finished(run.config):
+            say(run.progress.nothing_to_do(run.config))
+        else:
+            _train(run, device)
+
+
+if __name__ == "__main__":
+    command(main)
