@@ -5,6 +5,7 @@ becomes a `BadAudio` that says why, so that a caller can name the row and go on.
 """
 
 import io
+import math
 import os
 import re
 import stat
@@ -25,6 +26,7 @@ HOP_SAMPLES = 160
 FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
 _ZERO_CROSSINGS = 12  # of the resampling filter, on each side
+_ROLLOFF = 0.97
 
 _Lengths = TypeVar("_Lengths", int, np.ndarray, Tensor)
 
@@ -151,25 +153,32 @@ def read(clip: Clip) -> Tensor:
     return convert(*decode(clip))
 
 
-def filter_margin(take: int, give: int) -> int:
-    """How many input samples the resampling filter reaches on each side."""
-    return -(-_ZERO_CROSSINGS * max(take, give) // give)
+def filter_margin(band: float) -> int:
+    """How many samples to each side it takes to keep only this lowest share of the spectrum."""
+    return math.ceil(_ZERO_CROSSINGS / band)
 
 
-def sinc_filters(takes: Tensor, give: int, margin: int, size: int) -> Tensor:
-    """(B, size, give): matrices that turn `take` samples, with margins, into `give` samples."""
-    step = (takes / give)[:, None, None]
-    cutoff = 0.97 / step.clamp(min=1)  # under the lower of the two Nyquist frequencies
-    inputs = torch.arange(size, device=takes.device)[:, None] - margin
-    distance = inputs - torch.arange(give, device=takes.device) * step
-    window = (distance / (_ZERO_CROSSINGS * step.clamp(min=1))).clamp(-1, 1)
-    return cutoff * torch.sinc(cutoff * distance) * (0.5 + 0.5 * torch.cos(torch.pi * window))
+def sinc_filters(steps: Tensor, bands: Tensor, give: int, margin: int, size: int) -> Tensor:
+    """(B, size, give): matrices that read `give` samples, `steps` apart, from a block with margins."""
+    steps, bands = steps[:, None, None], bands[:, None, None]
+    inputs = torch.arange(size, device=steps.device)[:, None] - margin
+    crossings = (inputs - torch.arange(give, device=steps.device) * steps) * bands
+    window = (
+        (crossings * (torch.pi / 2 / _ZERO_CROSSINGS))
+        .clamp_(-torch.pi / 2, torch.pi / 2)
+        .cos_()
+        .square_()
+    )
+    angles = crossings.mul_(_ROLLOFF * torch.pi).abs_().clamp_(min=1e-6)
+    return angles.sin().div_(angles).mul_(window).mul_(_ROLLOFF * bands)  # torch.sinc is far slower
 
 
 @lru_cache(maxsize=32)
-def _filter(take: int, give: int) -> Tensor:
-    margin = filter_margin(take, give)
-    return sinc_filters(torch.tensor([take]), give, margin, take + 2 * margin)[0]
+def _filter(take: int, give: int) -> tuple[Tensor, int]:
+    band = min(1, give / take)  # under the lower of the two Nyquist frequencies
+    margin = filter_margin(band)
+    ratio = torch.tensor([take / give]), torch.tensor([band])
+    return sinc_filters(*ratio, give, margin, take + 2 * margin)[0], margin
 
 
 def resample(wave: Tensor, take: int, give: int) -> Tensor:
@@ -179,6 +188,6 @@ def resample(wave: Tensor, take: int, give: int) -> Tensor:
     length = -(-len(wave) * give // take)
     blocks = -(-32 // give)  # a product with very few columns is slow
     take, give = take * blocks, give * blocks
-    margin = filter_margin(take, give)
+    matrix, margin = _filter(take, give)
     windows = F.pad(wave, (margin, take + margin)).unfold(0, take + 2 * margin, take)
-    return (windows.contiguous() @ _filter(take, give)).flatten()[:length]
+    return (windows.contiguous() @ matrix).flatten()[:length]

@@ -1,138 +1,40 @@
-"""Augmentation: a small language, such as `speed[p=0.5,factor=1~0.1]`, and its effects.
+"""The augmentation language, such as `speed[p=0.5,factor=1~0.1]`. The effects are in `effects.py`.
 
 Every random draw is a hash of the seed, the epoch, the utterance and the entry. So there is no
 generator to save, and ranks, workers and micro-batches cannot change what a row gets. Draws are
 made on the CPU, and effects run batched on the training device, which is never waited for.
 
-Shapes: B rows, S samples, T frames, F bins. Time is always the second axis.
+Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' pitch --plot seen.png
+
+Shapes: B rows, S samples, T frames, F bins.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audio import FRAME_RATE, HOP_SAMPLES, filter_margin, frame_count, sinc_filters
-from console import UserError, nearest
+import preview
+from audio import HOP_SAMPLES, frame_count
+from config import Config, Parser
+from console import UserError, command, nearest, say, warn
+from effects import EFFECTS, Key, Rows, mix, on, uniform, zero_padding
+from model import log_mels, spectrogram
 
-_DOMAINS = ("signal", "spectrogram", "features")  # in the order in which they apply
+_DOMAINS = ("workers", "signal", "spectrogram", "features")  # in the order in which they apply
+_OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}
+_CHANCE = Key("1", 0, 1)
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the entries that change length together
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
-
-
-def mix(keys: np.ndarray, salt: int | np.ndarray) -> np.ndarray:
-    """New 64-bit keys, unrelated to the old ones and to those of any other salt (SplitMix64)."""
-    x = keys + (np.array(salt, np.uint64, ndmin=1) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-def row_keys(seed: int, epoch: int, rows: int | np.ndarray) -> np.ndarray:
-    return mix(mix(mix(np.zeros(1, np.uint64), seed), epoch), rows)
-
-
-def _uniform(keys: np.ndarray) -> np.ndarray:
-    return (keys >> np.uint64(11)) * 2.0**-53
-
-
-class _Rows:
-    """What an effect knows of the rows chosen for it: their lengths, and their own randomness."""
-
-    def __init__(self, lengths: np.ndarray, keys: np.ndarray) -> None:
-        self.lengths, self.keys = lengths, keys
-
-    def uniform(self, count: int) -> np.ndarray:
-        """(B, count) fresh draws from [0, 1). A larger count only adds columns."""
-        self.keys = mix(self.keys, 0)
-        return _uniform(mix(self.keys[:, None], np.arange(1, count + 1)))
-
-
-class _Key(NamedTuple):
-    """One parameter of an effect: its default, and what a draw is clamped to."""
-
-    default: str
-    low: float
-    high: float
-    whole: bool = False
-
-
-class _Effect(NamedTuple):
-    function: Callable[..., Tensor]
-    domain: str
-    keys: dict[str, _Key]
-    stretches: bool = False  # it divides a row's length by its `factor`
-
-
-def _on(x: Tensor, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(x.device, non_blocking=True)
-
-
-def _zero_spans(x: Tensor, axis: int, rows: _Rows, counts: np.ndarray, sizes: np.ndarray) -> Tensor:
-    """Zero the first `counts` (B,) of the spans `sizes` (B, N) in each row, anywhere on `axis`."""
-    extent = rows.lengths[:, None] if axis == 1 else x.shape[axis]
-    sizes = np.minimum(sizes, extent) * (np.arange(sizes.shape[1]) < counts[:, None])
-    starts = rows.uniform(sizes.shape[1]) * (extent - sizes + 1)
-    keep = np.ones((len(x), x.shape[axis]), bool)
-    for (row, span), size in np.ndenumerate(sizes.astype(int)):
-        start = int(starts[row, span])
-        keep[row, start : start + size] = False
-    shape = [size if i in (0, axis) else 1 for i, size in enumerate(x.shape)]
-    return x * _on(x, keep).view(shape)
-
-
-def _speed(x: Tensor, rows: _Rows, factor: np.ndarray) -> Tensor:
-    """Play faster or slower, pitch and all (Ko and others, 2015).
-
-    Each row turns blocks of its own size into 100 samples, so all factors share one product.
-    """
-    takes = np.rint(100 * factor).astype(int)
-    margin = filter_margin(int(takes.max()), 100)
-    size = int(takes.max()) + 2 * margin
-    blocks = np.arange((rows.lengths // takes).max() + 1)
-    starts = np.minimum(takes[:, None] * blocks, x.shape[1] + margin)
-    windows = F.pad(x, (margin, size)).unfold(1, size, 1)
-    windows = windows[_on(x, np.arange(len(x))[:, None]), _on(x, starts)]  # (B, blocks, size)
-    return (windows @ sinc_filters(_on(x, takes), 100, margin, size)).flatten(1)
-
-
-def _specaugment(
-    x: Tensor, rows: _Rows, bands: np.ndarray, band_size: np.ndarray, rate: np.ndarray,
-    size: np.ndarray,
-) -> Tensor:  # fmt: skip
-    """Mask `bands` of up to `band_size` mels, and `rate` spans a second of up to `size` ms.
-
-    After Park and others (2019). Zero is the mean of the normalised features.
-    """
-    sizes = np.floor(rows.uniform(bands.max()) * (band_size[:, None] + 1))
-    x = _zero_spans(x, 2, rows, bands, sizes)
-    spans = (rate * rows.lengths / FRAME_RATE + rows.uniform(1)[:, 0]).astype(int)
-    longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # never a short word whole
-    return _zero_spans(
-        x, 1, rows, spans, np.floor(rows.uniform(spans.max()) * (longest[:, None] + 1))
-    )
-
-
-_EFFECTS = {
-    "speed": _Effect(_speed, "signal", {"factor": _Key("1~0.1", 0.5, 2)}, stretches=True),
-    "specaugment": _Effect(
-        _specaugment,
-        "features",
-        {
-            "bands": _Key("2", 0, 20, whole=True),
-            "band_size": _Key("15", 0, 80, whole=True),
-            "rate": _Key("1", 0, 20),
-            "size": _Key("150", 0, 2000),
-        },
-    ),
-}
-_CHANCE = _Key("1", 0, 1)
 
 
 class _Value(NamedTuple):
@@ -141,12 +43,15 @@ class _Value(NamedTuple):
     start: float
     end: float
     radius: float
-    key: _Key
+    key: Key
 
-    def at(self, clock: float, uniform: np.ndarray) -> np.ndarray:
+    def at(self, clock: float, uniforms: np.ndarray) -> np.ndarray:
         centre = self.start + clock * (self.end - self.start)
-        drawn = np.clip(centre + self.radius * (2 * uniform - 1), self.key.low, self.key.high)
+        drawn = np.clip(centre + self.radius * (2 * uniforms - 1), self.key.low, self.key.high)
         return np.rint(drawn).astype(int) if self.key.whole else drawn
+
+    def range(self, clock: float) -> list[float]:
+        return self.at(clock, np.array([0, 1])).tolist()
 
 
 @dataclass(frozen=True)
@@ -154,21 +59,20 @@ class Entry:
     name: str
     slot: int  # its place in the list, which gives it draws of its own
     domain: str
-    values: dict[str, _Value]  # `p` first
+    values: dict[str, _Value]
+    source: str = ""
 
     def draw(self, keys: np.ndarray, clock: float) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Which rows this entry applies to, and its parameters for every row."""
         keys = mix(keys, self.slot)
         drawn = {
-            name: value.at(
-                clock, _uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys))
-            )
+            name: value.at(clock, uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys)))
             for salt, (name, value) in enumerate(self.values.items(), 2)
         }
-        return _uniform(mix(keys, 1)) < drawn.pop("p"), drawn
+        return uniform(mix(keys, 1)) < drawn.pop("p"), drawn
 
 
-def _parse_value(name: str, text: str, key: _Key) -> _Value:
+def _parse_value(name: str, text: str, key: Key) -> _Value:
     number = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
     match = re.fullmatch(f"{number}(?::{number})?(?:~{number})?", text)
     if not match:
@@ -178,29 +82,37 @@ def _parse_value(name: str, text: str, key: _Key) -> _Value:
         raise UserError(f"{name}={text} needs finite numbers, and a radius of 0 or more.")
     if key.whole and not (start.is_integer() and end.is_integer()):
         raise UserError(f"{name}={text} must be a whole number.")
-    if not (key.low <= start <= key.high and key.low <= end <= key.high):
-        raise UserError(f"{name}={text} must be from {key.low:g} to {key.high:g}.")
+    if name == "p" and not (0 <= start <= 1 and 0 <= end <= 1):
+        raise UserError(f"p={text} is a chance, and must be from 0 to 1.")
     return _Value(start, end, radius, key)
 
 
 def _parse_entry(text: str, slot: int) -> Entry:
-    match = re.fullmatch(r"\s*(\w+)\s*(?:\[(.*)\])?\s*", text)
+    match = re.fullmatch(r"\s*(\w+)\s*(?:\[([^][]*)\])?\s*", text)
     if not match:
         raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
     name, settings = match[1], (match[2] or "").split(",")
-    if name not in _EFFECTS:
-        raise UserError(f"there is no effect {name}. {nearest(name, _EFFECTS)}")
-    keys = {"p": _CHANCE, **_EFFECTS[name].keys}
+    if name not in EFFECTS:
+        raise UserError(f"there is no effect {name}. {nearest(name, EFFECTS)}")
+    effect = EFFECTS[name]
+    keys = {"p": _CHANCE, **effect.keys}
+    known = [*keys] + ["domain"] * effect.movable + ["source"] * bool(effect.source)
     given: dict[str, str] = {}
     for setting in filter(str.strip, settings):
-        key, _, value = (part.strip() for part in setting.partition("="))
-        if key not in keys:
-            raise UserError(f"{name} has no key {key}. {nearest(key, keys)}")
+        typed, _, value = (part.strip() for part in setting.partition("="))
+        if (key := _OTHER_SPELLINGS.get(typed, typed)) not in known:
+            raise UserError(f"{name} has no key {typed}. {nearest(typed, known)}")
         if key in given:
             raise UserError(f"{key} is given twice. Keep one.")
         given[key] = value
+    if "domain" in given and given["domain"] not in _DOMAINS[1:]:
+        raise UserError(
+            f"there is no domain {given['domain']}. {nearest(given['domain'], _DOMAINS[1:])}"
+        )
+    if effect.source and not given.get("source"):
+        raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
     values = {key: _parse_value(key, given.get(key, keys[key].default), keys[key]) for key in keys}
-    return Entry(name, slot, _EFFECTS[name].domain, values)
+    return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
 
 
 def parse(texts: Sequence[str]) -> list[Entry]:
@@ -218,38 +130,38 @@ def parse(texts: Sequence[str]) -> list[Entry]:
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
 
 
-def draw_speeds(
-    entries: list[Entry], keys: np.ndarray, clock: float, characters_a_second: np.ndarray
-) -> dict[int, np.ndarray]:
-    """Each row's factor, in percent, for each entry that changes length.
+def announce(entries: list[Entry], device: torch.device) -> None:
+    """Print what each entry will really draw, warn of harm, and load the sources."""
 
-    The plan draws these, so that buckets see final lengths. Fast speech is sped up less.
-    """
-    fastest = 100 * _FASTEST_CHARACTERS_A_SECOND / np.maximum(characters_a_second, 1)
-    fastest = fastest.clip(100, _FASTEST)
-    speeds, so_far = {}, np.ones(len(keys))
+    def ranges(entry: Entry, clock: int) -> str:
+        ends = {name: dict.fromkeys(value.range(clock)) for name, value in entry.values.items()}
+        return ", ".join(f"{name} {' to '.join(f'{x:g}' for x in ends[name])}" for name in ends)
+
     for entry in entries:
-        if _EFFECTS[entry.name].stretches:
-            chosen, drawn = entry.draw(keys, clock)
-            percent = np.where(chosen, np.rint(100 * drawn["factor"]), 100)
-            percent = percent.clip(np.ceil(_SLOWEST / so_far), np.floor(fastest / so_far))
-            speeds[entry.slot] = percent.astype(int)
-            so_far *= percent / 100
-    return speeds
+        effect, first, last = EFFECTS[entry.name], ranges(entry, 0), ranges(entry, 1)
+        shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
+        say(f"augment  {entry.name} ({entry.domain}): {shown}")
+        for name, (start, end, _, key) in entry.values.items():
+            if min(start, end) < key.low or max(start, end) > key.high:
+                say(f"         {name} can only be {key.low:g} to {key.high:g}, and is held to that")
+        corners = (
+            dict(zip(entry.values, corner, strict=True))
+            for clock in (0, 1)
+            for corner in itertools.product(
+                *(value.range(clock) for value in entry.values.values())
+            )
+        )
+        if any(v["p"] and effect.harms(SimpleNamespace(domain=entry.domain, **v)) for v in corners):
+            warn(
+                f"{entry.name} can destroy the speech at an end of its range ({shown}). Narrow it: "
+                "v~r reaches r to each side of v. `python augment.py` lets you hear it."
+            )
+        if effect.source:
+            effect.source(entry.source, device)
 
 
-def _stretched(lengths: np.ndarray, percent: np.ndarray) -> np.ndarray:
-    return -(-lengths * 100 // percent)
-
-
-def slowest_factor(entries: list[Entry]) -> float:
-    """The least that all the factors together can come to, at any clock."""
-    factor = 1.0
-    for entry in entries:
-        if _EFFECTS[entry.name].stretches:
-            lowest = min(entry.values["factor"].at(clock, np.zeros(1))[0] for clock in (0, 1))
-            factor *= min(1, np.rint(100 * lowest) / 100)
-    return max(factor, _SLOWEST / 100)
+def row_keys(seed: int, epoch: int, rows: int | np.ndarray) -> np.ndarray:
+    return mix(mix(mix(np.zeros(1, np.uint64), seed), epoch), rows)
 
 
 class Draws(NamedTuple):
@@ -258,59 +170,136 @@ class Draws(NamedTuple):
     entries: list[Entry]
     keys: np.ndarray  # (B,)
     clock: float
-    speeds: dict[int, np.ndarray]
+    speeds: dict[int, np.ndarray]  # (B,) in percent, by the slot of each entry that changes length
+
+
+def draw(
+    entries: list[Entry], keys: np.ndarray, clock: float, characters_a_second: Any = 0
+) -> Draws:
+    """The plan calls this, so that buckets see final lengths. Fast speech is sped up less."""
+    fastest = 100 * _FASTEST_CHARACTERS_A_SECOND / np.maximum(characters_a_second, 1)
+    fastest = np.clip(fastest, 100, _FASTEST)
+    speeds, so_far = {}, np.ones(len(keys))
+    for entry in entries:
+        if EFFECTS[entry.name].stretches:
+            chosen, drawn = entry.draw(keys, clock)
+            percent = np.where(chosen, np.rint(100 * drawn["factor"]), 100)
+            percent = percent.clip(np.ceil(_SLOWEST / so_far), np.floor(fastest / so_far + 1e-6))
+            speeds[entry.slot] = percent.astype(int)
+            so_far *= percent / 100
+    return Draws(entries, keys, clock, speeds)
+
+
+def _stretched(lengths: np.ndarray, percent: np.ndarray) -> np.ndarray:
+    return (lengths * 100 + percent - 1) // percent
 
 
 def final_frames(draws: Draws, samples: np.ndarray) -> np.ndarray:
-    """How many frames `apply` will leave of so many samples."""
-    for percent in draws.speeds.values():
-        samples = _stretched(samples, percent)
-    return frame_count(samples)
+    """How many frames will be left of so many samples."""
+    lengths = samples
+    for domain in "signal", "spectrogram":
+        for entry in draws.entries:
+            if entry.domain == domain and entry.slot in draws.speeds:
+                lengths = _stretched(lengths, draws.speeds[entry.slot])
+        lengths = frame_count(lengths) if domain == "signal" else lengths
+    return lengths
+
+
+def most_frames(entries: list[Entry], samples: int) -> int:
+    """The most that `final_frames` can give, whatever is drawn and at any clock."""
+    stretching = [entry.values["factor"] for entry in entries if EFFECTS[entry.name].stretches]
+    slowest = math.prod(min(1, round(min(v.range(0) + v.range(1)), 2)) for v in stretching)
+    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + 4 * (
+        1 + len(stretching)
+    )
 
 
 def heaviest(entries: list[Entry], rows: int, frames: int) -> tuple[Draws, int]:
     """The draws that take the most memory, and the most samples that they leave within `frames`."""
 
-    def top(value: _Value) -> _Value:
-        highest = max(value.start, value.end) + value.radius
+    def top(name: str, value: _Value) -> _Value:
+        highest = 1 if name == "p" else max(value.range(0) + value.range(1))
         return value._replace(start=highest, end=highest, radius=0)
 
-    always = {"p": _Value(1, 1, 0, _CHANCE)}
     entries = [
-        replace(entry, values={name: top(value) for name, value in entry.values.items()} | always)
-        for entry in entries
+        replace(e, values={name: top(name, v) for name, v in e.values.items()}) for e in entries
     ]
-    keys = row_keys(0, 0, np.arange(rows))
-    speeds = draw_speeds(entries, keys, 0, np.zeros(rows))
-    factor = math.prod(percent[0] / 100 for percent in speeds.values())
-    return Draws(entries, keys, 0, speeds), int(max(frames - 4, 1) * HOP_SAMPLES * factor)
+    draws = draw(entries, row_keys(0, 0, np.arange(rows)), 0)
+    factor = math.prod(percent[0] / 100 for percent in draws.speeds.values())
+    return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
 
 
 def resized(x: Tensor, length: int) -> Tensor:
     """Pad or trim the time axis."""
-    return x if x.shape[1] == length else F.pad(x, (0, 0) * (x.ndim - 2) + (0, length - x.shape[1]))
+    if x.shape[1] >= length:
+        return x[:, :length]
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, length - x.shape[1]))
 
 
 def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    """Run the entries of one domain, each on the rows chosen for it. Padding stays zero."""
-    sizes = lengths.numpy().copy()
-    for entry in draws.entries:
-        if entry.domain != domain:
-            continue
+    """Run the entries of one domain, each on the rows chosen for it. `x` may be overwritten."""
+    sizes = lengths.numpy()
+    for entry in (entry for entry in draws.entries if entry.domain == domain):
+        effect, percent = EFFECTS[entry.name], draws.speeds.get(entry.slot)
         chosen, drawn = entry.draw(draws.keys, draws.clock)
-        percent = draws.speeds.get(entry.slot)
         if percent is not None:
             chosen, drawn = percent != 100, {"factor": percent / 100}
+        chosen &= sizes > 0
         if not chosen.any():
             continue
-        rows = _Rows(sizes[chosen], mix(draws.keys[chosen], entry.slot))
-        places = _on(x, np.flatnonzero(chosen))
-        drawn = {name: values[chosen] for name, values in drawn.items()}
-        y = _EFFECTS[entry.name].function(x.index_select(0, places), rows, **drawn)
+        values: dict[str, Any] = {name: each[chosen] for name, each in drawn.items()}
+        if effect.source:
+            values["source"] = effect.source(entry.source, x.device)
+        places = None if chosen.all() else on(x, np.flatnonzero(chosen))
+        rows = Rows(sizes[chosen], mix(draws.keys[chosen], entry.slot))
+        y = effect.function(
+            zero_padding(x if places is None else x[places], rows.lengths), rows, **values
+        )
+        if domain == "spectrogram":
+            y = y.clamp_(min=0)  # noise must not leave a negative power
         if percent is not None:
             sizes = _stretched(sizes, percent)
-            x = resized(x, max(x.shape[1], sizes.max()))
-        real = torch.arange(x.shape[1], device=x.device) < _on(x, sizes[chosen])[:, None]
-        y = resized(y, x.shape[1]) * real.view(real.shape + (1,) * (x.ndim - 2))
-        x = x.index_copy(0, places, y)
+        width = max(x.shape[1], sizes.max())
+        y = zero_padding(resized(y, width), sizes[chosen])
+        x = y if places is None else resized(x, width).index_copy_(0, places, y)
     return x, torch.from_numpy(sizes)
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(description="Hear and see what augmentation does to a recording.")
+    parser.add_argument("input", metavar="IN")
+    parser.add_argument("output", metavar="OUT.wav", type=Path)
+    parser.add_argument(
+        "--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="another gives other draws")
+    parser.add_argument("--clock", type=float, default=0, help="0 at a run's start, 1 at its end")
+    parser.add_argument(
+        "--plot", metavar="FILE.png", type=Path, help="the features, before and after"
+    )
+    args = parser.read(argv)
+    if not 0 <= args.clock <= 1:
+        raise UserError(f"--clock cannot be {args.clock}. It goes from 0 to 1.")
+    config = Config(seed=args.seed, augment=args.augment or Config.augment)
+    draws = draw(parse(config.augment), row_keys(config.seed, 0, 0), args.clock)
+    waves = preview.read(args.input, [args.output, args.plot])[None]  # (1, S)
+    announce(draws.entries, waves.device)
+    lengths = torch.tensor([waves.shape[1]])
+    before = log_mels(*spectrogram(waves, lengths))
+    for domain in "workers", "signal":
+        waves, lengths = apply(domain, waves, lengths, draws)
+    wave = waves[0, : lengths[0]]
+    plain, lengths = spectrogram(wave[None], lengths)
+    power, lengths = apply("spectrogram", plain.clone(), lengths, draws)
+    if not power.equal(plain):
+        wave = preview.resynthesised(power[0, : lengths[0]])
+    preview.write(args.output, wave)
+    if any(entry.domain == "features" for entry in draws.entries):
+        say("effects on the features cannot be heard, but --plot shows them.")
+    if args.plot:
+        after, lengths = apply("features", log_mels(power, lengths), lengths, draws)
+        preview.plot(args.plot, before[0], after[0, : lengths[0]])
+
+
+if __name__ == "__main__":
+    command(main)

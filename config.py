@@ -26,7 +26,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tiny": Preset(layers=4, width=96, subsampling=4, under_hours=10),
+    "tiny": Preset(layers=4, width=112, subsampling=4, under_hours=10),
     "small": Preset(layers=8, width=256, subsampling=8, under_hours=200),
     "medium": Preset(layers=12, width=320, subsampling=8, under_hours=800),
     "large": Preset(layers=19, width=512, subsampling=8, under_hours=math.inf),
@@ -245,7 +245,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
 
 def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
     """Fill in the defaults that follow from the number of updates in an epoch."""
-    usual = max(round(45 * min(1, 100 / hours) ** 0.35), math.ceil(1000 / epoch_updates))
+    usual = max(round(40 * min(1, 100 / hours) ** 0.35), math.ceil(1000 / epoch_updates))
     if not config.max_steps:
         config = _filled(config, epochs=usual)
     epochs = config.epochs or (config.max_steps or 0) / epoch_updates

@@ -14,6 +14,7 @@ import itertools
 import math
 import multiprocessing
 import signal
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -96,7 +97,7 @@ class Plan:
         sample = rows[:: 1 + len(rows) // 100_000]
         frames = np.concatenate([self.frames(sample, end, clock=end) for end in (0, 1)])
         durations = index.records["duration"][rows]
-        longest = math.ceil(durations.max() * FRAME_RATE / augment.slowest_factor(entries)) + 4
+        longest = augment.most_frames(entries, round(durations.max() * SAMPLE_RATE))
         most = min(_MOST_BUCKETS, int(durations.sum() / batch_seconds / 4))
         self.edges = choose_edges(frames, longest, most)
         heights = np.clip(batch_seconds * FRAME_RATE // self.edges, 1, len(rows))
@@ -110,9 +111,7 @@ class Plan:
         records = self.index.records
         keys = augment.row_keys(self.seed, epoch, rows)
         pace = records["characters"][rows] / records["duration"][rows]
-        return augment.Draws(
-            self.entries, keys, clock, augment.draw_speeds(self.entries, keys, clock, pace)
-        )
+        return augment.draw(self.entries, keys, clock, pace)
 
     def frames(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """Each row's length in this epoch, after any change of speed."""
@@ -172,6 +171,7 @@ class Batch(NamedTuple):
     problems: dict[int, str]
     draws: augment.Draws | None = None
     edge: int = 0
+    codec_seconds: float = 0.0
 
 
 class _Utterance(NamedTuple):
@@ -279,7 +279,11 @@ class Training(Dataset):
         fitted = [
             self._fitted(*pair, edge) for pair in zip(utterances, frames.tolist(), strict=True)
         ]
-        return _collate(fitted, rows)._replace(draws=draws, edge=edge)
+        batch, began = _collate(fitted, rows), time.perf_counter()
+        waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
+        return batch._replace(
+            waves=waves, draws=draws, edge=edge, codec_seconds=time.perf_counter() - began
+        )
 
     def _fitted(self, utterance: _Utterance, frames: int, edge: int) -> _Utterance:
         if frames > edge:  # its duration was rounded down: play it a little faster, never cut it

@@ -14,7 +14,7 @@ import manifest
 import tables
 import tars
 from console import UserError, nearest
-from manifest import Row, to_row
+from manifest import NO_TRANSCRIPT, Row, to_row
 from tables import AUDIO_NAME
 
 SHARD_FORMAT = 1  # of what `prepare.py shard` writes
@@ -122,7 +122,7 @@ def _beside(folder: Path, _: str | None = None) -> Iterator[Row]:
                 text = " ".join(line.strip() for _, line in tables.lines(source)).strip()
                 yield to_row(source, 1, {"path": name, "text": text}, root)
             except (UserError, OSError):
-                problem = "has no transcript in UTF-8 beside it. Save one under this name, as UTF-8"
+                problem = f"{NO_TRANSCRIPT} in UTF-8 beside it. Save one under this name"
                 yield Row(source, 1, root + name, problem=problem)
 
 

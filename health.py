@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Health:
     streak: int = 0  # of updates skipped for non-finite gradients
     _said: set[str] = field(default_factory=set)
     _losses: list[float] = field(default_factory=list)  # in training, up to each validation
-    _window: list[tuple[float, float, np.ndarray, np.ndarray]] = field(default_factory=list)
+    _window: list[tuple[Any, ...]] = field(default_factory=list)
     _speeds: list[float] = field(default_factory=list)
 
     @property
@@ -77,11 +78,16 @@ class Health:
             )
 
     def timed(
-        self, seconds: float, audio_seconds: float, waits: np.ndarray, works: np.ndarray
+        self,
+        seconds: float,
+        audio_seconds: float,
+        waits: np.ndarray,
+        works: np.ndarray,
+        in_codec: float = 0,
     ) -> None:
         """Some steps' time, and each rank's part of it spent waiting for data and working alone."""
-        self._window.append((seconds, audio_seconds, waits, works))
-        seconds, audio_seconds, waits, works = map(sum, zip(*self._window, strict=True))
+        self._window.append((seconds, audio_seconds, waits, works, in_codec))
+        seconds, audio_seconds, waits, works, in_codec = map(sum, zip(*self._window, strict=True))
         if seconds < _WINDOW_SECONDS:
             return
         self._window.clear()
@@ -89,11 +95,16 @@ class Health:
         if len(self._speeds) == 1:  # workers were starting, and the compiler was at work
             return
         if (share := waits.max() / seconds) > 0.3:
-            needed = max(self.workers + 1, math.ceil(self.workers / max(1 - share, 0.1)))
+            # Reading took this long in all, and must fit into the time that the steps alone take.
+            reading = seconds * self.workers or waits.max()
+            needed = max(self.workers + 1, math.ceil(reading / max(seconds - waits.max(), 1e-3)))
+            cause, other = "", "a faster disk, or shards from `prepare.py shard`"
+            if in_codec > reading / 2:
+                cause, other = ", held back by the `codec` augmentation", "a lower p for `codec`"
             self._once(
                 "data",
-                f"{share:.0%} of the time goes in waiting for data. Try --workers {needed} if "
-                "there are cores for them, or a faster disk, or shards from `prepare.py shard`.",
+                f"{share:.0%} of the time goes in waiting for data{cause}. It needs about "
+                f"--workers {needed}, with cores for them, or {other}.",
             )
         slowest, usual = int(works.argmax()), statistics.median_low(works)
         if works[slowest] > 1.5 * usual and works[slowest] - usual > 0.1 * seconds:

@@ -22,6 +22,7 @@ from console import UserError
 from files import replacing
 from tables import Record
 
+NO_TRANSCRIPT = "has no transcript"  # a problem for speech, but not for a list of noises
 _MOST_CHARACTERS = 100_000  # in one transcript
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 _MISSING = (None, "", "NaN", "nan", "NA", "N/A", "null", "None")
@@ -132,8 +133,6 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
     try:
         if problem := record.get("problem"):
             raise _BadRow(problem)
-        if not has_text:
-            raise _BadRow("has no transcript. Give its text, as a string")
         if len(text) > _MOST_CHARACTERS:
             text = ""
             raise _BadRow(
@@ -141,10 +140,11 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
             )
         offset, duration = _stretch(record, path)
         speaker = speaker.replace("\0", "") if isinstance(speaker, str) else ""
-        if "byte_size" not in record:
-            return Row(source, line, path, text, duration, offset, speaker)
-        span = (int(_number(record, role) or 0) for role in ("byte_offset", "byte_size"))
-        return Row(source, line, path, text, duration, offset, speaker, next(span), next(span))
+        start = size = 0
+        if "byte_size" in record:
+            start, size = (int(_number(record, role) or 0) for role in ("byte_offset", "byte_size"))
+        problem = "" if has_text else f"{NO_TRANSCRIPT}. Give it as a string, under the name `text`"
+        return Row(source, line, path, text, duration, offset, speaker, start, size, problem)
     except (_BadRow, audio.BadAudio) as error:
         return Row(source, line, path, text, problem=str(error))
 
@@ -253,6 +253,6 @@ def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
 def check_output(output: Path, inputs: Iterable[str | Path]) -> None:
     """Refuse, before any long work, an output that cannot be written or would erase an input."""
     if output.is_dir() or not output.parent.is_dir():
-        raise UserError(f"--output {output} must name a file, in a folder that exists.")
+        raise UserError(f"the output {output} must name a file, in a folder that exists.")
     if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
-        raise UserError(f"--output {output} would overwrite an input. Choose another name.")
+        raise UserError(f"the output {output} would overwrite an input. Choose another name.")

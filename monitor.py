@@ -53,7 +53,7 @@ class Monitor:
         self._losses: list[float] = []  # since the last validation
         self._recent_rows, self._named = 0, 0
         self._recent_bad: list[tuple[Any, str]] = []
-        self._waited, self._plotted = 0.0, -math.inf
+        self._waited, self._in_codec, self._plotted = 0.0, 0.0, -math.inf
         self._began = self._worked = None
         self._ledger: corpus.Ledger | None = None
         ranks.first(self._open_files)
@@ -121,6 +121,7 @@ class Monitor:
         run, step = self._run, self._run.progress.step
         line = {"step": step, "epoch": update.epoch + 1, "lr": lr}
         problems = {row: problem for part in parts for row, problem in part.problems.items()}
+        self._in_codec += sum(part.codec_seconds for part in parts)
         rows, marks = sum(len(part.rows) for part in parts), (self._began, self._worked)
         self._pending.append(
             _Step(line, torch.stack([loss, grad_norm]), update.seconds, rows, problems, marks)
@@ -155,9 +156,8 @@ class Monitor:
             time.perf_counter() - self._clock,
             sum(step.seconds for step in steps),
         )
-        self._waited = 0.0
-        self._clock = time.perf_counter()
-        self.health.timed(seconds, audio_seconds, np.array(waits), np.array(works))
+        self.health.timed(seconds, audio_seconds, np.array(waits), np.array(works), self._in_codec)
+        self._waited, self._in_codec, self._clock = 0.0, 0.0, time.perf_counter()
         for step, *shares in zip(steps, *by_rank, strict=True):
             losses, grad_norms, rows, problems = zip(*shares, strict=True)
             loss, number = sum(losses), step.line["step"]

@@ -65,7 +65,7 @@ def summarise(run: Run, state: State) -> None:
         f"rate     {config.optimizer} at {config.lr:g}, after {config.warmup_steps:,} updates of "
         "warm-up"
         + (f"; lowest from epoch {config.decay_epochs:g} on" if config.decay_epochs else "")
-        + f"\naugment  {' '.join(config.augment)}\n"
+        + f"\n"
         f"batches  {len(plan.edges)} buckets, {padding:.1%} padding; {micro_seconds:.0f} s on a "
         f"device at once; accumulation up to {max(parts for parts, _ in splits)}\n"
         f"machine  {ranks.COUNT} x {device.type}, {state.precision}, {state.workers} workers each"

@@ -12,7 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -146,11 +146,15 @@ def _names_audio(cells: list[str]) -> bool:
 
 def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], int]:
     """The delimiter, the columns' names, and the line of the header, which may be under a title."""
-    for number, line in head:
-        for delimiter in _DELIMITERS:
+    for needed in {"path", "text"}, {"path"}:  # a list of noises has no text
+        for (number, line), delimiter in product(head, _DELIMITERS):
             cells = _parsed(line, delimiter) or []
             roles = dict(_roles(tuple(cells)))
-            if {"path", "text"} <= roles.keys() and not _names_audio(cells):
+            if (
+                needed <= roles.keys()
+                and not _names_audio(cells)
+                and ("text" in roles or number == head[0][0])
+            ):
                 names = [cell.strip().lower() for cell in cells]
                 if twice := [
                     name for name in roles.values() if names.count(name.strip().lower()) > 1
@@ -187,7 +191,7 @@ def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[in
     delimiter, names, header_line = _layout(path, [*ahead] or [(1, "")])
     header = dict(ahead).get(header_line, "")
     places = [(role, names.index(name)) for role, name in _roles(tuple(names))]
-    text_place = dict(places)["text"]
+    text_place = dict(places).get("text", 0)
     # Common Voice and LJ Speech leave a sentence's quotes bare, where a CSV writer doubles them.
     may_be_bare = delimiter in "\t|" and not (header or ahead[0][1]).startswith('"')
     is_bare = delimiter == "|" or "sentence_id" in names

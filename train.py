@@ -7,6 +7,7 @@ Shapes: B rows, S samples, T frames, F frequency bins.
 """
 
 import copy
+import math
 import signal
 import threading
 import time
@@ -23,7 +24,7 @@ import data
 import memory
 import ranks
 import startup
-from audio import HOP_SAMPLES
+from audio import HOP_SAMPLES, frame_count
 from checkpoint import BEST, LAST
 from config import Config, parse
 from console import UserError, command, say
@@ -94,9 +95,12 @@ def _features(batch: data.Batch, device: torch.device) -> tuple[Tensor, Tensor]:
     assert batch.draws
     waves = batch.waves.to(device, non_blocking=True)  # (B, S)
     waves, lengths = augment.apply("signal", waves, batch.sample_lengths, batch.draws)
-    power, lengths = spectrogram(augment.resized(waves, batch.edge * HOP_SAMPLES - 1), lengths)
+    # Until `tempo` has run, a row may be longer than its bucket. Few sizes mean few FFT plans.
+    frames = batch.edge * max(1, math.ceil(2 * frame_count(int(lengths.max())) / batch.edge) / 2)
+    power, lengths = spectrogram(augment.resized(waves, int(frames) * HOP_SAMPLES - 1), lengths)
     power, lengths = augment.apply("spectrogram", power, lengths, batch.draws)  # (B, T, F)
-    return augment.apply("features", log_mels(power, lengths), lengths, batch.draws)
+    features = log_mels(augment.resized(power, batch.edge), lengths)
+    return augment.apply("features", features, lengths, batch.draws)
 
 
 def _loss(model: nn.Module, batch: data.Batch, state: State) -> Tensor:
@@ -197,6 +201,7 @@ def _train(run: Run, device: torch.device) -> None:
         precision=precision,
         workers=ranks.default_workers(device) if config.workers is None else config.workers,
     )
+    augment.announce(run.plan.entries, device)
     state.most_rows = memory.most_rows(run, lambda batch: _loss(model, batch, state))
     summarise(run, state)
     dataset = data.Training(run.plan, run.tokenizer, model.subsampling, state.most_rows)

@@ -1,0 +1,31 @@
+"""What the benchmarks share. Importing it makes the project's modules importable."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # ahead of this folder, where some scripts have the same names
+
+
+def corpus_file(name: str) -> Path:
+    path = Path(os.environ.get("PLAINASR_DATA", "")) / name
+    if not path.exists():
+        sys.exit(f"error: this needs {name} in the folder PLAINASR_DATA. See docs/results.md.")
+    return path.resolve()
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a line as soon as it is known."""
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for line in lines:
+        print(f"| {' | '.join(map(str, line))} |", flush=True)
+
+
+def machine() -> str:
+    import torch
+
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{os.cpu_count()} {platform.machine()} cores{gpu}, torch {torch.__version__}"
