@@ -159,7 +159,7 @@ def filter_margin(band: float) -> int:
 
 
 def sinc_filters(steps: Tensor, bands: Tensor, give: int, margin: int, size: int) -> Tensor:
-    """(B, size, give): matrices that read `give` samples, `steps` apart, from a block with margins."""
+    """(B, size, give): matrices that read `give` samples, `steps` apart, from one block."""
     steps, bands = steps[:, None, None], bands[:, None, None]
     inputs = torch.arange(size, device=steps.device)[:, None] - margin
     crossings = (inputs - torch.arange(give, device=steps.device) * steps) * bands

@@ -48,6 +48,7 @@ class Config:
     data_root: str | None = _setting(None, "audio paths start here, not at the manifest", free=True)
     min_seconds: float = _setting(0.1, "leave shorter rows out of training", least=0)
     max_seconds: float = _setting(60.0, "leave longer rows out of training", above=0, below=1800)
+    shard_window: int | None = _setting(None, "shuffle within N tars at a time", least=1)
 
     # Text
     normalize: str = _setting("on", "off keeps case and punctuation", choices=("on", "off"))
@@ -245,7 +246,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
 
 def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
     """Fill in the defaults that follow from the number of updates in an epoch."""
-    usual = max(round(40 * min(1, 100 / hours) ** 0.35), math.ceil(1000 / epoch_updates))
+    usual = max(round(32 * min(1, 100 / hours) ** 0.35), math.ceil(1000 / epoch_updates))
     if not config.max_steps:
         config = _filled(config, epochs=usual)
     epochs = config.epochs or (config.max_steps or 0) / epoch_updates

@@ -71,6 +71,7 @@ class Update(NamedTuple):
     bucket: int
     rows: np.ndarray  # at most the bucket's height; filler makes up the rest
     seconds: float  # planned, over all ranks: what the loss is divided by
+    window: int  # of tars, under `shard_window`
 
     @property
     def epochs_done(self) -> float:
@@ -84,14 +85,16 @@ class Epoch(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
     buckets: np.ndarray
+    windows: np.ndarray
 
 
 class Plan:
     def __init__(
         self, index: Index, rows: np.ndarray, entries: list[augment.Entry], seed: int,
-        batch_seconds: float,
+        batch_seconds: float, shard_window: int | None = None,
     ) -> None:  # fmt: skip
         self.index, self.rows, self.entries, self.seed = index, rows, entries, seed
+        self.shard_window = shard_window
         self.ramp_epochs = math.inf  # known once the run's length is, which needs the first epoch
         self._latest: tuple[int, Epoch] | None = None
         sample = rows[:: 1 + len(rows) // 100_000]
@@ -132,7 +135,12 @@ class Plan:
         members, starts, sizes, buckets = [], [], [], []
         start = end = 0
         for bucket, (edge, height) in enumerate(zip(self.edges, self.heights, strict=True)):
-            members.append(rng.permutation(self.rows[homes == bucket]))
+            rows = rng.permutation(self.rows[homes == bucket])
+            members.append(
+                rows[np.argsort(self._windows(rows, epoch), kind="stable")]
+                if self.shard_window
+                else rows
+            )
             end += len(members[-1])
             # Leftovers spill into the next bucket, unless filler here is less padding than that.
             left = (end - start) % height
@@ -143,16 +151,37 @@ class Plan:
             buckets.append(np.full(len(starts[-1]), bucket))
             start = stop
         updates = np.stack([np.concatenate(column) for column in (starts, sizes, buckets)])
-        return Epoch(np.concatenate(members), *rng.permutation(updates, axis=1))
+        order, updates = np.concatenate(members), rng.permutation(updates, axis=1)
+        windows = self._windows(order[updates[0] + updates[1] - 1], epoch)  # of each last row
+        in_turn = np.argsort(windows, kind="stable")
+        return Epoch(order, *updates[:, in_turn], windows[in_turn])
+
+    def _tar_order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.index.tars))
+
+    def _windows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        """With `shard_window`, an epoch goes through the shuffled tars that many at a time."""
+        if not self.shard_window:
+            return np.zeros(len(rows), int)
+        return (
+            np.argsort(self._tar_order(epoch))[self.index.records["tar"][rows]] // self.shard_window
+        )
+
+    def tars_from(self, update: Update) -> list[str]:
+        """The tars of this update's window and of the next."""
+        count = self.shard_window or 0
+        order = np.append(self._tar_order(update.epoch), self._tar_order(update.epoch + 1))
+        return [self.index.tars[tar] for tar in order[update.window * count :][: 2 * count]]
 
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""
         for epoch in itertools.count(first_epoch):
-            order, starts, sizes, buckets = self.epoch(epoch)
+            order, starts, sizes, buckets, windows = self.epoch(epoch)
             for number in range(first_number if epoch == first_epoch else 0, len(starts)):
                 rows = order[starts[number] :][: sizes[number]].copy()
                 seconds = float(self.frames(rows, epoch, self.clock(epoch)).sum()) / FRAME_RATE
-                yield Update(epoch, number, len(starts), int(buckets[number]), rows, seconds)
+                bucket, window = int(buckets[number]), int(windows[number])
+                yield Update(epoch, number, len(starts), bucket, rows, seconds, window)
 
 
 def split(height: int, ranks: int, most_rows: int) -> tuple[int, int]:

@@ -272,9 +272,13 @@ def _bumps(size: int, extents: ndarray, counts: ndarray) -> ndarray:
 
 
 @_effect(
-    "spectrogram", nt=Key("1", 0, _MOST_WARP_POINTS, whole=True), nf=Key("1", 0, _MOST_WARP_POINTS, whole=True),
-    wt=Key("0.1", 0, 10), wf=Key("0", 0, 10), harms=lambda v: max(v.wt, v.wf) > 1,
-)  # fmt: skip
+    "spectrogram",
+    nt=Key("1", 0, _MOST_WARP_POINTS, whole=True),
+    nf=Key("1", 0, _MOST_WARP_POINTS, whole=True),
+    wt=Key("0.1", 0, 10),
+    wf=Key("0", 0, 10),
+    harms=lambda v: max(v.wt, v.wf) > 1,
+)
 def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
     """Move `nt` by `nf` inner points by normal draws, and all between them smoothly."""
     frames, bins = x.shape[1:]

@@ -44,6 +44,7 @@ _RECORD = np.dtype(
         ("line", "i4"),
         ("characters", "i4"),
         ("speaker", "u4"),  # a hash; 0 for none
+        ("tar", "i4"),  # its place in `tars`; -1 for none
     ]
 )
 
@@ -55,6 +56,7 @@ class Index:
         self._folder = folder
         meta = json.loads((folder / "meta.json").read_bytes())
         self._sources: list[str] = meta["sources"]
+        self.tars: list[str] = meta["tars"]  # in the order in which the rows first name them
         self.characters: dict[str, int] = meta["characters"]  # how often each is in the texts
         self.digests: dict[str, str] = meta["digests"]  # of the durations and of the texts
         self.records = np.memmap(folder / "records", _RECORD, "r").view(np.ndarray)
@@ -114,6 +116,7 @@ def _count_characters(text: str) -> Counter[str]:
 
 def _build(rows: Iterator[Row], folder: Path) -> None:
     sources: dict[str, int] = {}
+    tars: dict[str, int] = {}
     characters: Counter[str] = Counter()
     durations, transcripts = hashlib.sha256(), hashlib.sha256()
     watched: set[str] = set()
@@ -134,6 +137,7 @@ def _build(rows: Iterator[Row], folder: Path) -> None:
             part["strings_size"] = sizes = np.fromiter(map(len, packed), np.int64)
             part["strings_start"] = strings.tell() + np.cumsum(sizes) - sizes
             part["source"] = [sources.setdefault(row.source, len(sources)) for row in chunk]
+            part["tar"] = [tars.setdefault(r.path, len(tars)) if r.byte_size else -1 for r in chunk]
             part["line"] = [row.line for row in chunk]
             part["characters"] = list(map(len, texts))
             part["speaker"] = [zlib.crc32(row.speaker.encode(errors="replace")) for row in chunk]
@@ -151,7 +155,12 @@ def _build(rows: Iterator[Row], folder: Path) -> None:
             file.flush()
             os.fsync(file.fileno())
     digests = {"durations": durations.hexdigest(), "transcripts": transcripts.hexdigest()}
-    meta = {"sources": list(sources), "characters": characters, "digests": digests}
+    meta = {
+        "sources": list(sources),
+        "tars": list(tars),
+        "characters": characters,
+        "digests": digests,
+    }
     with files.replacing(folder / "meta.json") as file:  # written last: it marks the index as whole
         file.write(
             json.dumps(

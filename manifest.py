@@ -132,7 +132,7 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
         path = root + path
     try:
         if problem := record.get("problem"):
-            raise _BadRow(problem)
+            raise _BadRow(str(problem).replace("\0", ""))
         if len(text) > _MOST_CHARACTERS:
             text = ""
             raise _BadRow(

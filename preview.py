@@ -26,12 +26,20 @@ def read(path: str, outputs: list[Path | None]) -> Tensor:
 
 
 def resynthesised(power: Tensor) -> Tensor:
-    """A waveform with about this (T, F) spectrogram. Its phases are guessed, so it rings a little."""
+    """A waveform with about this (T, F) spectrogram. Its phases are guessed, so it rings."""
     torch.manual_seed(0)
     wave = torchaudio.functional.griffinlim(
-        F.pad(power.T, (0, 3)), torch.hann_window(WINDOW_SAMPLES), FFT_SAMPLES, HOP_SAMPLES, WINDOW_SAMPLES,
-        power=2, n_iter=50, momentum=0.9, length=None, rand_init=True,
-    )  # fmt: skip
+        F.pad(power.T, (0, 3)),
+        torch.hann_window(WINDOW_SAMPLES),
+        FFT_SAMPLES,
+        HOP_SAMPLES,
+        WINDOW_SAMPLES,
+        power=2,
+        n_iter=50,
+        momentum=0.9,
+        length=None,
+        rand_init=True,
+    )
     return wave[: len(power) * HOP_SAMPLES - HOP_SAMPLES // 2]
 
 

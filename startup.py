@@ -109,11 +109,8 @@ def _model(config: Config, tokenizer: Tokenizer, saved: Checkpoint | None) -> Mo
 
 def _say_text(tokenizer: Tokenizer, corpus: Corpus, kind: str | None) -> None:
     counts = corpus.train.index.characters
-    removed = sorted(filter(tokenizer.normalize.removes, counts), key=lambda char: -counts[char])
-    shown = [
-        f"{char if char.isprintable() else ascii(char)} ({counts[char]:,})" for char in removed
-    ]
-    removal = f"; normalisation removes {' '.join(shown)} (see --keep-chars)" if removed else ""
+    removed = tokenizer.normalize.removed(counts)
+    removal = f"; normalisation removes {removed} (see --keep-chars)" if removed else ""
     say(f"text     {len(tokenizer)} {kind} tokens{removal}")
     warn_of_unknown(tokenizer, counts | corpus.valid.index.characters)
 
@@ -149,6 +146,8 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     corpus = corpora.select(config, train, valid, check=not start.continuing)
     progress = resume.progress_on(corpus, start)
     corpus.summarise()
+    if config.shard_window and not corpus.train.index.tars:
+        raise UserError("--shard-window is for a corpus in tars. Make them: prepare.py shard M DIR")
 
     hours, characters = corpus.train.hours, corpus.train.index.characters
     config = sized(config, hours, sum(characters.values()))
@@ -159,7 +158,12 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
 
     plan = Plan(
-        corpus.train.index, corpus.train.rows, entries, config.seed, config.batch_seconds or 0
+        corpus.train.index,
+        corpus.train.rows,
+        entries,
+        config.seed,
+        config.batch_seconds or 0,
+        config.shard_window,
     )
     epoch_updates = len(plan.epoch(0).starts)
     config = scheduled(config, hours, epoch_updates)

@@ -15,7 +15,7 @@ from run import Run, State
 
 def _waste(plan: Plan, most_rows: list[int]) -> tuple[float, float]:
     """The share of an epoch's computed rows that is filler, and of its frames that is padding."""
-    _, _, sizes, buckets = plan.epoch(0)
+    _, _, sizes, buckets, _ = plan.epoch(0)
     shapes = zip(plan.heights, most_rows, strict=True)
     computed = np.array(
         [ranks.COUNT * math.prod(split(height, ranks.COUNT, most)) for height, most in shapes]

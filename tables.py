@@ -36,7 +36,7 @@ _COLUMNS = {
     "byte_offset": "byte_offset",
     "byte_size": "byte_size",
     "shard": "shard_id",
-    "supervisions": "supervisions",
+    "problem": "plainasr_problem",  # a bad row that `prepare.py shard` kept in its place
 }
 _UNIT = re.compile(r"(_in)?_(?:(ms|msec|milliseconds)|s|secs?|seconds|(hh_mm_)?ss_ms(ec)?)$")
 _DELIMITERS = "\t|;,"

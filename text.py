@@ -70,8 +70,11 @@ class Normalizer:
         """Every character that text made of these can have once normalised, but for the space."""
         return {new for old in characters for new in self(f"0{old}0")[1:-1]} - {" "}
 
-    def removes(self, char: str) -> bool:
-        return self.enabled and _replacement(char, self.keep) in ("", _GAP)
+    def removed(self, counts: dict[str, int]) -> str:
+        """Those of the counted characters that are removed, commonest first, ready to print."""
+        gone = [c for c in counts if self.enabled and _replacement(c, self.keep) in ("", _GAP)]
+        gone.sort(key=lambda char: -counts[char])
+        return " ".join(f"{c if c.isprintable() else ascii(c)} ({counts[c]:,})" for c in gone)
 
 
 def is_unspaced(characters: dict[str, int]) -> bool:

@@ -23,6 +23,7 @@ import augment
 import data
 import memory
 import ranks
+import shards
 import startup
 from audio import HOP_SAMPLES, frame_count
 from checkpoint import BEST, LAST
@@ -210,6 +211,8 @@ def _train(run: Run, device: torch.device) -> None:
         return describe_batch(run, dataset[next(updates)][1])
 
     run.begin(state)
+    if config.shard_window:
+        updates = shards.reading_ahead(run.plan, updates)
     if config.compile == "on" or (config.compile == "auto" and device.type == "cuda"):
         _compile(model, device, len(run.plan.edges))
     if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
