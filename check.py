@@ -1,4 +1,4 @@
-"""`prepare.py check`: read every row of a corpus, and say what is in it and what is wrong with it."""
+"""`prepare.py check`: read every row, and say what the corpus holds and what is wrong with it."""
 
 import hashlib
 import os
@@ -85,7 +85,8 @@ def check(index: Index, valid: Index | None, output: Path | None) -> None:
     sounds = np.zeros(len(index), np.uint64)  # 0 for an unusable row
     kinds: Counter[str] = Counter()
     characters: Counter[str] = Counter()
-    bad, empty, normalize = [], 0, Normalizer()
+    bad: list[tuple[Row, str]] = []
+    empty, normalize = 0, Normalizer()
     for number, (row, problem, kind, sound) in enumerate(_findings(index)):
         if problem:
             print(f"unusable: {row.named(problem)}.")

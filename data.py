@@ -51,7 +51,8 @@ def choose_edges(frames: np.ndarray, longest: int, most: int) -> np.ndarray:
     # cost[i, j]: the padded frames of one bucket that holds bins i to j.
     cost = (below[None, 1:] - below[:-1, None]) * tops.astype(float)
     cost[cost <= 0] = np.inf
-    best, starts = cost[0], []  # best[j]: the least for bins 0 to j with the buckets so far
+    best = cost[0]  # best[j]: the least for bins 0 to j, with the buckets so far
+    starts: list[np.ndarray] = []
     while (
         len(starts) + 1 < min(most, len(tops)) and frames.sum() < (1 - _ENOUGH_PADDING) * best[-1]
     ):
@@ -154,7 +155,7 @@ class Plan:
         order, updates = np.concatenate(members), rng.permutation(updates, axis=1)
         windows = self._windows(order[updates[0] + updates[1] - 1], epoch)  # of each last row
         in_turn = np.argsort(windows, kind="stable")
-        return Epoch(order, *updates[:, in_turn], windows[in_turn])
+        return Epoch._make([order, *updates[:, in_turn], windows[in_turn]])
 
     def _tar_order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.index.tars))

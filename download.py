@@ -1,4 +1,4 @@
-"""Public corpora: download, check, unpack, and write manifests. Each step goes on where it stopped."""
+"""Public corpora: download, check, unpack and write manifests, going on from where it stopped."""
 
 import hashlib
 import http.client

@@ -87,7 +87,8 @@ class Health:
     ) -> None:
         """Some steps' time, and each rank's part of it spent waiting for data and working alone."""
         self._window.append((seconds, audio_seconds, waits, works, in_codec))
-        seconds, audio_seconds, waits, works, in_codec = map(sum, zip(*self._window, strict=True))
+        totals: list[Any] = [sum(column) for column in zip(*self._window, strict=True)]
+        seconds, audio_seconds, waits, works, in_codec = totals
         if seconds < _WINDOW_SECONDS:
             return
         self._window.clear()

@@ -69,7 +69,7 @@ class Index:
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, row: int) -> Row:
+    def __getitem__(self, row: int | np.integer) -> Row:
         duration, offset, byte_offset, byte_size, start, size, source, line, *_ = self.records[
             row
         ].item()
@@ -151,9 +151,9 @@ def _build(rows: Iterator[Row], folder: Path) -> None:
                 raise UserError(
                     f"{chunk[0].source} takes the corpus past {_MOST_ROWS:,} rows. Use fewer."
                 )
-        for file in records, strings:
-            file.flush()
-            os.fsync(file.fileno())
+        for written in records, strings:
+            written.flush()
+            os.fsync(written.fileno())
     digests = {"durations": durations.hexdigest(), "transcripts": transcripts.hexdigest()}
     meta = {
         "sources": list(sources),

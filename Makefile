@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/requirements.done
+	$(BIN)/torchrun --standalone train.py
+	$(BIN)/python decode.py runs/demo runs/demo/valid.jsonl
+
+test: .venv/requirements-dev.done
+	$(BIN)/python -m pytest
+
+lint: .venv/requirements-dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy *.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: plainasr needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/%.done: %.txt requirements.txt | $(BIN)/pip
+	$(BIN)/pip install -r $<
+	touch $@

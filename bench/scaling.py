@@ -1,0 +1,116 @@
+"""Training and validation on N ranks against one, beside what N independent processes reach.
+
+    python bench/scaling.py [--ranks 2] [flags for train.py, such as --preset medium]
+
+The independent processes are the machine's limit: each is the one-rank run, and they share only
+caches and memory. On a CPU each rank has one thread. With GPUs, each has its own card.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from common import machine, table
+
+import ranks
+import synth
+import train
+
+
+def timed_run(flags: list[str]) -> None:
+    """In a child process: train.py, with a clock on its loop and its validation."""
+    spent, evaluate, step, marks = {}, train.evaluate, train._step, []
+
+    def timed_step(run, state, update, *rest):
+        step(run, state, update, *rest)
+        if run.progress.step in (5, run.config.max_steps) and state.device.type == "cuda":
+            torch.cuda.synchronize()
+        marks.append((time.perf_counter(), update.seconds))
+
+    def timed_evaluate(model, tokenizer, valid, *rest):
+        began = time.perf_counter()
+        scores = evaluate(model, tokenizer, valid, *rest)
+        spent["validation"] = 3600 * valid.hours / (time.perf_counter() - began)
+        return scores
+
+    train._step, train.evaluate = timed_step, timed_evaluate
+    train.main(flags)
+    spent["training"] = sum(seconds for _, seconds in marks[5:]) / (marks[-1][0] - marks[4][0])
+    if ranks.RANK == 0:
+        print(json.dumps(spent))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
+    parser.add_argument("--rounds", type=int, default=2, help="the best of so many is shown")
+    args, flags = parser.parse_known_args()
+    on_gpu = torch.cuda.is_available()
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, _ = synth.make_corpus(Path(folder), 600, 1)
+        # Compilation is off, as its time would swamp so short a run.
+        usual = [
+            "--max-steps",
+            "200" if on_gpu else "25",
+            "--valid-every",
+            "1000",
+            "--compile",
+            "off",
+        ]
+        usual += ["--batch-seconds", str(args.ranks * (160 if on_gpu else 32))]
+        usual += ["--train", *[str(corpus)] * 10, "--valid", *[str(corpus)] * (20 if on_gpu else 2)]
+
+        def speeds(jobs: int, count: int) -> dict[str, float]:
+            processes = []
+            for job in range(jobs):
+                words = [
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    "--standalone",
+                    f"--nproc-per-node={count}",
+                ]
+                words += [__file__, "child", *usual, *flags, "--out", tempfile.mkdtemp(dir=folder)]
+                more = {"OMP_NUM_THREADS": "1", "PLAINASR_CACHE": folder}
+                more |= {"CUDA_VISIBLE_DEVICES": str(job)} if on_gpu and jobs > 1 else {}
+                processes.append(
+                    subprocess.Popen(
+                        words,
+                        env=os.environ | more,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.PIPE,
+                        text=True,
+                    )
+                )
+            outputs = [process.communicate() for process in processes]
+            if any(process.returncode for process in processes):
+                sys.exit("".join(err for _, err in outputs))
+            results = [json.loads(out.splitlines()[-1]) for out, _ in outputs]
+            return {part: sum(result[part] for result in results) for part in results[0]}
+
+        rounds = [
+            [speeds(1, 1), speeds(args.ranks, 1), speeds(1, args.ranks)] for _ in range(args.rounds)
+        ]
+    lines = []
+    for part in "training", "validation":
+        one, apart, joined = (
+            max(each[part] for each in tried) for tried in zip(*rounds, strict=True)
+        )
+        lines.append(
+            [part, *(f"{speed:,.0f}" for speed in (one, apart, joined)), f"{joined / apart:.0%}"]
+        )
+    print(f"seconds of audio a second; {machine()}")
+    table(
+        ["", "1 rank", f"{args.ranks} independent", f"{args.ranks} ranks", "Share of the limit"],
+        lines,
+    )
+
+
+if __name__ == "__main__":
+    timed_run(sys.argv[2:]) if sys.argv[1:2] == ["child"] else main()

@@ -1,0 +1,109 @@
+import os
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import peak_hz, tone, write_tone
+
+import audio
+from audio import BadAudio, Clip
+from model import _mel_filters, spectrogram
+
+
+def loudest_mel(wave):
+    power, _ = spectrogram(wave[None], torch.tensor([len(wave)]))
+    return (power[0] @ _mel_filters(wave.device)).mean(0).argmax()
+
+
+@pytest.mark.parametrize(
+    ("rate", "suffix", "subtype"),
+    [
+        (8000, "wav", "PCM_16"),
+        (22050, "flac", "PCM_24"),
+        (44100, "wav", "FLOAT"),
+        (48000, "wav", "PCM_24"),
+        (44100, "mp3", None),
+        (48000, "ogg", "OPUS"),
+        (44101, "wav", "PCM_16"),
+        (11025, "wav", "PCM_U8"),
+    ],
+)
+@pytest.mark.parametrize("right_only", [False, True])
+def test_any_rate_depth_and_channels_give_the_same_tone(
+    tmp_path, rate, suffix, subtype, right_only
+):
+    wave = tone(rate=rate)
+    soundfile.write(
+        tmp_path / f"a.{suffix}",
+        np.stack([0 * wave, wave], 1) if right_only else wave,
+        rate,
+        subtype,
+    )
+    heard = audio.read(Clip(str(tmp_path / f"a.{suffix}")))
+    assert abs(len(heard) - 16000) <= 1 and peak_hz(heard) == pytest.approx(1000, abs=1)
+    assert loudest_mel(heard) == loudest_mel(torch.from_numpy(tone()))
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100, 48000])
+def test_resampling_keeps_the_wave_and_drops_what_would_alias(rate):
+    heard = audio.convert(tone(2500, rate=rate)[:, None], rate)
+    assert np.abs(heard.numpy() - tone(2500))[200:-200].max() < 2e-3
+    if rate > 22000:
+        assert audio.convert(tone(10_000, rate=rate)[:, None], rate)[200:-200].abs().max() < 2e-3
+
+
+def test_a_stretch_of_a_file(tmp_path):
+    soundfile.write(tmp_path / "a.flac", np.concatenate([tone(500), tone(2000), tone(500)]), 16000)
+    heard = audio.read(Clip(str(tmp_path / "a.flac"), offset=1.0, duration=0.5))
+    assert len(heard) == 8000 and peak_hz(heard) == 2000
+    with pytest.raises(BadAudio, match="before the row's offset"):
+        audio.read(Clip(str(tmp_path / "a.flac"), offset=5.0, duration=1.0))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "subtype"), [("wav", None), ("flac", None), ("mp3", None), ("ogg", "OPUS")]
+)
+def test_a_file_cut_in_half_is_noticed(tmp_path, suffix, subtype):
+    path = tmp_path / f"a.{suffix}"
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, 64000), 16000, subtype)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(BadAudio):
+        audio.read(Clip(str(path), duration=4.0))
+
+
+def test_a_streamed_wav_with_no_size_in_its_header_is_whole(tmp_path):
+    data = write_tone(tmp_path / "a.wav").read_bytes()
+    (tmp_path / "a.wav").write_bytes(data[:40] + b"\xff\xff\xff\xff" + data[44:])
+    assert len(audio.read(Clip(str(tmp_path / "a.wav")))) == 16000
+
+
+@pytest.mark.parametrize(("stated", "message"), [(2, "9.00 s, not 2 s"), (9000, "milliseconds")])
+def test_a_wrong_duration_is_reported_and_never_cuts_the_speech(tmp_path, stated, message):
+    clip = Clip(str(write_tone(tmp_path / "a.wav", 9)), duration=stated)
+    with pytest.raises(audio.WrongDuration, match=message):
+        audio.read(clip)
+    assert (
+        len(audio.read(clip._replace(duration=8.9)))
+        == len(audio.decode(clip, strict=False)[0])
+        == 144_000
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.wav")
+    with pytest.raises(BadAudio, match="not a regular file"):
+        audio.read(Clip(str(tmp_path / "a.wav")))
+
+
+def test_samples_that_are_not_numbers(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.full(1600, np.nan), 16000, "FLOAT")
+    with pytest.raises(BadAudio, match="not numbers"):
+        audio.read(Clip(str(tmp_path / "a.wav")))
+
+
+@pytest.mark.parametrize("suffix", ["wav", "mp3", "opus", "sph"])
+def test_real_codecs(real, suffix):
+    clip = Clip(str(real(f"formats/codecs/stereo.{suffix}")))
+    assert len(audio.read(clip)) / 16000 == pytest.approx(audio.measure(clip), abs=0.06)

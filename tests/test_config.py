@@ -1,0 +1,123 @@
+import json
+from dataclasses import asdict, fields
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from config import PRESETS, Config, flag, parse, scheduled, sized
+from console import UserError
+from model import Model
+
+
+def test_flags_take_dashes_or_underscores_and_augment_repeats():
+    given = parse("--batch_seconds 20 --max-steps=1e3 --augment speed --augment pitch warp".split())
+    assert given == {
+        "batch_seconds": 20.0,
+        "max_steps": 1000,
+        "augment": ("speed", "pitch", "warp"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--epoch 3", "Did you mean --epochs"),
+        ("--preset smal", "Did you mean small"),
+        ("--subsampling 3", "2, 4, 8"),
+        ("--width 100", "Try 96"),
+        ("--layers 0", "The least is 1"),
+        ("--layers 2.5", "whole number"),
+        ("--lr nan", "takes a number"),
+        ("--lr 0", "above 0"),
+        ("--dropout 1", "below 1"),
+        ("--epochs 2 --max-steps 3", "only one"),
+        ("--min-seconds 70", "leaves no rows"),
+        ("--seed", "expected one argument"),
+    ],
+)
+def test_mistakes_are_refused_with_the_nearest_right_thing(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse(flags.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    ['{"lr": 0.1, "epochs": 3, "train": "a"}', '# mine\r\nlr = 0.1\r\nepochs = 3\r\ntrain = ["a"]'],
+)
+def test_flags_override_a_config_file(tmp_path, text, encoding):
+    (tmp_path / "c").write_bytes(text.encode(encoding))
+    assert parse(["--config", str(tmp_path / "c"), "--max-steps", "5"]) == {
+        "lr": 0.1,
+        "train": ("a",),
+        "max_steps": 5,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batch_secs = 3", "Did you mean batch_seconds"),
+        ("layers = true", "whole"),
+        ("lr: 3", "line 1"),
+    ],
+)
+def test_a_config_files_mistake_names_the_file(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match=f"mine.toml.*{message}"):
+        parse(["--config", str(tmp_path / "mine.toml")])
+
+
+def test_a_written_config_reads_back(tmp_path):
+    config = scheduled(sized(Config(train=("a", "b")), 50, 10**6), 50, 400)
+    (tmp_path / "config.json").write_text(json.dumps({"format": 1} | asdict(config)))
+    assert Config(**parse(["--config", str(tmp_path / "config.json")])) == config
+
+
+def test_help_has_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    shown = capsys.readouterr().out
+    assert all(flag(setting.name) in shown for setting in fields(Config))
+
+
+@given(st.sampled_from(fields(Config)), st.text(max_size=6) | st.floats().map(str))
+def test_any_value_is_taken_or_refused_cleanly(setting, value):
+    try:
+        assert list(parse([f"{flag(setting.name)}={value}"])) == [setting.name]
+    except UserError as error:
+        assert "--" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"),
+    [("tiny", 1, 3), ("small", 12, 14), ("medium", 28, 32), ("large", 110, 120)],
+)
+def test_presets_have_their_stated_sizes(name, low, high):
+    import torch
+
+    with torch.device("meta"):
+        model = Model(256, "conformer", *PRESETS[name][:3])
+    assert low < sum(weight.numel() for weight in model.parameters()) / 1e6 < high
+
+
+def test_defaults_follow_the_corpus():
+    small, large = sized(Config(), 1, 30_000), sized(Config(), 200, 10**7)
+    assert (small.preset, small.tokens, large.preset, large.tokens) == (
+        "tiny",
+        "char",
+        "medium",
+        "bpe",
+    )
+    assert large.batch_seconds / 8 > 120  # eight GPUs are kept busy
+    assert large.lr < small.lr
+
+
+def test_patience_with_a_huge_length_keeps_the_usual_schedule():
+    usual, patient = (
+        scheduled(Config(), 5, 200),
+        scheduled(Config(epochs=100_000, patience=5), 5, 200),
+    )
+    assert patient.decay_epochs == patient.augment_ramp == usual.epochs
+    assert (patient.warmup_steps, patient.valid_every) == (usual.warmup_steps, usual.valid_every)

@@ -1,0 +1,94 @@
+"""Bad rows, as a run meets them."""
+
+import pytest
+from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
+
+from console import UserError
+
+
+def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
+    rows, flags = rows_of(speech[0]), [*SMALL, "--valid", speech[1], "--epochs", 2]
+    train(
+        *flags, "--train", write_lines(tmp_path / "clean.jsonl", rows), "--out", tmp_path / "clean"
+    )
+    with open(rows[3]["audio_filepath"], "rb") as file:
+        whole = file.read()
+    for number, content in enumerate(
+        [whole[:44], b"", whole[: len(whole) // 2], None, b"not audio"]
+    ):
+        rows[number]["audio_filepath"] = f"bad{number}.wav"
+        if content is not None:
+            (tmp_path / f"bad{number}.wav").write_bytes(content)
+    rows[5]["audio_filepath"] = str(write_tone(tmp_path / "long.wav", 9))
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    path.write_text(path.read_text() + '{"audio_filepath": "cut off\n')
+    train(*flags, "--train", path, "--out", tmp_path / "run")
+    listed = read_lines(tmp_path / "run" / "skipped.jsonl")
+    assert sorted(entry["line"] for entry in listed) == [1, 2, 3, 4, 5, 6, 61]
+    assert all(entry["file"] == str(path) and entry["reason"] for entry in listed)
+    clean, broken = (metric(tmp_path / name, "rows_by_rank") for name in ("clean", "run"))
+    assert metric(tmp_path / "run", "lr") == metric(tmp_path / "clean", "lr")
+    assert all(a >= b for a, b in zip(clean, broken, strict=True))
+    assert sum(map(sum, clean)) - sum(map(sum, broken)) == 2 * 6
+    assert None not in metric(tmp_path / "run", "grad_norm")
+    err = capsys.readouterr().err
+    assert f"m.jsonl:4: {tmp_path / 'bad3.wav'} is missing" in err and "7 rows were left out" in err
+    train(*flags, "--train", path, "--out", tmp_path / "run", "--epochs", 3)
+    assert read_lines(tmp_path / "run" / "skipped.jsonl") == listed
+
+
+def test_a_wrong_data_root_stops_the_run_before_it_starts(speech, tmp_path):
+    path = write_lines(tmp_path / "m.jsonl", read_lines(speech[0]))
+    with pytest.raises(UserError, match=r"60 of 60 .*m.jsonl:1: .* is missing.*--data-root"):
+        train(*SMALL, "--train", path, "--out", tmp_path)
+    train(
+        *SMALL,
+        "--train",
+        path,
+        "--out",
+        tmp_path,
+        "--data-root",
+        speech[0].parent,
+        "--max-steps",
+        1,
+    )
+    with pytest.raises(UserError, match="is missing"):  # found while training, as a lost disk is
+        train(*SMALL, "--train", path, "--out", tmp_path, "--max-steps", 500)
+    assert max(metric(tmp_path, "step")) < 100
+
+
+def test_milliseconds_are_named_as_the_cause(speech, tmp_path):
+    rows = [row | {"duration": round(1000 * row["duration"])} for row in rows_of(speech[0])]
+    with pytest.raises(UserError, match="milliseconds"):
+        train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
+
+
+def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):
+    lengths = [0.05, 1, 60, 72, 108]
+    rows = [
+        {"audio_filepath": str(write_tone(tmp_path / f"{s}.wav", s)), "text": "a"} for s in lengths
+    ]
+    flags = [
+        *SMALL,
+        "--train",
+        write_lines(tmp_path / "m.jsonl", rows),
+        "--out",
+        tmp_path,
+        "--dry-run",
+    ]
+    train(*flags, "--valid", tmp_path / "m.jsonl")
+    err = capsys.readouterr().err
+    assert "train    2 rows, 0.02 h" in err and "valid    5 rows" in err
+    assert (
+        "2 rows, 0.05 h: over --max-seconds 60" in err
+        and "1 rows, 0.00 h: under --min-seconds" in err
+    )
+    assert "Cut it up" in err
+    with pytest.raises(UserError, match="0 rows to train on.*Cut it up"):
+        train(*flags, "--max-seconds", 0.5)
+
+
+def test_transcripts_that_are_all_empty(speech, tmp_path):
+    rows = [row | {"text": "..."} for row in rows_of(speech[0])]
+    with pytest.raises(UserError, match="transcripts .* are empty"):
+        train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)

@@ -1,0 +1,194 @@
+import itertools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import write_lines, write_tone
+from hypothesis import given
+from hypothesis import strategies as st
+
+import augment
+import data
+from data import Plan, Training, choose_edges, split
+from index import open_index
+from model import Model, training_loss
+from summary import _waste
+from text import Normalizer, train_tokenizer
+from train import _features
+
+LETTERS = train_tokenizer(["a b"], "ab", "char", 0, Normalizer())
+
+
+def plan_for(folder, rows, entries=("speed",), batch_seconds=30, seed=0, **options):
+    index = open_index([write_lines(Path(folder) / "m.jsonl", rows)])
+    return Plan(
+        index,
+        np.arange(len(index), dtype=np.int32),
+        augment.parse(entries),
+        seed,
+        batch_seconds,
+        **options,
+    )
+
+
+def silent(durations):
+    return [
+        {"audio_filepath": "a.wav", "duration": float(seconds), "text": "a"}
+        for seconds in durations
+    ]
+
+
+def one_epoch(plan, epoch=0):
+    return list(itertools.takewhile(lambda update: update.epoch == epoch, plan.updates(epoch, 0)))
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=30), st.integers(1, 4))
+def test_edges_leave_the_least_padding(eighths, most):
+    frames = 8 * np.array(eighths)
+
+    def padded(edges):
+        return np.array(edges)[np.searchsorted(edges, frames)].sum()
+
+    edges = choose_edges(frames, 96, most)
+    inner = itertools.combinations(range(8, 96, 8), len(edges) - 1)
+    assert len(edges) <= most and edges[-1] == 96
+    assert padded(edges) == min(padded([*others, 96]) for others in inner)
+
+
+@given(
+    st.lists(st.floats(0.1, 60), min_size=1, max_size=200),
+    st.floats(1, 400),
+    st.integers(0, 5),
+    st.sampled_from(
+        [["none"], ["speed"], ["tempo[factor=1:0.3~0.9]", "speed[factor=0.7~0.4]", "tempo"]]
+    ),
+)
+def test_an_epoch_has_every_row_once_within_its_buckets_shape(
+    durations, batch_seconds, epoch, entries
+):
+    with tempfile.TemporaryDirectory() as folder:
+        plan = plan_for(folder, silent(durations), entries, batch_seconds)
+    plan.ramp_epochs = 5
+    updates = one_epoch(plan, epoch)
+    assert sorted(np.concatenate([update.rows for update in updates])) == list(
+        range(len(durations))
+    )
+    assert len(plan.edges) <= max(1, sum(durations) / batch_seconds / 4)
+    for update in updates:
+        assert 0 < len(update.rows) <= plan.heights[update.bucket]
+        assert plan.frames(update.rows, epoch, plan.clock(epoch)).max() <= plan.edges[update.bucket]
+
+
+@given(st.integers(1, 300), st.integers(1, 16), st.integers(1, 64))
+def test_parts_are_the_fewest_that_fit(height, ranks, most):
+    parts, rows = split(height, ranks, most)
+    assert rows <= most and (parts - 1) * most * ranks < height <= parts * rows * ranks
+
+
+def test_epochs_and_seeds_differ_and_a_position_is_two_integers(tmp_path):
+    rows = silent(np.random.default_rng(0).uniform(1, 9, 300))
+    plan, same, other = (plan_for(tmp_path, rows, seed=seed) for seed in (0, 0, 1))
+
+    def members(updates):
+        return [frozenset(update.rows) for update in updates]
+
+    first = members(one_epoch(plan))
+    assert len(set(first) & set(members(one_epoch(plan, 1)))) < len(first) / 10
+    assert first != members(one_epoch(other))
+    assert members(itertools.islice(same.updates(0, 7), 90)) == members(
+        itertools.islice(plan.updates(0, 0), 7, 97)
+    )
+    assert (plan.frames(plan.rows, 0, 0) != plan.frames(plan.rows, 1, 0)).mean() > 0.9
+
+
+def test_short_clips_do_not_spill_into_the_bucket_of_a_very_long_one(tmp_path):
+    plan = plan_for(tmp_path, silent([2] * 333 + [120]))
+    assert sum(plan.edges[update.bucket] > 1000 for update in one_epoch(plan)) == 1
+
+
+def test_padding_on_real_durations(tmp_path, real):
+    durations = np.loadtxt(real("librispeech/train-clean-100_durations.txt"))
+    plan = plan_for(tmp_path, silent(durations), batch_seconds=320)
+    assert _waste(plan, plan.heights)[1] <= 0.04
+    assert len(one_epoch(plan, 3)) == pytest.approx(len(one_epoch(plan)), rel=0.01)
+
+
+def only_part(plan):
+    (part,) = Training(plan, LETTERS, 4, plan.heights)[next(plan.updates(0, 0))][1]
+    return part
+
+
+@pytest.mark.parametrize(
+    ("frames", "entries", "fits"),
+    [
+        (7, ["none"], False),
+        (8, ["none"], True),
+        (8, ["speed[factor=1.5]"], False),
+        (12, ["speed[factor=1.5]"], True),
+    ],
+)
+def test_a_transcript_that_cannot_fit_is_set_aside_and_counted(tmp_path, frames, entries, fits):
+    """The tokens are a word's start and a a a a, which take 8 frames."""
+    seconds = frames * 0.04 - 0.01
+    write_tone(tmp_path / "a.wav", seconds)
+    part = only_part(
+        plan_for(
+            tmp_path, [{"audio_filepath": "a.wav", "duration": seconds, "text": "aaaa"}], entries
+        )
+    )
+    assert (part.weights.tolist(), list(part.problems)) == (([1.0], []) if fits else ([0.0], [0]))
+    results = Model(len(LETTERS), "conformer", 1, 16, 4)(*_features(part, torch.device("cpu")))
+    loss = training_loss(results, part.tokens, part.token_lengths, part.weights)
+    assert loss.isfinite() and (loss > 0) == fits
+
+
+@pytest.mark.parametrize("name", ["speed", "tempo"])
+def test_fast_speech_is_not_sped_up_out_of_its_frames(tmp_path, name):
+    write_tone(tmp_path / "a.wav", 2)
+    rows = [{"audio_filepath": "a.wav", "duration": 2, "text": "ab" * 17}, *silent([2])]
+    plan = plan_for(tmp_path, rows, [f"{name}[factor=2]"])
+    assert plan.frames(plan.rows, 0, 0).tolist() == pytest.approx([171, 101], abs=1)
+    assert only_part(plan).problems == {}
+
+
+def test_a_duration_that_was_rounded_down_loses_no_speech(tmp_path):
+    write_tone(tmp_path / "a.wav", 1.24)
+    part = only_part(plan_for(tmp_path, silent([1]), ["none"]))
+    assert part.weights.tolist() == [1] and part.sample_lengths[0] < part.edge * 160
+    crossings = part.waves[0, 20:-20].sign().diff().count_nonzero()
+    assert crossings == pytest.approx(2 * 1240, rel=0.01)  # every cycle of the tone is still there
+
+
+def test_workers_change_nothing_and_shapes_are_fixed(speech):
+    index = open_index([speech[0]])
+    entries = augment.parse(["speed", "tempo[factor=1~0.5]", "specaugment", "add"])
+    plan = Plan(index, np.arange(len(index)), entries, 0, 8)
+    dataset, seen = Training(plan, LETTERS, 4, [2] * len(plan.edges)), []
+    for workers in 0, 2:
+        with data.loading(dataset, one_epoch(plan), workers, pin=False) as batches:
+            seen.append(
+                [_features(part, torch.device("cpu"))[0] for _, parts in batches for part in parts]
+            )
+    assert all(a.equal(b) for a, b in zip(*seen, strict=True))
+    assert len({features.shape for features in seen[0]}) <= len(plan.edges)
+
+
+def test_a_shard_window_keeps_to_a_few_tars_at_a_time(tmp_path):
+    durations = np.random.default_rng(0).uniform(1, 5, 6000)
+    rows = [
+        row | {"audio_filepath": f"{n % 20}.tar", "byte_size": 9}
+        for n, row in enumerate(silent(durations))
+    ]
+    plan = plan_for(tmp_path, rows, batch_seconds=12, shard_window=4)
+    updates = one_epoch(plan)
+    assert sorted(np.concatenate([update.rows for update in updates])) == list(range(6000))
+    assert [update.window for update in updates] == sorted(update.window for update in updates)
+    inside = [
+        plan.index[row].path in plan.tars_from(update)[:4]
+        for update in updates
+        for row in update.rows
+    ]
+    assert np.mean(inside) > 0.95
+    assert plan.tars_from(updates[0]) != plan.tars_from(one_epoch(plan, 1)[0])

@@ -1,0 +1,59 @@
+"""The fast path's parts together. These skip without a GPU."""
+
+import pytest
+import torch
+from helpers import metric, run, train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])  # NCCL alone, then two Gloo ranks that share the card
+def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
+    flags = [*small, "--width", 64, "--max-steps", 12, "--batch-seconds", 16, "--dropout", 0]
+    train(*flags, "--out", tmp_path / "cpu")
+    fast = ["--device", "cuda", "--compile", "on", "--micro-seconds", 4, "--workers", 2]
+    _, err = run(
+        "train.py", *flags, *fast, "--out", tmp_path / "gpu", ranks=ranks, CUDA_VISIBLE_DEVICES="0"
+    )
+    assert "cannot run" not in err
+    assert metric(tmp_path / "gpu", "loss") == pytest.approx(
+        metric(tmp_path / "cpu", "loss"), rel=0.05
+    )
+
+
+def test_the_demo_learns_in_float16(tmp_path, capsys):
+    train("--out", tmp_path, "--precision", "fp16", "--compile", "off")
+    assert metric(tmp_path, "wer")[-1] <= 0.05 and "warning" not in capsys.readouterr().err
+
+
+def test_a_real_memory_limit_is_found_and_kept(speech, tmp_path, capsys):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.9e9 / torch.cuda.mem_get_info()[1])
+    try:
+        flags = [
+            "--preset",
+            "small",
+            "--subsampling",
+            2,
+            "--batch-seconds",
+            200,
+            "--compile",
+            "off",
+        ]
+        train(
+            "--train",
+            *[speech[0]] * 4,
+            "--valid",
+            speech[1],
+            "--out",
+            tmp_path,
+            "--max-steps",
+            8,
+            *flags,
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (
+        "accumulation up to 1\n" not in capsys.readouterr().err
+        and metric(tmp_path, "step")[-1] == 8
+    )

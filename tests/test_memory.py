@@ -1,0 +1,90 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import rows_of, write_lines, write_tone
+from hypothesis import given
+from hypothesis import strategies as st
+
+import augment
+import memory
+from console import UserError
+from data import Plan, Training, split
+from index import open_index
+from model import Model
+from text import Normalizer, train_tokenizer
+from train import _loss
+
+
+def cost(rows, edge):
+    return rows * (edge + edge**2 / 2000)
+
+
+@given(
+    st.lists(st.integers(8, 6000), min_size=1, max_size=12, unique=True),
+    st.integers(10, 3000),
+    st.integers(1, 8),
+    st.integers(24_000, 400_000),
+)
+def test_the_search_finds_the_fewest_parts_that_fit(edges, batch_seconds, ranks, limit):
+    edges = np.sort(edges)
+    plan = SimpleNamespace(edges=edges, heights=np.maximum(1, 100 * batch_seconds // edges))
+    found = memory._search(plan, ranks, lambda rows, edge: cost(rows, edge) <= limit, None)
+    for most, edge, height in zip(found, edges, plan.heights, strict=True):
+        assert split(height, ranks, most) == split(height, ranks, int(limit // cost(1, edge)))
+
+
+def test_an_utterance_that_cannot_fit_names_the_setting():
+    plan = SimpleNamespace(edges=np.array([200, 6000]), heights=np.array([8, 1]))
+    with pytest.raises(UserError, match="60 s does not fit.*--max-seconds"):
+        memory._search(plan, 1, lambda rows, edge: rows * edge < 5000, None)
+
+
+def test_no_step_needs_more_than_the_trial_under_an_injected_limit(speech, tmp_path):
+    """One 120 s clip among short ones, at the slowest tempo. Memory is what autograd keeps."""
+    rows = rows_of(speech[0]) * 3 + [
+        {"audio_filepath": str(write_tone(tmp_path / "long.wav", 120)), "text": "no"}
+    ]
+    index = open_index([write_lines(tmp_path / "m.jsonl", rows)])
+    plan = Plan(index, np.arange(len(index)), augment.parse(["tempo[factor=0.75~0.25]"]), 0, 32)
+    tokenizer = train_tokenizer([row["text"] for row in rows], "", "char", 0, Normalizer())
+    model, state = (
+        Model(len(tokenizer), "conformer", 1, 8, 8),
+        SimpleNamespace(device=torch.device("cpu"), precision="fp32"),
+    )
+
+    def kept_bytes(batch, limit=np.inf):
+        total = [0]
+
+        def keep(tensor):
+            total[0] += tensor.nbytes
+            if total[0] > limit:
+                raise torch.OutOfMemoryError("out of memory")
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, bool):
+            _loss(model, batch, state)
+        return total[0]
+
+    def fits(rows, edge):
+        limit = 30e6 if edge < 1000 else 2e9
+        return memory._trial(
+            model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, 8), limit)
+        )
+
+    most_rows = memory._search(plan, 1, fits, None)
+    assert most_rows[0] < plan.heights[0] and plan.edges[-1] >= 24_000
+    tried = [
+        kept_bytes(memory._worst_batch(plan, *shape, 8))
+        for shape in zip(most_rows, plan.edges.tolist(), strict=True)
+    ]
+    dataset = Training(plan, tokenizer, 8, most_rows)
+    for update in plan.updates(0, 0):
+        if update.epoch:
+            break
+        assert all(kept_bytes(part) <= tried[update.bucket] for part in dataset[update][1])
+
+
+def test_a_trial_does_not_mistake_a_bug_for_a_lack_of_memory():
+    with pytest.raises(RuntimeError, match="shapes"):
+        memory._trial(torch.nn.Linear(2, 2), lambda: torch.ones(2, 3) @ torch.ones(2, 3))

@@ -1,0 +1,123 @@
+"""These run over every entry of `BLOCKS`, so a new block is held to the same promises."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+import model as model_module
+from model import BLOCKS, Model, ctc_losses, log_mels, spectrogram, training_loss
+
+every_block = pytest.mark.parametrize("encoder", BLOCKS)
+
+
+def build(encoder, subsampling=4):
+    torch.manual_seed(0)
+    return Model(10, encoder, layers=2, width=32, subsampling=subsampling)
+
+
+def outputs(model, waves, lengths):
+    power, frames = spectrogram(waves, torch.tensor(lengths))
+    return model(log_mels(power, frames), frames)
+
+
+def loss_of(results):
+    rows = len(results[0])
+    return training_loss(
+        results, torch.tensor([[2, 3]] * rows), torch.tensor([2] * rows), torch.ones(rows)
+    )
+
+
+@every_block
+@pytest.mark.parametrize("subsampling", [2, 4, 8])
+def test_padding_changes_nothing(encoder, subsampling):
+    model = build(encoder, subsampling)  # in training mode, where a BatchNorm would show
+    lengths = [16000, 16001, 16159, 16160, 0, 320_000]
+    waves = torch.randn(len(lengths), 320_000)  # so the padding is noise
+    with torch.no_grad():
+        together, _, frames = outputs(model, waves, lengths)
+        for row, length in enumerate(lengths[:-1]):
+            alone = outputs(model, waves[row : row + 1, :length], [length])[0][0]
+            assert len(alone) == frames[row] == math.ceil((length // 160 + 1) / subsampling)
+            torch.testing.assert_close(together[row, : frames[row]], alone, atol=1e-4, rtol=0)
+
+
+@every_block
+def test_every_weight_gets_a_gradient(encoder):
+    model = build(encoder)
+    loss_of(outputs(model, torch.randn(2, 8000), [8000, 5000])).backward()
+    assert [
+        name
+        for name, weight in model.named_parameters()
+        if weight.grad is None or not weight.grad.any()
+    ] == []
+
+
+@every_block
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_silence_and_a_square_wave_stay_finite_under_autocast(encoder, dtype):
+    model = build(encoder)
+    waves = torch.stack([torch.zeros(8000), torch.sin(torch.arange(8000) / 5).sign()])
+    power, frames = spectrogram(waves, torch.tensor([8000, 8000]))
+    features = log_mels(power, frames)
+    with torch.autocast("cpu", dtype):
+        results = model(features, frames)
+    loss_of(results).backward()
+    assert results[0].dtype == torch.float32
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@every_block
+def test_a_block_compiles_whole_and_once_for_all_layers(encoder):
+    model, waves, graphs = build(encoder), torch.randn(2, 8000), []
+    expected = outputs(model, waves, [8000, 5000])[0]
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    for block in model.blocks:
+        block.compile(fullgraph=True, dynamic=False, backend=counting)
+    torch.testing.assert_close(outputs(model, waves, [8000, 5000])[0], expected)
+    loss_of(outputs(model, waves, [7000, 300 * 16])).backward()  # other lengths, the same shape
+    assert len(graphs) == 1
+
+
+def test_the_spectrogram_is_torchs():
+    wave = torch.randn(1, 5000)
+    expected = torch.stft(
+        wave, 512, 160, 400, torch.hann_window(400), pad_mode="constant", return_complex=True
+    )
+    torch.testing.assert_close(
+        spectrogram(wave, torch.tensor([5000]))[0], expected.abs().square().mT, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_the_recordings_level_does_not_matter():
+    wave, lengths = torch.randn(1, 8000), torch.tensor([8000])
+    loud, quiet = (log_mels(*spectrogram(wave * level, lengths)) for level in (1, 1e-4))
+    torch.testing.assert_close(loud, quiet, atol=1e-3, rtol=0)
+
+
+def test_attention_sees_distance_and_not_position():
+    attention, x = model_module._Attention(32), torch.randn(1, 6, 32)
+    table, real = model_module._rotary_table(50, 32, x.device), torch.ones(1, 6, dtype=torch.bool)
+    early, late, spread = (
+        attention(x, real, table[:, places])
+        for places in (slice(6), slice(40, 46), slice(0, 48, 8))
+    )
+    torch.testing.assert_close(early, late, atol=1e-5, rtol=0)
+    assert (early - spread).abs().max() > 1e-3
+
+
+def test_ctc_equals_the_sum_over_all_alignments():
+    log_probs = torch.randn(1, 5, 3).log_softmax(-1)
+    total = sum(
+        log_probs[0, range(5), path].sum().exp()
+        for path in itertools.product(range(3), repeat=5)
+        if [token for token, _ in itertools.groupby(path) if token] == [1, 1, 2]
+    )
+    loss = ctc_losses(log_probs, torch.tensor([5]), torch.tensor([[1, 1, 2]]), torch.tensor([3]))
+    torch.testing.assert_close(loss[0], -total.log())

@@ -1,0 +1,194 @@
+import hashlib
+import http.server
+import io
+import shutil
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+import soundfile
+from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines
+
+import audio
+import download
+import prepare as prepare_module
+import shards
+from console import UserError
+from index import open_index
+
+
+def prepare(*words):
+    prepare_module.main([str(word) for word in words])
+
+
+def test_check_reports_everything_and_drops_only_the_unusable(speech, tmp_path, capsys):
+    rows = rows_of(speech[0])[:20]
+    rows[0]["text"] = "Señor, no!"
+    shutil.copy(rows[1]["audio_filepath"], tmp_path / "copy.wav")
+    rows += [rows[1] | {"audio_filepath": str(tmp_path / "copy.wav")}, rows_of(speech[1])[4]]
+    path = write_lines(
+        tmp_path / "m.jsonl", [*rows, {"audio_filepath": "gone.wav", "duration": 1, "text": "a"}]
+    )
+    prepare("check", path, "--valid", speech[1], "--output", tmp_path / "clean.jsonl")
+    out = capsys.readouterr().out
+    for expected in (
+        "22 usable rows, 0.01 hours; 1 unusable",
+        "m.jsonl:23",
+        "16000 Hz mono (22)",
+        "rare: ñ",
+        "! (1)",
+        "1 to   2 s",
+    ):
+        assert expected in out
+    assert f"m.jsonl:21: {tmp_path / 'copy.wav'} has the audio of {path}:2\n" in out
+    assert "shared with validation: 1 rows" in out and f"has the audio of {speech[1]}:5" in out
+    assert read_lines(tmp_path / "clean.jsonl") == rows
+
+
+@pytest.fixture
+def mixed(speech, tmp_path, monkeypatch):
+    """Rows of every kind, two of them bad, for several tars."""
+    monkeypatch.setattr(shards, "_LEAST_TAR_SECONDS", 30)
+    rows, noise = rows_of(speech[0]), np.random.default_rng(0).uniform(-0.5, 0.5, (48000, 2))
+    for name, subtype in ("a.wav", "PCM_24"), ("b.wav", "FLOAT"), ("c.mp3", None), ("d.flac", None):
+        soundfile.write(tmp_path / name, noise, 48000, subtype)
+        rows += [
+            {"audio_filepath": name, "text": "go"},
+            {"audio_filepath": name, "text": "no", "offset": 0.5},
+        ]
+    rows[3]["audio_filepath"] = "gone.wav"
+    rows[9]["duration"] = "soon"
+    return write_lines(tmp_path / "m.jsonl", rows)
+
+
+def test_shards_hold_the_same_samples_and_train_the_same(mixed, tmp_path):
+    prepare("shard", mixed, tmp_path / "shards")
+    moved = (tmp_path / "shards").rename(tmp_path / "moved")
+    files, packed = open_index([mixed]), open_index([moved])
+    for row in set(range(len(files))) - {3, 9}:
+        assert audio.read(packed[row].clip).equal(audio.read(files[row].clip))
+    with tarfile.open(moved / "shard-000000.tar") as tar:
+        assert [name.rpartition(".")[2] for name in tar.getnames()[:3]] == ["flac", "txt", "json"]
+    assert len(packed.tars) == 4 and len(open_index(packed.tars)) == len(files) - 2  # as WebDataset
+    for name, path in ("files", mixed), ("tars", moved / "manifest.jsonl"):
+        train(*SMALL, "--train", path, "--out", tmp_path / name, "--epochs", 1)
+    assert metric(tmp_path / "tars", "loss") == metric(tmp_path / "files", "loss")
+    train(
+        *SMALL, "--train", moved, "--out", tmp_path / "window", "--epochs", 1, "--shard-window", 2
+    )
+    assert sum(map(sum, metric(tmp_path / "window", "rows_by_rank"))) == sum(
+        map(sum, metric(tmp_path / "files", "rows_by_rank"))
+    )
+
+
+def test_sharding_goes_on_after_a_failure(mixed, speech, tmp_path, monkeypatch):
+    real, out = shards._write_tar, tmp_path / "shards"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            shards,
+            "_write_tar",
+            lambda i, r, path: 1 / 0 if "2.tar" in path.name else real(i, r, path),
+        )
+        prepare("shard", mixed, out)
+    with pytest.raises(UserError, match="not complete"):
+        open_index([out])
+    written = (out / "shard-000000.tar").stat().st_mtime_ns
+    prepare("shard", mixed, out)
+    prepare("shard", mixed, tmp_path / "at-once")
+    assert (out / "shard-000000.tar").stat().st_mtime_ns == written
+    assert all(
+        path.read_bytes() == (tmp_path / "at-once" / path.name).read_bytes()
+        for path in out.iterdir()
+    )
+    with pytest.raises(UserError, match="another corpus"):
+        prepare("shard", speech[0], out)
+
+
+def archive_of(members):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, content in members.items():
+            if not isinstance(content, bytes):
+                soundfile.write(
+                    file := io.BytesIO(),
+                    content,
+                    16000,
+                    format="NIST" if name.endswith("sph") else "FLAC",
+                )
+                content = file.getvalue()
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+BOOK = {
+    "LibriSpeech/dev-clean-2/1/2/1-2-0.flac": tone(),
+    "LibriSpeech/dev-clean-2/1/2/1-2.trans.txt": b"1-2-0 A TONE\n",
+}
+
+
+def publish(monkeypatch, name, part, content):
+    corpus = download.CORPORA[name]
+    monkeypatch.setitem(corpus.checksums, part, hashlib.new(corpus.algorithm, content).hexdigest())
+    return content
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_download_goes_on_after_the_line_drops(tmp_path, monkeypatch, honours_ranges):
+    content, asked = publish(monkeypatch, "mini-librispeech", "dev-clean-2", archive_of(BOOK)), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "dev" not in self.path:
+                return self.send_error(404)
+            asked.append(self.headers["Range"])
+            start = int(asked[-1][6:-1]) if asked[-1] and honours_ranges else 0
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", len(content) - start)
+            self.end_headers()
+            self.wfile.write(content[start:] if asked[1:] else content[:100])
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(UserError, match="train-clean-5.tar.gz could not be downloaded.*404"):
+            prepare("mini-librispeech", tmp_path, "--url", f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert asked == [None, "bytes=100-"]
+    assert read_lines(tmp_path / "dev-clean-2.jsonl") == [
+        {"audio_filepath": next(iter(BOOK)), "duration": 1, "text": "a tone", "speaker": "1"}
+    ]
+
+
+def test_an4_from_an_archive_on_disk(tmp_path, monkeypatch):
+    members = {
+        "an4/etc/an4_train.transcription": b"<s> GO ON </s> (an1-abcd-b)\n",
+        "an4/etc/an4_test.transcription": b"STOP (an2-efgh-b)\n",
+        "an4/wav/an4_clstk/abcd/an1-abcd-b.sph": tone(),
+        "an4/wav/an4test_clstk/efgh/an2-efgh-b.sph": tone(seconds=2),
+    }
+    (tmp_path / "an4_sphere.tar.gz").write_bytes(archive := archive_of(members))
+    with pytest.raises(UserError, match="has the sha256"):
+        prepare("an4", tmp_path / "out", "--archives", tmp_path)
+    publish(monkeypatch, "an4", "an4_sphere", archive)
+    prepare("an4", tmp_path / "out", "--archives", tmp_path)
+    rows = [
+        row
+        for split in ("train", "test")
+        for row in read_lines(tmp_path / "out" / f"{split}.jsonl")
+    ]
+    assert [(row["text"], row["duration"], row["speaker"]) for row in rows] == [
+        ("go on", 1, "abcd"),
+        ("stop", 2, "efgh"),
+    ]
+
+
+def test_an_archive_cannot_write_outside_its_folder(tmp_path, monkeypatch):
+    (tmp_path / "dev-clean.tar.gz").write_bytes(
+        publish(monkeypatch, "librispeech", "dev-clean", archive_of({"../escaped": b"x"}))
+    )
+    with pytest.raises(UserError, match="not unpacked"):
+        prepare("librispeech", tmp_path / "out", "--archives", tmp_path, "--parts", "dev-clean")
+    assert not (tmp_path / "escaped").exists()

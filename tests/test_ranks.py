@@ -1,0 +1,158 @@
+"""Several ranks, as real processes under torchrun, each with a time limit."""
+
+import json
+import os
+
+import pytest
+from helpers import (
+    SMALL,
+    finish,
+    free_port,
+    metric,
+    rows_of,
+    run,
+    start,
+    train,
+    write_lines,
+    write_tone,
+)
+
+import checkpoint
+import decode
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs Unix signals")
+
+
+@pytest.fixture(scope="module")
+def flags(small):
+    entries = [
+        "speed",
+        "specaugment",
+        "add[p=0.5,domain=signal,stddev=0:0.01]",
+        "tempo[p=0.5]",
+        "warp",
+    ]
+    return [*small, "--max-steps", 12, "--batch-seconds", 14, "--dropout", 0, "--augment", *entries]
+
+
+@pytest.fixture(scope="module")
+def alone(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("alone")
+    train(*flags, "--out", out)
+    return out
+
+
+def assert_same_training(out, alone):
+    assert metric(out, "loss") == pytest.approx(metric(alone, "loss"), rel=0.002)
+    assert metric(out, "grad_norm")[0] == pytest.approx(metric(alone, "grad_norm")[0], rel=0.002)
+    assert [[sum(rows)] for rows in metric(out, "rows_by_rank")] == metric(alone, "rows_by_rank")
+    assert metric(out, "valid_loss") == pytest.approx(metric(alone, "valid_loss"), rel=0.002)
+
+
+@pytest.mark.parametrize(("ranks", "micro_seconds", "workers"), [(1, 7, 1), (2, 3, 0), (3, 100, 2)])
+def test_any_ranks_train_the_same(flags, alone, tmp_path, ranks, micro_seconds, workers):
+    _, err = run(
+        "train.py",
+        *flags,
+        "--out",
+        tmp_path,
+        "--micro-seconds",
+        micro_seconds,
+        "--workers",
+        workers,
+        ranks=ranks,
+    )
+    assert_same_training(tmp_path, alone)
+    assert all(
+        len(rows) == ranks and max(rows) - min(rows) <= 1
+        for rows in metric(tmp_path, "rows_by_rank")
+    )
+    assert err.count("train    60 rows") == 1 and "UserWarning" not in err
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_one_checkpoint_gets_the_same_counts_on_any_ranks(trained, speech, capsys, ranks):
+    decode.main([str(trained), str(speech[0])])
+    out, _ = run("decode.py", trained, speech[0], "--device", "cpu", ranks=ranks)
+    assert json.loads(out.splitlines()[-1]) == json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_with_no_rows_still_take_part(tmp_path, ranks):
+    rows = [
+        {"audio_filepath": str(write_tone(tmp_path / f"{n}.wav", s)), "text": "a"}
+        for n, s in enumerate([1] * 7 + [15])
+    ]
+    paths = write_lines(tmp_path / "m.jsonl", rows), write_lines(tmp_path / "one.jsonl", rows[:1])
+    flags = [
+        *SMALL,
+        "--train",
+        paths[0],
+        "--valid",
+        paths[1],
+        "--epochs",
+        2,
+        "--batch-seconds",
+        1.5,
+    ]
+    _, err = run("train.py", *flags, "--out", tmp_path, ranks=ranks)
+    assert metric(tmp_path, "rows_by_rank") == [[1] + [0] * (ranks - 1)] * 16
+    assert "are filler" in err
+
+
+def test_a_signal_to_any_rank_saves_all_and_other_ranks_go_on(flags, alone, tmp_path):
+    more = ["--out", tmp_path, "--workers", 1]
+    for ranks, fault, step in (2, "SIGUSR1 3 1", 3), (3, "group 7 2", 7):
+        _, err = run("tests/faulty.py", *flags, *more, ranks=ranks, FAULT=fault)
+        assert checkpoint.load(tmp_path / "last.pt").training["progress"]["step"] == step
+        assert "stopped and saved" in err and "Traceback" not in err
+    train(*flags, *more)
+    assert_same_training(tmp_path, alone)
+
+
+def test_an_infinite_gradient_on_one_rank_is_skipped_by_all(flags, tmp_path):
+    _, err = run("tests/faulty.py", *flags, "--out", tmp_path / "two", ranks=2, FAULT="inf 3 1")
+    run("tests/faulty.py", *flags, "--out", tmp_path / "one", FAULT="inf 3 0")
+    assert "step 3 was not finite" in err and metric(tmp_path / "two", "grad_norm").count(None) == 1
+    assert_same_training(tmp_path / "two", tmp_path / "one")
+
+
+def test_a_slow_rank_is_named(flags, tmp_path):
+    assert (
+        "rank 1 takes"
+        in run("tests/faulty.py", *flags, "--out", tmp_path, ranks=2, FAULT="slow 0 1")[1]
+    )
+
+
+def test_a_mistake_found_by_one_rank_ends_all_with_one_message(speech, tmp_path):
+    path = write_lines(tmp_path / "m.jsonl", [row | {"text": ""} for row in rows_of(speech[0])])
+    _, err = run("train.py", *SMALL, "--train", path, "--out", tmp_path, ranks=2, status=1)
+    assert "error: the transcripts" in err and "Connection" not in err
+
+
+def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path):
+    meeting = [
+        "--nnodes",
+        2,
+        "--max-restarts",
+        3,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-id",
+        "test",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    meeting += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    more = ["--out", tmp_path, "--save-every", 4]
+    agents = [
+        start("tests/faulty.py", *flags, *more, ranks=1, launcher=meeting, FAULT="SIGKILL 7 1")
+        for _ in range(2)
+    ]
+    try:
+        errors = "".join(finish(agent)[1] for agent in agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert "resuming after step 4" in errors
+    assert_same_training(tmp_path, alone)

@@ -1,0 +1,305 @@
+import os
+import shlex
+import shutil
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import SMALL, finish, metric, read_lines, rows_of, run, start, train, write_lines
+
+import audio
+import checkpoint
+import decode
+import files
+import train as train_module
+from console import UserError
+
+
+@pytest.fixture(scope="module")
+def flags(small):
+    return [
+        *small,
+        "--epochs",
+        2,
+        "--valid-every",
+        8,
+        "--augment",
+        "speed",
+        "specaugment",
+        "add[stddev=0:1]",
+    ]
+
+
+@pytest.fixture(scope="module")
+def alone(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("alone")
+    train(*flags, "--out", out)
+    return out
+
+
+def figures(out):
+    return [line | {"audio_per_second": 0} for line in read_lines(out / "metrics.jsonl")]
+
+
+def step_of(path):
+    return checkpoint.load(path).training["progress"]["step"]
+
+
+def after_step(patch, number, action):
+    step = train_module._step
+
+    def then(run, state, *rest):
+        step(run, state, *rest)
+        if run.progress.step == number:
+            action(state)
+
+    patch.setattr(train_module, "_step", then)
+
+
+def stopped_at(number, *flags):
+    with pytest.MonkeyPatch.context() as patch:
+        after_step(patch, number, lambda _: signal.raise_signal(signal.SIGINT))
+        train(*flags)
+
+
+@pytest.mark.parametrize("number", [7, 8])  # at 8, the signal also cuts a validation short
+def test_a_stopped_run_goes_on_with_the_same_losses(flags, alone, tmp_path, number):
+    stopped_at(number, *flags, "--out", tmp_path, "--workers", 2)
+    assert step_of(tmp_path / "last.pt") == number and metric(tmp_path, "wer") == []
+    train(*flags, "--out", tmp_path, "--workers", 1)
+    assert figures(tmp_path) == figures(alone)
+
+
+def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
+    stopped_at(20, *flags, "--out", tmp_path)
+    opened, real = [], audio._opened
+    monkeypatch.setattr(audio, "_opened", lambda clip: opened.append(clip.path) or real(clip))
+    train(*flags, "--out", tmp_path)
+    from_training = [path for path in opened if os.path.basename(os.path.dirname(path)) == "train"]
+    assert len(from_training) == sum(map(sum, metric(alone, "rows_by_rank")[20:]))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_run_killed_twice_ends_exactly_as_one_left_alone(flags, alone, tmp_path):
+    more = ["--out", tmp_path, "--save-every", 5, "--workers", 1]
+    for step in 9, 23:
+        process = start("tests/faulty.py", *flags, *more, FAULT=f"SIGKILL {step} 0")
+        finish(process, -signal.SIGKILL)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    train(*flags, *more)  # the dead have left no lock in the way
+    assert figures(tmp_path) == figures(alone)
+    ours, theirs = (checkpoint.load(out).weights for out in (tmp_path, alone))
+    assert all(ours[name].equal(theirs[name]) for name in theirs)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:60_000] + bytes(300) + b[60_300:]],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, alone, tmp_path, capsys, damage):
+    stopped_at(12, *flags, "--out", tmp_path, "--save-every", 5)
+    (tmp_path / "last.pt").write_bytes(damage((tmp_path / "last.pt").read_bytes()))
+    train(*flags, "--out", tmp_path)
+    assert "last.pt is damaged" in capsys.readouterr().err
+    assert figures(tmp_path) == figures(alone) and step_of(tmp_path / "previous.pt") == 10
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint_whole(flags, tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    after_step(
+        monkeypatch, 4, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    )
+    try:
+        with pytest.raises(UserError, match="last.pt could not be written"):
+            train(*flags, "--out", tmp_path, "--save-every", 3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert step_of(tmp_path / "last.pt") == 3 and not list(tmp_path.glob("*.partial"))
+
+
+def test_too_little_disk_is_refused_and_the_estimate_is_enough(flags, alone, tmp_path, monkeypatch):
+    parameters = sum(weight.numel() for weight in checkpoint.load(alone).weights.values())
+    sizes = [(alone / name).stat().st_size for name in ("last.pt", "best.pt")]
+    assert checkpoint.reserve_space(tmp_path, parameters) > 3 * sizes[0] + sizes[1]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    with pytest.raises(UserError, match="checkpoints need"):
+        train(*flags, "--out", tmp_path)
+
+
+def test_by_default_it_saves_by_the_clock(flags, tmp_path, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(train_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    after_step(monkeypatch, 3, lambda _: now.insert(0, 301))
+    stopped_at(6, *flags, "--out", tmp_path)
+    assert step_of(tmp_path / "previous.pt") == 3
+
+
+@pytest.fixture
+def finished(alone, tmp_path):
+    return shutil.copytree(alone, tmp_path / "run")
+
+
+def test_a_finished_run_trains_nothing_until_it_is_extended(flags, alone, finished, capsys):
+    train(*flags, "--out", finished)
+    assert "trained nothing" in capsys.readouterr().err and figures(finished) == figures(alone)
+    train(*flags, "--out", finished, "--epochs", 3)
+    assert figures(finished)[: len(figures(alone))] == figures(alone)
+    assert (
+        metric(finished, "epoch")[-1] == 3
+        and checkpoint.load(finished / "last.pt").config.augment_ramp == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--lr", 0.5], "--lr was 0.007 and is now 0.5"),
+        (["--seed", 1], "--seed was 0"),
+        (["--epochs", 1], "--epochs was 2"),
+        (["--augment", "warp"], "--augment was"),
+        (["--batch-seconds", 9], "--batch-seconds was 8.0"),
+    ],
+)
+def test_a_changed_setting_is_refused_and_named(flags, finished, change, message):
+    with pytest.raises(UserError, match=f"{message}.*--resume-from"):
+        train(*flags, "--out", finished, *change)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda rows: rows[1:], "it was 60 rows.* is now 59 rows"),
+        (lambda rows: [rows[0] | {"text": "no"}, *rows[1:]], "its transcripts differ"),
+        (lambda rows: rows[::-1], "its durations differ"),
+    ],
+)
+def test_a_changed_corpus_is_refused_and_named(flags, speech, finished, tmp_path, edit, message):
+    path = write_lines(tmp_path / "m.jsonl", edit(rows_of(speech[0])))
+    with pytest.raises(UserError, match=message):
+        train("--train", path, *flags[2:], "--out", finished)
+
+
+def test_a_fresh_copy_of_the_corpus_resumes(flags, speech, alone, tmp_path):
+    stopped_at(5, *flags, "--out", tmp_path / "run")
+    moved = shutil.copytree(speech[0].parent, tmp_path / "moved", copy_function=shutil.copyfile)
+    train("--train", moved / "train.jsonl", *flags[2:], "--out", tmp_path / "run")
+    assert figures(tmp_path / "run") == figures(alone)
+
+
+def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
+    with files.lock(tmp_path / ".lock", wait=False):
+        assert "another live run" in run("train.py", *flags, "--out", tmp_path, status=2)[1]
+
+
+def test_a_lone_best_checkpoint_is_not_overwritten(flags, finished):
+    for name in "last.pt", "previous.pt":
+        (finished / name).unlink()
+    with pytest.raises(UserError, match="another --out"):
+        train(*flags, "--out", finished)
+
+
+@pytest.mark.parametrize("poison", [float("nan"), 1e30])
+def test_a_run_that_diverges_prints_a_command_that_works(flags, alone, tmp_path, poison):
+    out, more = tmp_path / "run", ["--save-every", 4, "--epochs", 3]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="diverged") as error:
+        after_step(patch, 5, lambda state: state.model.stem.project.weight.data.mul_(poison))
+        train(*flags, "--out", out, *more)
+    assert step_of(out / "last.pt") == 4
+    command = shlex.split(str(error.value).rpartition(": ")[2])
+    assert command[0] == "python"
+    train(*command[2:])
+    retry = tmp_path / "run-retry"
+    assert metric(retry, "step")[0] > 4 and metric(retry, "epoch")[-1] == 3
+    assert None not in metric(retry, "loss") and max(metric(retry, "lr")) == 0.0018
+
+
+def test_non_finite_weights_never_replace_a_checkpoint(finished):
+    saved, before = checkpoint.load(finished / "last.pt"), (finished / "last.pt").read_bytes()
+    saved.training["weights"]["head.bias"][0] = torch.inf
+    checkpoint.save(saved, finished / "last.pt")
+    assert (finished / "last.pt").read_bytes() == before
+
+
+def test_resume_from_keeps_the_optimizer_and_the_place(flags, speech, alone, tmp_path, capsys):
+    first, place = (
+        tmp_path / "first",
+        ["--log-every", 1, "--resume-from", tmp_path / "first" / "last.pt"],
+    )
+    stopped_at(20, *flags, "--out", first)
+    train(*place, "--out", tmp_path / "same")
+    assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[20:]
+    half = write_lines(tmp_path / "half.jsonl", rows_of(speech[0])[:30])
+    train(
+        *place,
+        "--out",
+        tmp_path / "half",
+        "--train",
+        half,
+        "--valid",
+        speech[1],
+        "--precision",
+        "bf16",
+    )
+    assert metric(tmp_path / "half", "step")[0] == 21 and set(
+        metric(tmp_path / "half", "epoch")
+    ) == {2}
+    with pytest.raises(UserError, match="would be lost"):
+        train(*place, "--out", alone)
+    with pytest.raises(UserError, match="has --width 16"):
+        train(*place, "--out", tmp_path / "wide", "--width", 32)
+    for _ in range(2):  # in its own folder; the second time it is the same command again
+        train(*place, "--out", first, "--lr", 0.0007)
+    assert metric(first, "lr")[20:] == pytest.approx([lr / 10 for lr in metric(alone, "lr")[20:]])
+    assert "trained nothing" in capsys.readouterr().err
+
+
+def test_patience_stops_early_and_more_of_it_goes_on(small, tmp_path, capsys):
+    flags = [*small, "--out", tmp_path, "--epochs", 100_000, "--lr", 1e-9, "--valid-every", 2]
+    for patience, last in (2, 6), (2, 6), (3, 8):
+        train(*flags, "--patience", patience)
+        assert metric(tmp_path, "step")[-1] == last
+    assert "A larger --patience" in capsys.readouterr().err
+
+
+def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
+    greek = [row | {"text": row["text"].replace("o", "ω")} for row in rows_of(speech[0])]
+    new = write_lines(tmp_path / "greek.jsonl", greek)
+    for name, path in ("same", speech[0]), ("new", new):
+        train(
+            *SMALL[4:],
+            "--init",
+            trained,
+            "--train",
+            path,
+            "--valid",
+            path,
+            "--out",
+            tmp_path / name,
+            "--max-steps",
+            40,
+        )
+        assert metric(tmp_path / name, "loss")[0] < metric(trained, "loss")[0] / 2
+    decode.main([str(tmp_path / "new"), str(new), "--output", str(tmp_path / "said")])
+    assert any("ω" in row["pred_text"] for row in read_lines(tmp_path / "said"))
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_a_strangers_pickle_is_never_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"format": 1, "tokenizer": Trap()}, "theirs.pt")
+    with pytest.raises(UserError, match="not a plainasr checkpoint"):
+        checkpoint.load("theirs.pt")
+    assert not os.path.exists("sprung")
+
+
+def test_a_later_format_is_refused(alone, tmp_path):
+    torch.save(torch.load(alone / "best.pt") | {"format": 2}, tmp_path / "later.pt")
+    with pytest.raises(UserError, match="later plainasr"):
+        checkpoint.load(tmp_path / "later.pt")

@@ -1,0 +1,313 @@
+"""Whole runs in one process. Those of several ranks are in test_ranks.py."""
+
+import copy
+import gc
+import json
+import multiprocessing
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import augment
+import checkpoint
+import data
+import memory
+import synth
+import train as train_module
+from config import Config
+from console import UserError
+from effects import EFFECTS
+from model import BLOCKS, Model
+from resume import Progress
+
+
+def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys):
+    rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:10]
+    path = write_lines(tmp_path / "ten.jsonl", rows)
+    train("--train", path, "--valid", path, "--out", tmp_path / "run", "--patience", 1)
+    assert metric(tmp_path / "run", "wer")[-1] == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_the_run_folder(trained):
+    names = {"config.json", "metrics.jsonl", "curves.png", "best.pt", "last.pt", "previous.pt"}
+    assert names <= {path.name for path in trained.iterdir()}
+    lines = read_lines(trained / "metrics.jsonl")
+    assert lines[0].keys() == {
+        "step",
+        "epoch",
+        "loss",
+        "grad_norm",
+        "rows_by_rank",
+        "lr",
+        "audio_per_second",
+    }
+    assert lines[-1].keys() == {"step", "valid_loss", "wer", "cer"}
+    assert (lines[0]["step"], lines[-1]["step"]) == (1, 200)
+    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 1
+    assert json.loads((trained / "config.json").read_text())["warmup_steps"] == 20
+
+
+def test_the_schedule_rises_holds_and_falls():
+    config = Config(lr=1.0, warmup_steps=10, max_steps=100)
+    rates = [
+        train_module._learning_rate(config, Progress(step=step)) for step in (0, 9, 50, 75, 99)
+    ]
+    assert rates == pytest.approx([0.1, 1, 1, 0.5, 0.02])
+
+
+def test_the_average_follows_its_closed_form(small, tmp_path, monkeypatch):
+    history, step = [], train_module._step
+
+    def watching(run, state, *rest):
+        step(run, state, *rest)
+        history.append(state.model.head.weight.detach().clone())
+
+    monkeypatch.setattr(train_module, "_step", watching)
+    train(*small, "--out", tmp_path, "--max-steps", 6)
+    shares = torch.tensor([1.0, 10, 55, 220, 715, 2002])  # step n counts as (n + 8) choose 9
+    expected = (torch.stack(history) * shares[:, None, None]).sum(0) / shares.sum()
+    torch.testing.assert_close(checkpoint.load(tmp_path).weights["head.weight"], expected)
+
+
+def test_the_demo_starts_afresh_each_time(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(synth.make_corpus, "__defaults__", (20, 5))
+    for steps in 3, 2:
+        train("--max-steps", steps, "--log-every", 1)
+        assert metric(Path("runs/demo"), "step") == [*range(1, steps + 1), steps]
+    assert len(read_lines("runs/demo/valid.jsonl")) == 5 and "synthetic" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("speakers", [20, 2])
+def test_with_no_valid_rows_are_held_out(speech, tmp_path, capsys, speakers):
+    rows = [row | {"speaker": str(n % speakers)} for n, row in enumerate(rows_of(speech[0]))]
+    train(
+        *SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path, "--epochs", 1
+    )
+    held = read_lines(tmp_path / "valid.jsonl")
+    assert 3 <= len(held) <= 9 and sum(map(sum, metric(tmp_path, "rows_by_rank"))) == 60 - len(held)
+    theirs = [row for row in rows if row["speaker"] in {row["speaker"] for row in held}]
+    assert (len(theirs) == len(held)) == (speakers == 20)
+    assert "held out" in capsys.readouterr().err
+
+
+def test_a_dry_run_writes_no_run(small, tmp_path, capsys):
+    train(*small, "--out", tmp_path, "--dry-run")
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+    assert "updates of 8 s" in capsys.readouterr().err
+
+
+def test_subsampling_falls_back_where_tokens_would_not_fit(speech, tmp_path, capsys):
+    rows = [row | {"text": ("ab " * 99)[: int(15 * row["duration"])]} for row in rows_of(speech[0])]
+    train(
+        *SMALL,
+        "--train",
+        write_lines(tmp_path / "m.jsonl", rows),
+        "--out",
+        tmp_path,
+        "--preset",
+        "small",
+        "--dry-run",
+    )
+    assert "subsampling by 4: by 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--encoder", "transfomer"], "Did you mean transformer"),
+        (["--shard-window", 2], "prepare.py shard"),
+        (["--out", ""], "needs --out"),
+    ],
+)
+def test_mistakes(small, tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        train(*small, "--out", tmp_path, *flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--precision", "fp16"],
+        ["--precision", "bf16"],
+        ["--optimizer", "adamw", "--tokens", "bpe", "--encoder", "transformer"],
+    ],
+)
+def test_other_ways_to_train_learn(small, tmp_path, capsys, flags):
+    train(
+        *small,
+        "--out",
+        tmp_path,
+        "--max-steps",
+        30,
+        "--batch-seconds",
+        3,
+        "--micro-seconds",
+        2,
+        *flags,
+    )
+    losses = metric(tmp_path, "loss")
+    assert np.mean(losses[-5:]) < 0.75 * np.mean(losses[:5])
+    if "fp16" in flags:  # the scaler backed off, which is routine
+        assert None in metric(tmp_path, "grad_norm") and "not finite" not in capsys.readouterr().err
+
+
+def test_float16_gives_the_gradient_of_float32(small, tmp_path, monkeypatch):
+    scaler = torch.GradScaler
+    monkeypatch.setattr(torch, "GradScaler", lambda *a, **k: scaler(*a, init_scale=64, **k))
+    for precision in "fp32", "fp16":
+        train(
+            *small,
+            "--out",
+            tmp_path / precision,
+            "--max-steps",
+            1,
+            "--dropout",
+            0,
+            "--precision",
+            precision,
+        )
+    assert metric(tmp_path / "fp16", "grad_norm") == pytest.approx(
+        metric(tmp_path / "fp32", "grad_norm"), rel=0.02
+    )
+
+
+def test_without_a_compiler_one_line_says_so(small, tmp_path, monkeypatch, capsys):
+    def failing(graph, inputs):
+        raise RuntimeError("no C++ compiler\nand a long story")
+
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **k: real(function, backend=failing, **k)
+    )
+    train(*small, "--out", tmp_path, "--max-steps", 2, "--compile", "on")
+    err = capsys.readouterr().err
+    assert err.count("the compiler cannot run") == 1 and "long story" not in err
+    assert len(metric(tmp_path, "loss")) == 2
+
+
+def test_compiled_blocks_with_accumulation_give_the_same_losses(small, tmp_path, monkeypatch):
+    real, compiled = torch.compile, []
+
+    def whole(function, **options):
+        compiled.append(function)
+        return real(function, backend="aot_eager", fullgraph=True, **options)
+
+    monkeypatch.setattr(torch, "compile", whole)
+    for mode in "off", "on":
+        train(
+            *small,
+            "--out",
+            tmp_path / mode,
+            "--max-steps",
+            3,
+            "--micro-seconds",
+            4,
+            "--dropout",
+            0,
+            "--compile",
+            mode,
+        )
+    assert len(compiled) == 3  # the trial, and two blocks
+    assert metric(tmp_path / "on", "loss") == pytest.approx(
+        metric(tmp_path / "off", "loss"), rel=1e-4
+    )
+
+
+class NoStrayTensors(TorchDispatchMode):
+    """Fails on a blocking copy to the device, and on work that mixes devices."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs, tensors = (
+            kwargs or {},
+            [arg for arg in args if isinstance(arg, torch.Tensor) and arg.ndim],
+        )
+        assert len({tensor.device for tensor in tensors}) <= 1, function
+        if (
+            function is torch.ops.aten._to_copy.default
+            and args[0].is_cpu
+            and str(kwargs.get("device")) == "meta"
+        ):
+            assert kwargs.get("non_blocking")
+        return function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("encoder", BLOCKS)
+def test_a_step_never_reads_from_the_device(encoder, tmp_path, monkeypatch):
+    """A meta tensor has no values, so any wait for one raises."""
+    device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
+    texts = [
+        name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
+        for name, effect in EFFECTS.items()
+    ]
+    plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
+    part = memory._worst_batch(plan, 4, 96, 4)
+    part = part._replace(draws=part.draws._replace(entries=plan.entries))
+    model = Model(10, encoder, 2, 16, 4, 0.1).to(device)
+    config = Config(lr=0.1, max_steps=9)
+    adamw, muon = train_module._optimizers(Model(10, encoder, 2, 16, 4), config)
+    assert adamw.defaults["fused"]  # it has no meta kernel, nor has ctc_loss
+    muon = type(muon)([p for p in model.blocks.parameters() if p.ndim == 2], 0.1, 0.1)
+    monkeypatch.setattr(
+        torch.nn.functional, "ctc_loss", lambda log_probs, *_: log_probs.sum((0, 2))
+    )
+    scaler = torch.GradScaler("cpu", enabled=False)
+    state = train_module.State(model, copy.deepcopy(model), [muon], scaler, device, "fp32", 0)
+    run, recorded = SimpleNamespace(config=config, progress=Progress()), []
+    monitor = SimpleNamespace(worked_alone=bool, record=lambda *figures: recorded.append(figures))
+    update = data.Update(0, 0, 9, 0, plan.rows, 4.0, 0)
+    train_module._step(
+        run, state, update, [part], monitor
+    )  # fills the caches of filters and noises
+    with NoStrayTensors():
+        train_module._step(run, state, update, [part, part._replace()], monitor)
+    assert recorded[1][3].is_meta and recorded[1][4].is_meta
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
+def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
+    seen, step = [], train_module._step
+
+    def watching(run, state, update, *rest):
+        if update.number == 0 and update.epoch in (15, 49):
+            gc.collect()
+            kilobytes = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+            seen.append(
+                (
+                    kilobytes,
+                    len(os.listdir("/proc/self/fd")),
+                    len(multiprocessing.active_children()),
+                )
+            )
+        step(run, state, update, *rest)
+
+    monkeypatch.setattr(train_module, "_step", watching)
+    path, before = (
+        write_lines(tmp_path / "m.jsonl", rows_of(speech[0])[:3]),
+        multiprocessing.active_children(),
+    )
+    train(
+        *SMALL,
+        "--train",
+        path,
+        "--valid",
+        path,
+        "--out",
+        tmp_path,
+        "--epochs",
+        50,
+        "--valid-every",
+        1,
+        "--workers",
+        1,
+    )
+    early, late = seen
+    assert late[0] - early[0] < 30_000 and late[1] <= early[1] + 12 and late[2] == early[2]
+    assert multiprocessing.active_children() == before
