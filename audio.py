@@ -107,15 +107,20 @@ def rate(clip: Clip) -> int:
         return file.samplerate
 
 
-def check_duration(clip: Clip, seconds: float) -> None:
+def _check_duration(clip: Clip, seconds: float) -> None:
     """A duration may be rounded, but speech must never be cut from its transcript unnoticed."""
     if clip.duration and abs(seconds - clip.duration) > 0.25 + 0.02 * seconds:
         if 500 < clip.duration / max(seconds, 1e-9) < 2000:
-            raise WrongDuration("has its duration in milliseconds. Give seconds, or no duration")
+            raise WrongDuration("has its duration in milliseconds. Give seconds")
         raise WrongDuration(
             f"does not last as long as its row says ({seconds:.2f} s, not {clip.duration:g} s). "
             "Correct the duration, add an `offset` for part of a file, or copy a cut file again"
         )
+
+
+def check_header(clip: Clip) -> None:
+    seconds = measure(clip)
+    _check_duration(clip, seconds if clip.offset is None else min(seconds, clip.duration or 0))
 
 
 def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
@@ -134,7 +139,7 @@ def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
     if strict and not len(samples):
         raise BadAudio("holds no audio")
     if strict:
-        check_duration(clip, len(samples) / rate)
+        _check_duration(clip, len(samples) / rate)
     if not np.isfinite(samples.sum()):
         raise BadAudio("holds samples that are not numbers. Export it again")
     return samples, rate

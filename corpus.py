@@ -56,10 +56,7 @@ def _header_problem(row: Row) -> str:
     if row.problem:
         return row.problem
     try:
-        seconds = audio.measure(row.clip)
-        audio.check_duration(
-            row.clip, seconds if row.offset is None else min(seconds, row.duration or 0)
-        )
+        audio.check_header(row.clip)
     except audio.BadAudio as error:
         return str(error)
     return ""

@@ -107,6 +107,8 @@ class Plan:
         heights = np.clip(batch_seconds * FRAME_RATE // self.edges, 1, len(rows))
         # A multiple of 8 divides evenly among the usual numbers of GPUs.
         self.heights = np.where(heights < 16, heights, np.rint(heights / 8) * 8).astype(int)
+        if len(self.edges) == 1:  # share a tiny corpus evenly, or its last update is mostly filler
+            self.heights[0] = math.ceil(len(rows) / math.ceil(len(rows) / self.heights[0]))
 
     def clock(self, epochs_done: float) -> float:
         return min(1.0, epochs_done / self.ramp_epochs)

@@ -16,7 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ import numpy as np
 import audio
 import files
 import folders
-from console import ProgressBar, UserError
+from console import ProgressBar, UserError, warn
 from manifest import Row
 
-_VERSION = 1  # raise it when any manifest would be read differently
-_CHUNK_ROWS = 8192
+_VERSION = 2  # raise it when any manifest would be read differently
+_CHUNK_ROWS = 1024
+_TRIED_ROWS = 20
 _MOST_WATCHED = 100_000
 _MOST_ROWS = 2**31 - 1
 _RECORD = np.dtype(
@@ -56,6 +57,7 @@ class Index:
         self._folder = folder
         meta = json.loads((folder / "meta.json").read_bytes())
         self._sources: list[str] = meta["sources"]
+        self.notes: list[str] = meta["notes"]
         self.tars: list[str] = meta["tars"]  # in the order in which the rows first name them
         self.characters: dict[str, int] = meta["characters"]  # how often each is in the texts
         self.digests: dict[str, str] = meta["digests"]  # of the durations and of the texts
@@ -89,84 +91,107 @@ def _with_duration(row: Row) -> Row:
         return row._replace(problem=str(error))
 
 
-def _measured(rows: Iterator[Row], watched: set[str]) -> Iterator[list[Row]]:
+def _doubting(rows: Iterator[Row], notes: list[str]) -> Iterator[Row]:
+    """Where the first durations are mostly wrong, as when made from file sizes, drop them all."""
+    head = list(islice(rows, _TRIED_ROWS))
+    stated = [row for row in head if row.duration and row.offset is None and not row.problem]
+    wrong = []
+    for row in stated:
+        try:
+            audio.check_header(row.clip)
+        except audio.BadAudio as error:
+            wrong += [row.named(str(error))] * isinstance(error, audio.WrongDuration)
+    if 2 * len(wrong) <= len(stated):
+        return chain(head, rows)
+    notes.append(
+        f"{wrong[0]}. Most rows there are like it, so their durations are measured instead."
+    )
+    return (row._replace(duration=None) if row.offset is None else row for row in chain(head, rows))
+
+
+def _measured(rows: Iterator[Row]) -> Iterator[list[Row]]:
     """Chunks of rows, with the missing durations read from the audio's headers."""
     bar = ProgressBar(None, name="indexing", unit=" rows")
     with bar, ThreadPoolExecutor(16) as pool:  # threads, as the time goes in waiting for the disk
         while chunk := list(islice(rows, _CHUNK_ROWS)):
-            unknown = [i for i, row in enumerate(chunk) if not (row.duration or row.problem)]
-            for i, row in zip(
-                unknown, pool.map(_with_duration, [chunk[i] for i in unknown]), strict=True
-            ):
+            unknown = {i: row for i, row in enumerate(chunk) if not (row.duration or row.problem)}
+            for i, row in zip(unknown, pool.map(_with_duration, unknown.values()), strict=True):
                 chunk[i] = row
-                bar.update()
-            bar.update(len(chunk) - len(unknown))
-            # A changed tar, or a file that has been mended, must rebuild the index.
-            watched.update(row.path for row in chunk if row.byte_size)
-            if len(watched) < _MOST_WATCHED:
-                watched.update(row.path for row in chunk if row.problem)
+            bar.update(len(chunk))
             yield chunk
 
 
 def _count_characters(text: str) -> Counter[str]:
-    codes = np.frombuffer(unicodedata.normalize("NFC", text).encode("utf-32-le"), np.uint32)
-    counts = np.bincount(codes)
+    text = unicodedata.normalize("NFC", text)
+    encoding, kind = ("ascii", "u1") if text.isascii() else ("utf-32-le", "<u4")
+    counts = np.bincount(np.frombuffer(text.encode(encoding), kind))
     return Counter({chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
 
 
-def _build(rows: Iterator[Row], folder: Path) -> None:
+def _numbered(names: Sequence[str], numbers: dict[str, int]) -> list[int]:
+    """Each name's number, by the order in which names first appear."""
+    for name in dict.fromkeys(names):
+        numbers.setdefault(name, len(numbers))
+    return list(map(numbers.__getitem__, names))
+
+
+def _build(paths: list[Path], root: str | None, folder: Path) -> None:
+    notes: list[str] = []
     sources: dict[str, int] = {}
     tars: dict[str, int] = {}
+    broken: set[str] = set()
     characters: Counter[str] = Counter()
-    durations, transcripts = hashlib.sha256(), hashlib.sha256()
-    watched: set[str] = set()
-    with (folder / "records").open("wb") as records, (folder / "strings").open("wb") as strings:
-        for chunk in _measured(rows, watched):
-            packed = [
-                f"{row.path}\0{row.speaker}\0{row.problem}\0{row.text}".encode(
-                    errors="surrogatepass"
-                )
-                for row in chunk
-            ]
-            texts = [row.text for row in chunk]
+    digests = {"durations": hashlib.sha256(), "transcripts": hashlib.sha256()}
+    rows = chain.from_iterable(_doubting(folders.read(path, root), notes) for path in paths)
+    with (
+        files.replacing(folder / "records") as records,
+        files.replacing(folder / "strings") as strings,
+    ):
+        for chunk in _measured(rows):
+            # A column at a time, as a loop over ten million rows would take minutes.
+            column: Any = Row._make(zip(*chunk, strict=True))
+            joined = map(
+                "\0".join,
+                zip(column.path, column.speaker, column.problem, column.text, strict=True),
+            )
+            packed = [each.encode("utf-8", "surrogatepass") for each in joined]
             part = np.zeros(len(chunk), _RECORD)
-            part["duration"] = [0 if row.problem else row.duration for row in chunk]
-            part["offset"] = [math.nan if row.offset is None else row.offset for row in chunk]
-            part["byte_offset"] = [row.byte_offset for row in chunk]
-            part["byte_size"] = [row.byte_size for row in chunk]
+            for name in "duration", "offset", "byte_offset", "byte_size", "line":
+                part[name] = getattr(column, name)  # None becomes NaN
+            part["duration"][list(map(bool, column.problem))] = 0
             part["strings_size"] = sizes = np.fromiter(map(len, packed), np.int64)
             part["strings_start"] = strings.tell() + np.cumsum(sizes) - sizes
-            part["source"] = [sources.setdefault(row.source, len(sources)) for row in chunk]
-            part["tar"] = [tars.setdefault(r.path, len(tars)) if r.byte_size else -1 for r in chunk]
-            part["line"] = [row.line for row in chunk]
-            part["characters"] = list(map(len, texts))
-            part["speaker"] = [zlib.crc32(row.speaker.encode(errors="replace")) for row in chunk]
+            part["characters"] = list(map(len, column.text))
+            part["source"] = _numbered(column.source, sources)
+            part["tar"] = -1
+            part["tar"][part["byte_size"] > 0] = _numbered(
+                [*compress(column.path, column.byte_size)], tars
+            )
+            hashes = {
+                name: zlib.crc32(name.encode(errors="replace")) for name in set(column.speaker)
+            }
+            part["speaker"] = list(map(hashes.__getitem__, column.speaker))
             records.write(part.tobytes())
             strings.write(b"".join(packed))
-            joined = "\n".join(texts) + "\n"
-            characters += _count_characters(joined)
-            durations.update(np.rint(part["duration"] * audio.SAMPLE_RATE).astype("<i8").tobytes())
-            transcripts.update(joined.encode())
+            text = "\n".join(column.text) + "\n"
+            characters += _count_characters(text)
+            digests["durations"].update(np.rint(part["duration"] * audio.SAMPLE_RATE).tobytes())
+            digests["transcripts"].update(text.encode())
+            broken.update(
+                compress(column.path, column.problem) if len(broken) < _MOST_WATCHED else ()
+            )
             if records.tell() > _MOST_ROWS * _RECORD.itemsize:
                 raise UserError(
                     f"{chunk[0].source} takes the corpus past {_MOST_ROWS:,} rows. Use fewer."
                 )
-        for written in records, strings:
-            written.flush()
-            os.fsync(written.fileno())
-    digests = {"durations": durations.hexdigest(), "transcripts": transcripts.hexdigest()}
+    watched = [*tars, *broken]  # a changed tar, or a file that was mended, must rebuild the index
     meta = {
-        "sources": list(sources),
-        "tars": list(tars),
-        "characters": characters,
-        "digests": digests,
-    }
+        "sources": list(sources), "tars": list(tars), "notes": notes, "characters": characters,
+        "digests": {name: digest.hexdigest() for name, digest in digests.items()},
+        "watched": watched, "stamp": _stamp(watched),
+    }  # fmt: skip
     with files.replacing(folder / "meta.json") as file:  # written last: it marks the index as whole
-        file.write(
-            json.dumps(
-                meta | {"watched": sorted(watched), "stamp": _stamp(sorted(watched))}
-            ).encode()
-        )
+        file.write(json.dumps(meta).encode())
 
 
 def _digest(value: Any) -> str:
@@ -211,5 +236,8 @@ def open_index(manifests: Sequence[str | Path], data_root: str | None = None) ->
         if not _is_current(corpus / stamp):
             shutil.rmtree(corpus, ignore_errors=True)  # older versions, and builds that were killed
             (corpus / stamp).mkdir(parents=True, exist_ok=True)
-            _build(chain.from_iterable(folders.read(path, root) for path in paths), corpus / stamp)
-        return Index(corpus / stamp)
+            _build(paths, root, corpus / stamp)
+        index = Index(corpus / stamp)
+    for note in index.notes:
+        warn(note)
+    return index

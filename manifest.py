@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from tables import Record
 NO_TRANSCRIPT = "has no transcript"  # a problem for speech, but not for a list of noises
 _MOST_CHARACTERS = 100_000  # in one transcript
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
+_LARGEST_NUMBER = 1e15
+_PLAIN_ROLES = set("path text duration start speaker byte_offset byte_size shard".split())
 _MISSING = (None, "", "NaN", "nan", "NA", "N/A", "null", "None")
 _ROOT_MARK = re.compile(r"(\$data_root|\$?\{data_root\})/?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -80,7 +82,7 @@ def _number(record: dict[str, Any], role: str) -> float | None:
             (part.replace(",", ".") for part in clock.groups("0")) if clock else ["nan"] * 3
         )
         number = 3600 * float(hours) + 60 * float(minutes) + float(seconds)
-    if not 0 <= number < 1e15:
+    if not 0 <= number < _LARGEST_NUMBER:
         raise _BadRow(f"has the {role} {value!r:.40}. Write a number from 0 up, such as 2.5")
     return number / unit
 
@@ -149,6 +151,48 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
         return Row(source, line, path, text, problem=str(error))
 
 
+def _plain_rows(
+    source: str, lines: Iterable[int], columns: dict[str, list[Any]], root: str
+) -> list[Row]:
+    """What `to_row` gives, several times faster, for rows that need none of its care. Else none."""
+
+    def numbers(role: str, kind: type, absent: Any) -> Iterable[Any]:
+        if role not in columns:
+            return repeat(absent)
+        values = list(map(kind, columns[role]))
+        if not (min(values) >= 0 and sum(values) < _LARGEST_NUMBER):
+            raise ValueError
+        return values
+
+    try:
+        paths, texts, speakers = (
+            columns["path"],
+            columns["text"],
+            columns.get("speaker", [""] * len(columns["path"])),
+        )
+        names = "".join(paths) + "".join(speakers)
+        if (
+            columns.keys() - _PLAIN_ROLES
+            or ("byte_offset" in columns) != ("byte_size" in columns)
+            or any(mark in names for mark in ("\\", "\0", ":/", "data_root"))
+            or paths != list(map(str.strip, paths))
+            or max(map(len, texts)) > _MOST_CHARACTERS
+        ):
+            return []
+        "".join(texts).encode()  # fails on what is not text
+        paths = [path if path[0] == "/" else root + path for path in paths]
+        times = numbers("duration", float, None), numbers("start", float, None)
+        spans = numbers("byte_offset", int, 0), numbers("byte_size", int, 0)
+        return list(
+            map(
+                Row._make,
+                zip(repeat(source), lines, paths, texts, *times, speakers, *spans, repeat("")),
+            )
+        )
+    except (ValueError, LookupError, TypeError, OverflowError):
+        return []
+
+
 def _from_cut(cut: dict[str, Any]) -> list[Record]:
     """A Lhotse cut, as one record for each of its supervisions."""
     try:
@@ -198,10 +242,10 @@ def _in_tars(rows: Iterable[Row], paths: list[Path]) -> Iterator[Row]:
             yield row._replace(path=str(paths[0].parent), problem=problem)
 
 
-def _tars_for(manifest: Path, root: str) -> list[Path]:
+def _tars_for(manifests: list[Path], root: str) -> list[Path]:
     for folder in Path(root), Path(root, "audio_tars"), Path(root).parent:
-        own = folder / re.sub(r"manifest_(\d+)\.json.*", r"audio_\1.tar", manifest.name)
-        if own.suffix == ".tar" and own.exists():
+        own = folder / re.sub(r"manifest_(\d+)\.json.*", r"audio_\1.tar", manifests[0].name)
+        if len(manifests) == 1 and own.suffix == ".tar" and own.exists():
             return [own]
         if found := sorted(folder.glob("*.tar")):
             return found
@@ -210,11 +254,9 @@ def _tars_for(manifest: Path, root: str) -> list[Path]:
 
 def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
     """The rows of one manifest, or of the shards of one."""
-    named = zip(map(str, manifests), map(tables.records, manifests), strict=True)
-    records = ((source, line, record) for source, each in named for line, record in each)
-    head = list(islice(records, 20))
+    head = islice(tables.records(manifests[0]), 20)
     root = os.path.join(data_root or manifests[0].parent, "")
-    known = [record for _, _, record in head if isinstance(record, dict)]
+    known = [record for _, record in head if isinstance(record, dict)]
     names = [name for record in known if isinstance(name := record.get("path"), str)]
     suffix, in_tars = "", []
     if names and not any(os.path.exists(to_row("", 0, record, root).path) for record in known):
@@ -226,10 +268,10 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
                 break
         else:
             is_tarred = "shard" in known[0] or "tarred" in manifests[0].name
-            in_tars = _tars_for(manifests[0], root) if is_tarred else []
+            in_tars = _tars_for(manifests, root) if is_tarred else []
 
-    def converted() -> Iterator[Row]:
-        for source, line, record in chain(head, records):
+    def one_by_one(source: str, records: Iterable[tuple[int, Record]]) -> Iterator[Row]:
+        for line, record in records:
             if isinstance(record, dict) and "supervisions" in record:
                 yield from (to_row(source, line, each, root) for each in _from_cut(record))
                 continue
@@ -237,7 +279,13 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
                 record["path"] = f"{record['path']}{suffix}"
             yield to_row(source, line, record, root)
 
-    return _in_tars(converted(), in_tars) if in_tars else converted()
+    converted = chain.from_iterable(
+        (not suffix and _plain_rows(str(path), lines, columns, root))
+        or one_by_one(str(path), records)
+        for path in manifests
+        for lines, columns, records in tables.chunks(path)
+    )
+    return _in_tars(converted, in_tars) if in_tars else converted
 
 
 def line(record: dict[str, Any]) -> bytes:

@@ -57,7 +57,9 @@ def plot(path: Path, before: Tensor, after: Tensor) -> None:
     panels = figure.subplots(2, sharex=True)
     for axes, title, features in zip(panels, ("before", "after"), (before, after), strict=True):
         extent = (0, len(features) / FRAME_RATE, 0, MELS)
-        axes.imshow(features.T, origin="lower", aspect="auto", extent=extent, vmin=-3, vmax=3)
+        axes.imshow(
+            features.T.numpy(), origin="lower", aspect="auto", extent=extent, vmin=-3, vmax=3
+        )
         axes.set(title=title, ylabel="mel band")
     panels[1].set(xlabel="seconds", xlim=(0, max(len(before), len(after)) / FRAME_RATE))
     with files.replacing(path) as file:

@@ -10,9 +10,10 @@ import json
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, islice, product
+from itertools import islice, product
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -244,18 +245,48 @@ def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[in
             )
 
 
+def _kind(path: Path) -> str:
+    starts = [line for _, line in islice(lines(path), _HEAD_LINES) if line.strip()]
+    if not starts or re.match(r"\s*\[\s*([{\]]|$)", starts[0]):
+        return "document"
+    whole_rows = (json_record(line) for line in starts if line.startswith("{") or line is starts[0])
+    if any(isinstance(row, dict) and row for row in whole_rows):
+        return "lines"
+    return "document" if starts[0].lstrip().startswith("{") else "table"
+
+
 def records(path: Path) -> Iterator[tuple[int, Record]]:
     """Each row of a manifest with its line number, whatever the file is called."""
-    numbered = lines(path)
-    head = list(islice(numbered, _HEAD_LINES))
-    numbered = chain(head, numbered)
-    starts = [line for _, line in head if line.strip()]
-    if not starts:
-        return iter(())
-    whole_rows = (json_record(line) for line in starts if line.startswith("{") or line is starts[0])
-    is_array = re.match(r"\s*\[\s*([{\]]|$)", starts[0])
-    if not is_array and any(isinstance(row, dict) and row for row in whole_rows):
-        return ((number, json_record(line)) for number, line in numbered if not line.isspace())
-    if is_array or starts[0].lstrip().startswith("{"):
-        return _json_document(path, numbered)
-    return _table(path, numbered)
+    kind = _kind(path)
+    if kind == "lines":
+        return ((number, json_record(line)) for number, line in lines(path) if not line.isspace())
+    return (_json_document if kind == "document" else _table)(path, lines(path))
+
+
+def _columns(texts: tuple[str, ...]) -> dict[str, list[Any]]:
+    """The values of JSON lines by role, if they are all objects with the same names."""
+    try:
+        values = _JSON.decode(f"[{','.join(texts)}]")
+        columns = {name: list(map(itemgetter(name), values)) for name in values[0]}
+        if (
+            len(values) == len(texts)
+            and set(map(len, values)) == {len(columns)}
+            and "supervisions" not in columns
+        ):
+            return {role: columns[name] for role, name in _roles(tuple(columns))}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    return {}
+
+
+def chunks(
+    path: Path,
+) -> Iterator[tuple[Iterable[int], dict[str, list[Any]], Iterable[tuple[int, Record]]]]:
+    """`records` in stretches: their line numbers and columns where regular, and one by one."""
+    if _kind(path) != "lines":
+        yield (), {}, records(path)
+        return
+    filled = (pair for pair in lines(path) if not pair[1].isspace())
+    while chunk := list(islice(filled, 256)):
+        numbers, texts = zip(*chunk, strict=True)
+        yield numbers, _columns(texts), zip(numbers, map(json_record, texts), strict=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 
 import train as train_module
 
@@ -16,7 +17,10 @@ TIME_LIMIT = 240
 
 
 def train(*flags):
-    train_module.main([str(flag) for flag in flags])
+    try:
+        train_module.main([str(flag) for flag in flags])
+    finally:
+        torch.set_flush_denormal(False)  # Hypothesis needs ordinary floats
 
 
 def read_lines(path):
@@ -84,7 +88,7 @@ def finish(process, status=0):
     except subprocess.TimeoutExpired:
         process.terminate()  # torchrun ends its ranks
         raise
-    assert process.returncode == status, err
+    assert process.returncode == status, err[:4000]
     return out, err
 
 

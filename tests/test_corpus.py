@@ -4,6 +4,7 @@ import pytest
 from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
 
 from console import UserError
+from index import open_index
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
@@ -57,10 +58,17 @@ def test_a_wrong_data_root_stops_the_run_before_it_starts(speech, tmp_path):
     assert max(metric(tmp_path, "step")) < 100
 
 
-def test_milliseconds_are_named_as_the_cause(speech, tmp_path):
-    rows = [row | {"duration": round(1000 * row["duration"])} for row in rows_of(speech[0])]
-    with pytest.raises(UserError, match="milliseconds"):
-        train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("factor", "cause"), [(1000, "milliseconds"), (2, "as long as its row says")]
+)
+def test_durations_that_are_all_wrong_are_reported_and_measured(
+    speech, tmp_path, capsys, factor, cause
+):
+    rows = [row | {"duration": factor * row["duration"]} for row in rows_of(speech[0])]
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    for _ in range(2):  # also from the cache
+        index = open_index([path])
+        assert index.digests == open_index([speech[0]]).digests and cause in capsys.readouterr().err
 
 
 def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import peak_hz, tone, write_lines, write_tone
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audio
 import folders
+import manifest
+import tables
 from console import UserError
 from index import open_index
 
@@ -237,6 +239,23 @@ def test_any_values_make_a_row_or_a_named_problem(tmp_path_factory, changes):
     found = rows(path)
     assert [row.line for row in found] == list(range(1, len(changes) + 2))
     assert all(row.problem or row.duration > 0 for row in found)
+
+
+@given(
+    st.dictionaries(
+        names,
+        values | st.sampled_from(["2", " a", "a\\b", "/a", "$data_root/a", "\ud800"]),
+        max_size=2,
+    )
+)
+@settings(max_examples=300)
+def test_the_fast_way_gives_the_rows_of_the_careful_one(tmp_path_factory, change):
+    good = {"audio_filepath": "a.wav", "text": "a", "duration": 1, "offset": 0, "speaker": "s"}
+    path = write_lines(tmp_path_factory.getbasetemp() / "fast", [good | change] * 2)
+    ((lines, columns, records),) = tables.chunks(path)
+    fast = manifest._plain_rows("m", lines, columns, "/root/")
+    assert fast or change
+    assert not fast or fast == [manifest.to_row("m", *pair, "/root/") for pair in records]
 
 
 @given(

@@ -16,14 +16,18 @@ def opened(monkeypatch):
     return paths
 
 
-def test_given_durations_open_no_audio_and_missing_ones_are_measured_once(speech, tmp_path, opened):
+def test_given_durations_are_only_sampled_and_missing_ones_are_measured_once(
+    speech, tmp_path, opened
+):
     rows = rows_of(speech[0])
     path = write_lines(
         tmp_path / "m.jsonl", [row | {"duration": None} for row in rows[:5]] + rows[5:]
     )
     for _ in range(2):
         assert open_index([path]).records["duration"].tolist() == [row["duration"] for row in rows]
-    assert len(opened) == 5 and list(tmp_path.iterdir()) == [path]  # nothing is written beside it
+    assert len(opened) == 5 + 15 and list(tmp_path.iterdir()) == [
+        path
+    ]  # nothing is written beside it
 
 
 def test_it_is_rebuilt_when_its_source_changes_or_a_file_is_mended(tmp_path):

@@ -67,7 +67,7 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(speech, tmp_p
         return total[0]
 
     def fits(rows, edge):
-        limit = 30e6 if edge < 1000 else 2e9
+        limit = 4e6 if edge < 1000 else 2e9
         return memory._trial(
             model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, 8), limit)
         )

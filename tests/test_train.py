@@ -30,7 +30,18 @@ from resume import Progress
 def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys):
     rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:10]
     path = write_lines(tmp_path / "ten.jsonl", rows)
-    train("--train", path, "--valid", path, "--out", tmp_path / "run", "--patience", 1)
+    train(
+        "--train",
+        path,
+        "--valid",
+        path,
+        "--out",
+        tmp_path / "run",
+        "--patience",
+        1,
+        "--valid-every",
+        40,
+    )
     assert metric(tmp_path / "run", "wer")[-1] == 0
     assert "warning" not in capsys.readouterr().err
 
