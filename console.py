@@ -59,6 +59,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def command(main: Callable[[list[str]], None]) -> None:
     """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any script, on any terminal
     try:
         main(sys.argv[1:])
     except (UserError, OSError) as error:

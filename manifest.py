@@ -27,7 +27,7 @@ _MOST_CHARACTERS = 100_000  # in one transcript
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 _LARGEST_NUMBER = 1e15
 _PLAIN_ROLES = set("path text duration start speaker byte_offset byte_size shard".split())
-_MISSING = (None, "", "NaN", "nan", "NA", "N/A", "null", "None")
+_MISSING = (None, "", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _ROOT_MARK = re.compile(r"(\$data_root|\$?\{data_root\})/?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -77,7 +77,9 @@ def _number(record: dict[str, Any], role: str) -> float | None:
     try:
         number = float(value)
     except (ValueError, TypeError):
-        clock = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d+)?) ?s?", str(value).strip())
+        # A mark between thousands is sure only where a decimal mark follows it.
+        text = re.sub(r"(?<=\d)[,.\s](?=\d{3}[.,]\d+$)", "", str(value).strip())
+        clock = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d+)?) ?s?", text)
         hours, minutes, seconds = (
             (part.replace(",", ".") for part in clock.groups("0")) if clock else ["nan"] * 3
         )
@@ -95,6 +97,8 @@ def _stretch(record: dict[str, Any], path: str) -> tuple[float | None, float | N
     start, end = _number(record, "start"), _number(record, "end")
     if end is None:
         return start, duration
+    if start is None and record.keys() & {"start", "start_ms"}:
+        raise _BadRow("has an end but no start. Fill it in")
     start = start or 0.0
     if end <= start:
         raise _BadRow(

@@ -9,8 +9,9 @@ import gzip
 import json
 import re
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import islice, product
 from operator import itemgetter
@@ -145,6 +146,25 @@ def _names_audio(cells: list[str]) -> bool:
     return any(AUDIO_NAME.search(cell.strip(' "')) for cell in cells)
 
 
+def _guess(line: str, delimiter: str) -> tuple[str, ...]:
+    """The delimiter and the columns of a table with no header, by one of its lines."""
+    line = line.rstrip(delimiter + " ")
+    first, *rest = (cell.strip() for cell in _parsed(line, delimiter) or line.split(delimiter))
+    timed = [bool(re.fullmatch(r"\d[\d:.,]*", cell)) for cell in rest]
+    if len(rest) >= 3 and all(timed[:2]) and _names_audio([first]):
+        return delimiter, "path", "start", "end", "text"
+    # LJ Speech has a name, the text as printed, and the same with its numbers spelt out.
+    if (
+        len(rest) == 2
+        and not re.search(r"[\s|]", first)
+        and SequenceMatcher(None, rest[0][:150], rest[1][:150]).ratio() > 0.5
+    ):
+        return delimiter, "path", "as printed", "text"
+    if len(rest) == 1 and (delimiter == "|" or _names_audio([first])):
+        return delimiter, "path", "text"
+    return ()
+
+
 def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], int]:
     """The delimiter, the columns' names, and the line of the header, which may be under a title."""
     for needed in {"path", "text"}, {"path"}:  # a list of noises has no text
@@ -164,22 +184,13 @@ def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], in
                         f"{path}:{number}: two columns are called {twice[0]}. Rename one."
                     )
                 return delimiter, cells, number
-    # With no header: LJ Speech's name|text|spelt out, or file, start, end, text, or file, text.
+    guesses = Counter(
+        _guess(line, delimiter) for (_, line), delimiter in product(head, _DELIMITERS)
+    )
+    for guess, count in guesses.most_common():
+        if guess and 2 * count >= len(head):
+            return guess[0], list(guess[1:]), 0
     number, line = head[0]
-    for delimiter in _DELIMITERS:
-        cells = _parsed(line, delimiter) or line.split(delimiter)
-        timed = [bool(re.fullmatch(r"\s*\d[\d:.,]*\s*", cell)) for cell in cells[1:3]]
-        if len(cells) >= 4 and all(timed) and _names_audio(cells[:1]):
-            return delimiter, ["path", "start", "end", "text"], 0
-        if (
-            len(cells) == 3
-            and delimiter == "|"
-            and not timed[0]
-            and len(cells[2]) >= len(cells[1]) / 2
-        ):
-            return delimiter, ["path", "as printed", "text"], 0
-        if len(cells) == 2 and (delimiter == "|" or _names_audio(cells[:1])):
-            return delimiter, ["path", "text"], 0
     raise UserError(
         f"{path}:{number}: found no header that names an audio column and a text column, in "
         f"{line[:100]!r}. Start the table with one such as: path,text"

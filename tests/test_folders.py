@@ -65,6 +65,7 @@ MANIFESTS = {
     "windows paths": "file_name,transcription\naudio\\a_low.wav,low\n.\\audio\\a_high.wav,high",
     "common voice": "client_id\tpath\tsentence\nx\tc_low.wav\tlow\ny\tc_high.wav\thigh",
     "lj speech": "w_low|l0w|low\nw_high|high",
+    "lj speech, saved by a spreadsheet": "w_low;l0w;low;\nw_high;high;high;",
     "no header": "audio/a_low.wav\tlow\naudio/a_high.wav\thigh",
     "speechbrain samples": "ID,duration,wav,start,stop,wrd\n"
     "a,1.0,$data_root/both.flac,0,44100,low\nb,1.5,$data_root/both.flac,44100,110250,high",
@@ -104,6 +105,12 @@ def test_kaldi(folder, segments):
     if segments:
         (folder / "segments").write_text("a r 0 1.0\nb r 1.0 -1\n")
     assert heard(folder) == SAID and [row.speaker for row in rows(folder)] == ["one", "two"]
+
+
+def test_times_with_thousands_and_times_left_out(folder):
+    (folder / "m").write_text("file;start;end;text\na.wav;1.200,5;1,202.5;a\na.wav;;2;b")
+    first, second = rows(folder / "m")
+    assert (first.offset, first.duration) == (1200.5, 2) and "no start" in second.problem
 
 
 def test_commands_are_never_run_and_unmatched_lines_are_named(folder):

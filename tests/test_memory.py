@@ -41,11 +41,13 @@ def test_an_utterance_that_cannot_fit_names_the_setting():
         memory._search(plan, 1, lambda rows, edge: rows * edge < 5000, None)
 
 
-def test_no_step_needs_more_than_the_trial_under_an_injected_limit(speech, tmp_path):
-    """One 120 s clip among short ones, at the slowest tempo. Memory is what autograd keeps."""
-    rows = rows_of(speech[0]) * 3 + [
-        {"audio_filepath": str(write_tone(tmp_path / "long.wav", 120)), "text": "no"}
-    ]
+@pytest.mark.parametrize(("long_seconds", "limit"), [(120, 1e9), (3, 12e6)])
+def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
+    speech, tmp_path, long_seconds, limit
+):
+    """One long clip among short ones, at the slowest tempo. Memory is what autograd keeps."""
+    long = write_tone(tmp_path / "long.wav", long_seconds)
+    rows = [*rows_of(speech[0]) * 3, {"audio_filepath": str(long), "text": "no"}]
     index = open_index([write_lines(tmp_path / "m.jsonl", rows)])
     plan = Plan(index, np.arange(len(index)), augment.parse(["tempo[factor=0.75~0.25]"]), 0, 32)
     tokenizer = train_tokenizer([row["text"] for row in rows], "", "char", 0, Normalizer())
@@ -67,13 +69,13 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(speech, tmp_p
         return total[0]
 
     def fits(rows, edge):
-        limit = 4e6 if edge < 1000 else 2e9
         return memory._trial(
             model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, 8), limit)
         )
 
     most_rows = memory._search(plan, 1, fits, None)
-    assert most_rows[0] < plan.heights[0] and plan.edges[-1] >= 24_000
+    assert (most_rows[0] < plan.heights[0]) == (limit < 1e9)
+    assert plan.edges[-1] >= 200 * long_seconds
     tried = [
         kept_bytes(memory._worst_batch(plan, *shape, 8))
         for shape in zip(most_rows, plan.edges.tolist(), strict=True)
