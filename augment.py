@@ -172,6 +172,10 @@ class Draws(NamedTuple):
     clock: float
     speeds: dict[int, np.ndarray]  # (B,) in percent, by the slot of each entry that changes length
 
+    def part(self, rows: slice) -> "Draws":
+        speeds = {slot: percent[rows] for slot, percent in self.speeds.items()}
+        return self._replace(keys=self.keys[rows], speeds=speeds)
+
 
 def draw(
     entries: list[Entry], keys: np.ndarray, clock: float, characters_a_second: Any = 0

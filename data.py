@@ -17,7 +17,7 @@ import signal
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,11 +25,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import audio
 import augment
 from audio import FRAME_RATE, SAMPLE_RATE
+from console import UserError
 from index import Index
 from manifest import Row
 from ranks import COUNT, RANK
@@ -205,6 +206,18 @@ class Batch(NamedTuple):
     edge: int = 0
     codec_seconds: float = 0.0
 
+    def parts(self, height: int) -> list["Batch"]:
+        """Equal parts, as views. Cut late, since each tensor from a worker holds a file open."""
+        assert self.draws
+        parts = []
+        for start in range(0, len(self.waves), height):
+            share = slice(start, start + height)
+            *tensors, rows = (field[share] for field in self[:6])
+            problems = {row: self.problems[row] for row in rows.tolist() if row in self.problems}
+            draws, seconds = self.draws.part(share), self.codec_seconds * (start == 0)
+            parts.append(Batch._make([*tensors, rows, problems, draws, self.edge, seconds]))
+        return parts
+
 
 class _Utterance(NamedTuple):
     wave: Tensor
@@ -279,7 +292,7 @@ def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[
 
 @dataclass
 class Training(Dataset):
-    """Reads one rank's share of an update, as equal parts of the bucket's fixed shape."""
+    """Reads one rank's share of an update, filled up to equal parts of the bucket's fixed shape."""
 
     plan: Plan
     tokenizer: Tokenizer
@@ -288,22 +301,21 @@ class Training(Dataset):
     rank: int = RANK
     ranks: int = COUNT
 
-    def __getitem__(self, update: Update) -> tuple[Update, list[Batch]]:
-        plan, bucket = self.plan, update.bucket
-        parts, height = split(plan.heights[bucket], self.ranks, self.most_rows[bucket])
-        rows = update.rows[self.rank :: self.ranks]
-        utterances = list(_read(plan.index, rows, self.tokenizer, strict=True))
-        shares = [slice(part * height, (part + 1) * height) for part in range(parts)]
-        return update, [
-            self._part(update, rows[share], utterances[share], height) for share in shares
-        ]
+    def _split(self, update: Update) -> tuple[int, int]:
+        return split(self.plan.heights[update.bucket], self.ranks, self.most_rows[update.bucket])
 
-    def _part(
-        self, update: Update, rows: np.ndarray, utterances: list[_Utterance], height: int
-    ) -> Batch:
-        edge = int(self.plan.edges[update.bucket])
-        utterances = utterances + [_FILLER] * (height - len(rows))
-        stand_ins = np.append(rows, np.full(height - len(rows), update.rows[0]))
+    def in_parts(self, loaded: tuple[Update, Batch]) -> tuple[Update, list[Batch]]:
+        update, batch = loaded
+        return update, batch.parts(self._split(update)[1])
+
+    def __getitem__(self, update: Update) -> tuple[Update, Batch]:
+        edge, rows = int(self.plan.edges[update.bucket]), update.rows[self.rank :: self.ranks]
+        filler = math.prod(self._split(update)) - len(rows)
+        utterances = [
+            *_read(self.plan.index, rows, self.tokenizer, strict=True),
+            *[_FILLER] * filler,
+        ]
+        stand_ins = np.append(rows, np.full(filler, update.rows[0]))
         # Speeds read the clock at the epoch's start, as the plan did, and the rest read it now.
         draws = self.plan.draws(stand_ins, update.epoch, self.plan.clock(update.epoch))
         draws = draws._replace(clock=self.plan.clock(update.epochs_done))
@@ -313,7 +325,7 @@ class Training(Dataset):
         ]
         batch, began = _collate(fitted, rows), time.perf_counter()
         waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
-        return batch._replace(
+        return update, batch._replace(
             waves=waves, draws=draws, edge=edge, codec_seconds=time.perf_counter() - began
         )
 
@@ -335,7 +347,23 @@ def _ignore_signals(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _unchanged(item: Any) -> Any:
+def _shared(item: Any) -> Any:
+    """Move a worker's batch to shared memory now. A failure on the way out would hang the loop."""
+    batch = item if isinstance(item, Batch) else item[1]
+    try:
+        for tensor in batch[:5] if get_worker_info() else ():
+            tensor.share_memory_()
+    except RuntimeError as error:
+        return UserError(
+            f"a worker could not share its batch ({error}). Enlarge /dev/shm (in Docker, "
+            "--shm-size 8g), or lower --workers, to 0 if need be."
+        )
+    return item
+
+
+def _raising(item: Any) -> Any:
+    if isinstance(item, UserError):
+        raise item
     return item
 
 
@@ -347,12 +375,18 @@ def loading(
     others = set(multiprocessing.active_children())
     loader = DataLoader(
         dataset, batch_size=None, sampler=jobs, num_workers=workers, pin_memory=pin,
-        collate_fn=_unchanged, worker_init_fn=_ignore_signals,
+        collate_fn=_shared, worker_init_fn=_ignore_signals,
     )  # fmt: skip
-    items: Any = iter(loader)
+    with ExitStack() as starting:
+        if hasattr(
+            signal, "pthread_sigmask"
+        ):  # workers inherit this, until they ignore the signals
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        items: Any = iter(loader)
     ours = set(multiprocessing.active_children()) - others
     try:
-        yield items
+        yield map(_raising, items)
     finally:
         if workers:
             items._shutdown_workers()

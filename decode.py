@@ -151,11 +151,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--output", type=Path, help="write the rows, with pred_text, as JSON lines")
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
     args = parser.read(argv)
-    if args.output:
-        manifest.check_output(args.output, [args.manifest, args.run])
     with ranks.joined(args.device) as device:
         saved = checkpoint.load(args.run)
         index = open_index([args.manifest], args.data_root)
+        if args.output:
+            manifest.check_output(args.output, [args.manifest, args.run, *index.sources])
         warn_of_unknown(saved.tokenizer, index.characters)
         model, workers = saved.model().to(device), ranks.default_workers(device)
         scores = evaluate(model, saved.tokenizer, everything(index), workers)

@@ -22,6 +22,7 @@ SHARD_INFO = "shards.json"
 _OWN_NAMES = ("manifest.jsonl", "tarred_audio_manifest.json", "metadata.csv", "metadata.jsonl")
 _KALDI_NAMES = ("wav.scp", "text", "segments", "utt2dur", "utt2spk")
 _TEXT_SUFFIXES = (".txt", ".TXT", ".lab", ".normalized.txt")
+_SPLIT = re.compile(r"(?:.*[-_.])?(train|dev|val|test)(?:ing|id|idation)?(?![a-z])")
 
 _Reader = Callable[[str | None], Iterable[Row]]
 
@@ -192,7 +193,7 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     if (path / SHARD_INFO).exists():
         raise UserError(f"{path} is not complete. Run the same `prepare.py shard` command again.")
     if shards := _in_number_order(
-        [*path.glob("manifest_*.json"), *path.glob("sharded_manifests/manifest_*.json")]
+        [*path.glob("manifest_[0-9]*.json"), *path.glob("sharded_manifests/manifest_[0-9]*.json")]
     ):
         return partial(manifest.rows, shards), shards
     if buckets := [
@@ -200,6 +201,17 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     ]:
         readers, files = zip(*buckets, strict=True)
         return lambda _: chain.from_iterable(read(None) for read in readers), chain(*files)
+    entries = (
+        entry
+        for entry in os.scandir(path)
+        if entry.is_dir() or entry.name.endswith((".tar", ".jsonl"))
+    )
+    splits = {match[1]: entry.name for entry in entries if (match := _SPLIT.match(entry.name))}
+    if "train" in splits and len(splits) > 1:
+        raise UserError(
+            f"{path} holds several splits: {', '.join(sorted(splits.values()))}. Give the one that "
+            "you mean."
+        )
     if archives := _in_number_order(path.glob("*.tar")):
         return partial(_webdataset, archives), archives
     patterns = [

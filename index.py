@@ -25,6 +25,7 @@ import numpy as np
 import audio
 import files
 import folders
+import manifest
 from console import ProgressBar, UserError, warn
 from manifest import Row
 
@@ -56,7 +57,7 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         meta = json.loads((folder / "meta.json").read_bytes())
-        self._sources: list[str] = meta["sources"]
+        self.sources: list[str] = meta["sources"]
         self.notes: list[str] = meta["notes"]
         self.tars: list[str] = meta["tars"]  # in the order in which the rows first name them
         self.characters: dict[str, int] = meta["characters"]  # how often each is in the texts
@@ -79,7 +80,7 @@ class Index:
         path, speaker, problem, text = strings.split("\0", 3)
         offset = None if math.isnan(offset) else offset
         return Row(
-            self._sources[source], line, path, text, duration or None, offset, speaker,
+            self.sources[source], line, path, text, duration or None, offset, speaker,
             byte_offset, byte_size, problem,
         )  # fmt: skip
 
@@ -94,6 +95,16 @@ def _with_duration(row: Row) -> Row:
 def _doubting(rows: Iterator[Row], notes: list[str]) -> Iterator[Row]:
     """Where the first durations are mostly wrong, as when made from file sizes, drop them all."""
     head = list(islice(rows, _TRIED_ROWS))
+    whole = {
+        (row.path, row.text)
+        for row in head
+        if row.offset is None and not (row.byte_size or row.problem)
+    }
+    if len(whole) > 2 * len({path for path, _ in whole}):
+        notes.append(
+            f"{head[0].source} gives one whole file several transcripts. If its rows are "
+            "stretches, name the columns of their times `start` and `end`, and give seconds."
+        )
     stated = [row for row in head if row.duration and row.offset is None and not row.problem]
     wrong = []
     for row in stated:
@@ -184,7 +195,13 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
                 raise UserError(
                     f"{chunk[0].source} takes the corpus past {_MOST_ROWS:,} rows. Use fewer."
                 )
-    watched = [*tars, *broken]  # a changed tar, or a file that was mended, must rebuild the index
+    # A changed tar, a mended file or a folder of audio that was unpacked late rebuilds the index.
+    late = {
+        os.path.join(os.path.dirname(path), name)
+        for path in broken
+        for name in manifest.AUDIO_FOLDERS
+    }
+    watched = [*tars, *broken, *late]
     meta = {
         "sources": list(sources), "tars": list(tars), "notes": notes, "characters": characters,
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},

@@ -23,6 +23,7 @@ from files import replacing
 from tables import Record
 
 NO_TRANSCRIPT = "has no transcript"  # a problem for speech, but not for a list of noises
+AUDIO_FOLDERS = ("clips", "wavs")
 _MOST_CHARACTERS = 100_000  # in one transcript
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 _LARGEST_NUMBER = 1e15
@@ -266,7 +267,7 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
     if names and not any(os.path.exists(to_row("", 0, record, root).path) for record in known):
         # Common Voice keeps its audio in clips/, and LJ Speech in wavs/, named with no suffix.
         suffix = "" if any(map(tables.AUDIO_NAME.search, names)) else ".wav"
-        for folder in "clips", "wavs":
+        for folder in AUDIO_FOLDERS:
             if any(os.path.exists(os.path.join(root, folder, name + suffix)) for name in names):
                 root = os.path.join(root, folder, "")
                 break
@@ -304,7 +305,7 @@ def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 def check_output(output: Path, inputs: Iterable[str | Path]) -> None:
     """Refuse, before any long work, an output that cannot be written or would erase an input."""
-    if output.is_dir() or not output.parent.is_dir():
+    if (output.exists() and not output.is_file()) or not output.parent.is_dir():
         raise UserError(f"the output {output} must name a file, in a folder that exists.")
     if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
         raise UserError(f"the output {output} would overwrite an input. Choose another name.")

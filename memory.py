@@ -21,6 +21,7 @@ _HEADROOM = 0.1  # of the device's memory, for fragments, the compiler and the d
 # Copies of the weights that training adds to the trial: accumulated gradients, DDP's buckets,
 # the optimizers' two moments, and Muon's work space.
 _WEIGHT_COPIES = 6
+_SIGNS_OF_NO_MEMORY = ("out of memory", "ALLOC", "INTERNAL_ERROR", "unable to find an engine")
 
 
 def _limited(plan: Plan, micro_seconds: float) -> list[int]:
@@ -79,7 +80,7 @@ def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
         del ballast
         return True
     except RuntimeError as error:  # cuBLAS, cuDNN and cuFFT have their own ways to run out
-        if not any(sign in str(error) for sign in ("out of memory", "ALLOC", "CUFFT_INTERNAL")):
+        if not any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY):
             raise
         return False
     finally:

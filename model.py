@@ -212,5 +212,9 @@ def training_loss(
 ) -> Tensor:
     """The sum over rows of CTC and intermediate CTC (Lee and Watanabe, 2021)."""
     final, middle, lengths = outputs
-    losses = [ctc_losses(x, lengths, tokens, token_lengths) for x in (final, middle)]
-    return (torch.lerp(losses[0], losses[1], _INTERMEDIATE_WEIGHT) * weights).sum()
+    # One call for both, as each call waits for the GPU.
+    losses = ctc_losses(
+        torch.cat([final, middle]), lengths.repeat(2), tokens.repeat(2, 1), token_lengths.repeat(2)
+    )
+    final_losses, middle_losses = losses.chunk(2)
+    return (torch.lerp(final_losses, middle_losses, _INTERMEDIATE_WEIGHT) * weights).sum()

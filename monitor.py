@@ -29,7 +29,7 @@ from run import Run, State
 from text import is_unspaced
 
 _FETCH_EVERY = 10  # steps at most
-_JUDGED_ROWS = 200  # a run stops when half of so many in a row are bad
+_JUDGED_ROWS, _JUDGED_STEPS = 200, 20  # a run stops when half of so many in a row are bad
 _NAMED_ROWS = 10  # on the screen; the run folder lists them all
 _PLOT_SECONDS = 60
 
@@ -51,7 +51,7 @@ class Monitor:
         self._metrics = run.out / "metrics.jsonl"
         self._pending: list[_Step] = []
         self._losses: list[float] = []  # since the last validation
-        self._recent_rows, self._named = 0, 0
+        self._recent_steps, self._recent_rows, self._named = 0, 0, 0
         self._recent_bad: list[tuple[Any, str]] = []
         self._waited, self._in_codec, self._plotted = 0.0, 0.0, -math.inf
         self._began = self._worked = None
@@ -74,10 +74,12 @@ class Monitor:
         )
         # A killed run wrote lines beyond its checkpoint, and perhaps half of one.
         lines = self._metrics.read_bytes().splitlines(True) if self._metrics.exists() else []
+        progress = self._run.progress
+        saved = progress.step, not progress.validation_due
         with files.replacing(self._metrics) as file:
             whole = (line for line in lines if line.startswith(b"{") and line.endswith(b"}\n"))
             file.writelines(
-                line for line in whole if json.loads(line)["step"] <= self._run.progress.step
+                line for line in whole if (json.loads(line)["step"], b'"wer"' in line) <= saved
             )
 
     def _write(self, line: dict[str, Any]) -> None:
@@ -196,10 +198,14 @@ class Monitor:
         self._recent_bad += [
             (self._run.plan.index[row], problem) for row, problem in problems.items()
         ]
-        if self._recent_rows >= _JUDGED_ROWS:
-            if 2 * len(self._recent_bad) > self._recent_rows:
+        self._recent_steps += 1
+        if self._recent_rows < _JUDGED_ROWS or self._recent_steps < _JUDGED_STEPS:
+            return
+        if 2 * len(self._recent_bad) > self._recent_rows:
+            if not self._run.config.shard_window:
                 raise corpus.too_many_bad(self._recent_bad, self._recent_rows)
-            self._recent_rows, self._recent_bad = 0, []
+            ranks.first(lambda: corpus.probe(self._run.plan.index))  # it may be just one bad tar
+        self._recent_steps, self._recent_rows, self._recent_bad = 0, 0, []
 
     def validated(self, scores: Scores) -> bool:
         """Report a validation, and say whether it is the best so far."""
@@ -236,6 +242,10 @@ class Monitor:
             say(
                 f"{len(self._ledger):,} rows were left out or set aside: see "
                 f"{run.out / corpus.SKIPPED}"
+            )
+        if self.health.diverging:
+            return say(
+                "the last updates were not finite, so the checkpoint from before them stays."
             )
         if not progress.finished(run.config):
             return say(

@@ -51,10 +51,10 @@ def main(argv: list[str]) -> None:
     args = _parser(job).read(argv[1:])
     if job in CORPORA:
         return download(job, args.folder, args.parts, args.url, args.archives)
-    if job == "check" and args.output:
-        manifest.check_output(args.output, [args.manifest, *(args.valid or ())])
     index = open_index([args.manifest], args.data_root)
     if job == "check":
+        if args.output:
+            manifest.check_output(args.output, [args.manifest, *(args.valid or ()), *index.sources])
         return check(index, args.valid and open_index(args.valid, args.data_root), args.output)
     corpus.probe(index)
     shards.write(index, args.folder)

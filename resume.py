@@ -16,7 +16,7 @@ import ranks
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
 from config import Config, flag, overridden
 from console import UserError, say, warn
-from corpus import Corpus
+from corpus import SKIPPED, Corpus
 
 _ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling")
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
@@ -111,7 +111,7 @@ def _inheriting(given: dict[str, Any], saved: Config, names: list[str]) -> Confi
 
 def _going_on(given: dict[str, Any], saved: Config) -> Config:
     return _inheriting(
-        given, saved, [*_FIXED, "valid_every", *(() if given.get("train") else _DATA)]
+        given, saved, [*_FIXED, "valid_every", "patience", *(() if given.get("train") else _DATA)]
     )
 
 
@@ -145,9 +145,26 @@ def _branch(given: dict[str, Any], source: str, in_place_of: Checkpoint | None) 
     return Start(_going_on(given, saved.config), saved)
 
 
+def _set_aside(damaged: Path) -> None:
+    """Or the next save would put it in the place of the good checkpoint before it."""
+    if damaged.exists():
+        damaged.replace(damaged.with_name("damaged.pt"))
+
+
+def _protect_strangers(out: Path) -> None:
+    """A folder that is not a run's may hold the user's own files under a run's names."""
+    config = out / "config.json"
+    if not (config.is_file() and config.read_bytes().startswith(b'{\n  "format": ')):
+        for path in config, out / "valid.jsonl", out / "metrics.jsonl", out / SKIPPED:
+            if path.exists():
+                raise UserError(f"a run would overwrite {path}. Give --out a folder of its own.")
+
+
 def starting_point(given: dict[str, Any], out: Path, afresh: bool) -> Start:
     """Decide from the settings that were `given`, and from what `out` already holds."""
     found = checkpoint.first_whole([out / LAST, out / PREVIOUS])
+    if not found:
+        _protect_strangers(out)
     if not found and (out / BEST).exists() and not afresh:
         raise UserError(f"{out} has a {BEST}, but no {LAST} to go on from. Give another --out.")
     held = (
@@ -159,9 +176,9 @@ def starting_point(given: dict[str, Any], out: Path, afresh: bool) -> Start:
     if found and held and not afresh:
         differences = _differences(given, held)
         if source in (None, held.config.resume_from) and not differences:
-            if found[1].name == PREVIOUS and (out / LAST).exists():
-                # Set aside, so that the next save does not put it in the good one's place.
-                ranks.first(lambda: (out / LAST).replace(out / "damaged.pt"))
+            if found[1].name == PREVIOUS:
+                ranks.gather(None)  # all have read it
+                ranks.first(lambda: _set_aside(out / LAST))
             return Start(_going_on(given, held.config), held, continuing=True)
         if not source:
             raise UserError(

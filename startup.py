@@ -33,7 +33,7 @@ from resume import Start
 from run import Run
 from text import Tokenizer, frames_needed, train_tokenizer
 
-_DEMO_OUT = "runs/demo"
+_DEMO_OUT, _DEMO_CORPUS = "runs/demo", "synthetic-speech"
 _TOKENIZER_ROWS = 50_000
 _MOST_UNFIT = 0.02  # the share of rows that the default subsampling may leave too few frames
 
@@ -124,9 +124,9 @@ def _claim(out: Path, stack: ExitStack) -> None:
 
 
 def _demo_corpus(out: Path) -> tuple[Path, Path]:
-    manifests = out / "corpus" / "train.jsonl", out / "corpus" / "valid.jsonl"
-    say(f"no --train, so this is the demo, on synthetic speech in {out / 'corpus'}")
-    return manifests if all(map(Path.exists, manifests)) else synth.make_corpus(out / "corpus")
+    manifests = out / _DEMO_CORPUS / "train.jsonl", out / _DEMO_CORPUS / "valid.jsonl"
+    say(f"no --train, so this is the demo, on synthetic speech in {out / _DEMO_CORPUS}")
+    return manifests if all(map(Path.exists, manifests)) else synth.make_corpus(out / _DEMO_CORPUS)
 
 
 def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:

@@ -78,9 +78,7 @@ def summarise(run: Run, state: State) -> None:
     )
 
 
-def describe_batch(run: Run, parts: list[Batch]) -> None:
-    for part in parts:
-        for row, problem in part.problems.items():
-            warn(run.plan.index[row].named(problem) + ".")
-    rows = sum(len(part.rows) for part in parts)
-    say(f"dry run: read one batch of {rows} rows, and trained nothing.")
+def describe_batch(run: Run, batch: Batch) -> None:
+    for row, problem in batch.problems.items():
+        warn(run.plan.index[row].named(problem) + ".")
+    say(f"dry run: read one batch of {len(batch.rows)} rows, and trained nothing.")

@@ -32,8 +32,8 @@ _COLUMNS = {
     "text": "text sentence transcript transcription wrd words normalized_text "
     "normalized_transcription annotation label",
     "duration": "duration length dur",
-    "start": "offset start start_time begin begin_time onset tmin",
-    "end": "end stop end_time stop_time tmax",
+    "start": "offset start start_time begin begin_time onset tmin from",
+    "end": "end stop end_time stop_time tmax to",
     "speaker": "speaker speaker_id spk_id client_id spk",
     "byte_offset": "byte_offset",
     "byte_size": "byte_size",
@@ -74,10 +74,13 @@ def _roles(names: tuple[str, ...]) -> list[tuple[str, str]]:
     plain: dict[str, tuple[str, str]] = {}
     for name in names:
         word = re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+        word = re.sub(r"^(transcript(ion)?)_text$", r"\1", word)
         unit = _UNIT.search(word)
         plain.setdefault(
             word[: unit.start()] if unit else word, (name, "_ms" if unit and unit[2] else "")
         )
+    if "onset" in plain and "offset" in plain:  # to an annotator, an offset is where speech ends
+        plain.setdefault("end", plain.pop("offset"))
     found = {
         role: [plain[w] for w in words.split() if w in plain] for role, words in _COLUMNS.items()
     }

@@ -181,7 +181,15 @@ def _loop(
 def _catching_signals() -> Iterator[threading.Event]:
     """A signal only sets this event. The loop ends when it has saved."""
     stop = threading.Event()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in data.STOP_SIGNALS}
+    times: list[float] = []
+
+    def note(number: int, frame: object) -> None:
+        times.append(time.monotonic())
+        if number == signal.SIGINT and times[-1] > times[0] + 30:  # stuck, as on a dead disk
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, note) for number in data.STOP_SIGNALS}
     try:
         yield stop
     finally:
@@ -222,7 +230,7 @@ def _train(run: Run, device: torch.device) -> None:
         data.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
         Monitor(run, state) as monitor,
     ):
-        _loop(run, state, monitor.timing(batches), monitor, stop)
+        _loop(run, state, monitor.timing(map(dataset.in_parts, batches)), monitor, stop)
 
 
 def main(argv: list[str]) -> None:

@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import augment
 import data
+from console import UserError
 from data import Plan, Training, choose_edges, split
 from index import open_index
 from model import Model, training_loss
@@ -116,8 +118,7 @@ def test_padding_on_real_durations(tmp_path, real):
 
 
 def only_part(plan):
-    (part,) = Training(plan, LETTERS, 4, plan.heights)[next(plan.updates(0, 0))][1]
-    return part
+    return Training(plan, LETTERS, 4, plan.heights)[next(plan.updates(0, 0))][1]
 
 
 @pytest.mark.parametrize(
@@ -169,10 +170,29 @@ def test_workers_change_nothing_and_shapes_are_fixed(speech):
     for workers in 0, 2:
         with data.loading(dataset, one_epoch(plan), workers, pin=False) as batches:
             seen.append(
-                [_features(part, torch.device("cpu"))[0] for _, parts in batches for part in parts]
+                [
+                    _features(part, torch.device("cpu"))[0]
+                    for _, parts in map(dataset.in_parts, batches)
+                    for part in parts
+                ]
             )
     assert all(a.equal(b) for a, b in zip(*seen, strict=True))
     assert len({features.shape for features in seen[0]}) <= len(plan.edges)
+
+
+def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
+    def full(tensor):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    if multiprocessing.get_start_method() != "fork":
+        pytest.skip("the worker must inherit the fault")
+    plan = plan_for(tmp_path, silent([1]))
+    with (
+        data.loading(Training(plan, LETTERS, 4, [1]), plan.updates(0, 0), 1, pin=False) as batches,
+        pytest.raises(UserError, match="--shm-size"),
+    ):
+        next(batches)
 
 
 def test_a_shard_window_keeps_to_a_few_tars_at_a_time(tmp_path):

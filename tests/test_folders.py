@@ -82,6 +82,8 @@ MANIFESTS = {
     '{"audio_filepath": "both.flac", "offset": 1, "text": "high"}',
     "decimal commas": "File;Start;End;Text\nboth.flac;0;1,0;low\nboth.flac;1;2,5;high",
     "clock times": "both.flac\t0:00\t00:00:01.000\tlow\nboth.flac\t0:01\t0:02.5\thigh",
+    "onset and offset": "file,onset,offset,label,transcript_text\n"
+    "both.flac,0,1,x,low\nboth.flac,1,2.5,x,high",
     "milliseconds": "file,start_ms,end_ms,text\nboth.flac,0,1000,low\nboth.flac,1000,2500,high",
     "elan": "Begin Time - ss.msec\tEnd Time - ss.msec\tAnnotation\tFile\n"
     "0\t1\tlow\tboth.flac\n1\t2.5\thigh\tboth.flac",
@@ -111,6 +113,37 @@ def test_times_with_thousands_and_times_left_out(folder):
     (folder / "m").write_text("file;start;end;text\na.wav;1.200,5;1,202.5;a\na.wav;;2;b")
     first, second = rows(folder / "m")
     assert (first.offset, first.duration) == (1200.5, 2) and "no start" in second.problem
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("manifest_train.json", "manifest_test.json"),
+        ("train.tar", "test.tar"),
+        ("train-clean-5.jsonl", "dev-clean-2.jsonl"),
+    ],
+)
+def test_splits_are_never_merged(folder, names):
+    if "clean" in names[0]:  # as after a download, the audio could also be found by a walk
+        (folder / "both.txt").write_text("words")
+    for name in names:
+        (folder / name).touch()
+    with pytest.raises(UserError, match="Give the one that you mean"):
+        rows(folder)
+
+
+def test_times_under_unknown_names_are_noticed(folder, capsys):
+    (folder / "m").write_text("file,t0,t1,text\n" + "".join(f"both.flac,0,1,{t}\n" for t in "abc"))
+    rows(folder / "m")
+    assert "several transcripts" in capsys.readouterr().err
+
+
+def test_audio_that_is_unpacked_late_is_found(folder):
+    (folder / "metadata.csv").write_text(MANIFESTS["lj speech"])
+    (folder / "wavs").rename(folder / "packed")
+    assert all(row.problem for row in rows(folder))
+    (folder / "packed").rename(folder / "wavs")
+    assert heard(folder) == SAID
 
 
 def test_commands_are_never_run_and_unmatched_lines_are_named(folder):

@@ -84,7 +84,10 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
     for update in plan.updates(0, 0):
         if update.epoch:
             break
-        assert all(kept_bytes(part) <= tried[update.bucket] for part in dataset[update][1])
+        assert all(
+            kept_bytes(part) <= tried[update.bucket]
+            for part in dataset.in_parts(dataset[update])[1]
+        )
 
 
 def test_a_trial_does_not_mistake_a_bug_for_a_lack_of_memory():

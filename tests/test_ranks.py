@@ -106,7 +106,8 @@ def test_a_signal_to_any_rank_saves_all_and_other_ranks_go_on(flags, alone, tmp_
         _, err = run("tests/faulty.py", *flags, *more, ranks=ranks, FAULT=fault)
         assert checkpoint.load(tmp_path / "last.pt").training["progress"]["step"] == step
         assert "stopped and saved" in err and "Traceback" not in err
-    train(*flags, *more)
+    (tmp_path / "last.pt").write_bytes(b"damaged")
+    assert "resuming after step 3" in run("train.py", *flags, "--out", tmp_path, ranks=2)[1]
     assert_same_training(tmp_path, alone)
 
 

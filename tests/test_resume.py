@@ -194,6 +194,13 @@ def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
         assert "another live run" in run("train.py", *flags, "--out", tmp_path, status=2)[1]
 
 
+@pytest.mark.parametrize("name", ["valid.jsonl", "config.json"])
+def test_the_users_own_files_are_not_overwritten(flags, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=f"would overwrite .*{name}"):
+        train(*flags, "--out", tmp_path)
+
+
 def test_a_lone_best_checkpoint_is_not_overwritten(flags, finished):
     for name in "last.pt", "previous.pt":
         (finished / name).unlink()
@@ -262,6 +269,10 @@ def test_patience_stops_early_and_more_of_it_goes_on(small, tmp_path, capsys):
         train(*flags, "--patience", patience)
         assert metric(tmp_path, "step")[-1] == last
     assert "A larger --patience" in capsys.readouterr().err
+    train(
+        "--resume-from", tmp_path, "--out", tmp_path / "retry", "--lr", 1e-10
+    )  # it keeps patience
+    assert metric(tmp_path / "retry", "step")[-1] < 20
 
 
 def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
