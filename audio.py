@@ -187,12 +187,16 @@ def _filter(take: int, give: int) -> tuple[Tensor, int]:
 
 
 def resample(wave: Tensor, take: int, give: int) -> Tensor:
-    """Give `give` samples for every `take`, as one matrix product over blocks of the wave."""
+    """Give `give` samples for every `take`, as matrix products over blocks of the wave."""
     if take == give:
         return wave
     length = -(-len(wave) * give // take)
-    blocks = -(-32 // give)  # a product with very few columns is slow
-    take, give = take * blocks, give * blocks
+    together = -(-32 // give)  # a product with very few columns is slow
+    take, give = take * together, give * together
     matrix, margin = _filter(take, give)
-    windows = F.pad(wave, (margin, take + margin)).unfold(0, take + 2 * margin, take)
-    return (windows.contiguous() @ matrix).flatten()[:length]
+    pieces, count = matrix.split(take), -(-length // give)
+    blocks = F.pad(wave, (margin, (count + len(pieces)) * take - margin - len(wave))).view(-1, take)
+    result = blocks[:count] @ pieces[0]
+    for later, piece in enumerate(pieces[1:], 1):  # the filter reaches into the following blocks
+        result.addmm_(blocks[later : later + count, : len(piece)], piece)
+    return result.flatten()[:length]

@@ -259,7 +259,7 @@ def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor
         y = effect.function(
             zero_padding(x if places is None else x[places], rows.lengths), rows, **values
         )
-        if domain == "spectrogram":
+        if domain == "spectrogram" and effect.movable:
             y = y.clamp_(min=0)  # noise must not leave a negative power
         if percent is not None:
             sizes = _stretched(sizes, percent)

@@ -111,7 +111,9 @@ def _peak(x: Tensor) -> Tensor:
 
 
 def zero_padding(x: Tensor, lengths: ndarray) -> Tensor:
-    torch._foreach_zero_([row[length:] for row, length in zip(x, lengths.tolist(), strict=True)])
+    short = [(row, length) for row, length in enumerate(lengths.tolist()) if length < x.shape[1]]
+    if short:
+        torch._foreach_zero_([x[row, length:] for row, length in short])
     return x
 
 
@@ -120,10 +122,17 @@ def _zero_spans(x: Tensor, axis: int, rows: Rows, counts: ndarray, sizes: ndarra
     extents = rows.lengths[:, None] if axis == 1 else x.shape[axis]
     sizes = np.minimum(sizes, extents).astype(int) * (np.arange(counts.max()) < counts[:, None])
     starts = (rows.uniform(counts.max()) * (extents - sizes + 1)).astype(int)
-    keep = np.ones((len(x), x.shape[axis]), np.float32)
-    for row, span in zip(*sizes.nonzero(), strict=True):
-        keep[row, starts[row, span] :][: sizes[row, span]] = 0
-    return x.mul_(on(x, keep).view([n if i in (0, axis) else 1 for i, n in enumerate(x.shape)]))
+    spans = [
+        (row, starts[row, span], sizes[row, span]) for row, span in np.argwhere(sizes).tolist()
+    ]
+    if axis == 1 and spans:  # these are contiguous, so one kernel zeroes them all
+        torch._foreach_zero_([x[row, start : start + size] for row, start, size in spans])
+    elif spans:
+        keep = np.ones((len(x), 1, x.shape[2]), np.float32)
+        for row, start, size in spans:
+            keep[row, 0, start : start + size] = 0
+        x *= on(x, keep)
+    return x
 
 
 def _filtered(x: Tensor, rows: Rows, takes: ndarray, bands: ndarray) -> Tensor:
