@@ -7,6 +7,7 @@ does not make the loop wait for the GPU.
 import json
 import math
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -32,6 +33,19 @@ _FETCH_EVERY = 10  # steps at most
 _JUDGED_ROWS, _JUDGED_STEPS = 200, 20  # a run stops when half of so many in a row are bad
 _NAMED_ROWS = 10  # on the screen; the run folder lists them all
 _PLOT_SECONDS = 60
+
+
+def _mark(device: torch.device) -> Any:
+    """The moment at which the device gets this far, taken without waiting for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 class _Step(NamedTuple):
@@ -91,13 +105,6 @@ class Monitor:
             with self._metrics.open("ab") as file:
                 file.write(json.dumps(line).encode() + b"\n")
 
-    def _mark(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Catch up with the steps so far, and leave what follows out of the throughput."""
@@ -110,12 +117,12 @@ class Monitor:
             asked = time.perf_counter()
             batch = next(batches)
             self._waited += time.perf_counter() - asked
-            self._began = self._mark()
+            self._began = _mark(self._device)
             yield batch
 
     def worked_alone(self) -> None:
         """From here to the end of the step, this rank's time is also that of the slowest."""
-        self._worked = self._mark()
+        self._worked = _mark(self._device)
 
     def record(
         self, update: Update, parts: list[Batch], lr: float, loss: Tensor, grad_norm: Tensor
@@ -135,10 +142,9 @@ class Monitor:
             self._flush()
 
     def _logs(self, step: int) -> bool:
-        is_last = (
-            step == self._run.progress.step and self._run.progress.share_done(self._run.config) >= 1
-        )
-        return step == 1 or step % self._run.config.log_every == 0 or is_last
+        config, progress = self._run.config, self._run.progress
+        is_last = step == progress.step and progress.share_done(config) >= 1
+        return step == 1 or step % config.log_every == 0 or is_last
 
     def _flush(self) -> None:
         """Fetch the figures of the steps so far from all ranks, then write and judge them."""
@@ -146,18 +152,11 @@ class Monitor:
         if not steps:
             return
         figures = torch.stack([step.figures for step in steps]).tolist()  # the one wait for the GPU
-        on_gpu = self._device.type == "cuda"
-        worked = sum(
-            a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in (step.marks for step in steps)
-        )
-        mine = [
-            (*pair, step.rows, step.problems) for pair, step in zip(figures, steps, strict=True)
-        ]
+        worked = sum(_seconds_between(*step.marks) for step in steps)
+        mine = [(*pair, s.rows, s.problems) for pair, s in zip(figures, steps, strict=True)]
         by_rank, waits, works = zip(*ranks.gather((mine, self._waited, worked)), strict=True)
-        seconds, audio_seconds = (
-            time.perf_counter() - self._clock,
-            sum(step.seconds for step in steps),
-        )
+        seconds = time.perf_counter() - self._clock
+        audio_seconds = sum(step.seconds for step in steps)
         self.health.timed(seconds, audio_seconds, np.array(waits), np.array(works), self._in_codec)
         self._waited, self._in_codec, self._clock = 0.0, 0.0, time.perf_counter()
         for step, *shares in zip(steps, *by_rank, strict=True):
@@ -166,14 +165,10 @@ class Monitor:
             self._losses += [loss] * math.isfinite(loss)
             if self._logs(number):
                 real = [count - len(bad) for count, bad in zip(rows, problems, strict=True)]
-                more = {"loss": loss, "grad_norm": grad_norms[0], "rows_by_rank": real}
-                self._write(
-                    step.line | more | {"audio_per_second": round(audio_seconds / seconds, 1)}
-                )
+                line = step.line | {"loss": loss, "grad_norm": grad_norms[0], "rows_by_rank": real}
+                self._write(line | {"audio_per_second": round(audio_seconds / seconds, 1)})
             self.health.stepped(number, loss, grad_norms[0], self._scaler.get_scale() > 1)
-            self._count_bad(
-                sum(rows), {row: problem for each in problems for row, problem in each.items()}
-            )
+            self._count_bad(sum(rows), dict(ChainMap(*problems)))
         speed = f"{audio_seconds / seconds:,.0f}x real time"
         self._bar.set_postfix_str(
             f"epoch {step.line['epoch']}, loss {loss:.3f}, {speed}", refresh=False
