@@ -8,7 +8,7 @@ demo: .venv/requirements.done
 	$(BIN)/python decode.py runs/demo runs/demo/valid.jsonl
 
 test: .venv/requirements-dev.done
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .

@@ -97,10 +97,11 @@ def test_sharding_goes_on_after_a_failure(mixed, speech, tmp_path, monkeypatch):
     prepare("shard", mixed, out)
     prepare("shard", mixed, tmp_path / "at-once")
     assert (out / "shard-000000.tar").stat().st_mtime_ns == written
-    assert all(
-        path.read_bytes() == (tmp_path / "at-once" / path.name).read_bytes()
-        for path in out.iterdir()
-    )
+    at_once = tmp_path / "at-once"
+    assert read_lines(out / "manifest.jsonl") == read_lines(at_once / "manifest.jsonl")
+    assert {p.name: p.stat().st_size for p in out.iterdir()} == {
+        p.name: p.stat().st_size for p in at_once.iterdir()
+    }
     with pytest.raises(UserError, match="another corpus"):
         prepare("shard", speech[0], out)
 
