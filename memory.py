@@ -16,7 +16,7 @@ from console import UserError
 from data import Batch, Plan, split
 from run import Run
 
-_CPU_MICRO_SECONDS = 64  # under 3 GB for the largest preset, and more is no faster on a CPU
+_CPU_MICRO_SECONDS = 120  # a few GB for the largest preset, and more is no faster on a CPU
 _HEADROOM = 0.1  # of the device's memory, for fragments, the compiler and the driver
 # Copies of the weights that training adds to the trial: accumulated gradients, DDP's buckets,
 # the optimizers' two moments, and Muon's work space.
