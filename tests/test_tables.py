@@ -89,8 +89,8 @@ JSON_LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
         "My corpus\nmade in May,,\n\n" + CLEAN,
         ",Path,Duration (s),Text\n0,a.wav,1.5,déjà vu\n1,b.wav,2,no",
         CLEAN.replace("b.wav", "path,duration,text\nb.wav"),
-        gzip.compress(CLEAN.encode()),
-        gzip.compress(JSON_LINES.encode("utf-8-sig")),
+        gzip.compress(CLEAN.encode(), mtime=0),
+        gzip.compress(JSON_LINES.encode("utf-8-sig"), mtime=0),
         JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
@@ -124,7 +124,7 @@ def test_one_bad_json_line_is_one_bad_row_even_the_first(read):
         ("one,two\nthree,four", "m:1: found no header"),
         ("path,text,Text\na.wav,b,c", "two columns"),
         (json.dumps(ROWS, indent=2)[:-20], "not valid JSON"),
-        (gzip.compress(CLEAN.encode())[:-12], "gzip file is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "gzip file is damaged"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_where_and_why(read, content, message):
