@@ -53,8 +53,9 @@ def joined(device_name: str | None) -> Iterator[torch.device]:
     dist.init_process_group("nccl" if own_gpu else "gloo")
     _hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     yield device
-    gather(None)  # nobody hangs up on a rank that is still talking
+    dist.barrier(_hosts)  # nobody hangs up on a rank that is still talking
     dist.destroy_process_group()
+    _hosts = None  # joins its threads, which abort the process if they outlive the interpreter
 
 
 def layout() -> list[str]:

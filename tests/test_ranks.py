@@ -131,7 +131,8 @@ def test_a_mistake_found_by_one_rank_ends_all_with_one_message(speech, tmp_path)
     assert "error: the transcripts" in err and "Connection" not in err
 
 
-def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path):
+def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as the manual advises
     meeting = [
         "--nnodes",
         2,
