@@ -52,9 +52,14 @@ def frame_count(samples: _Lengths) -> _Lengths:
     return samples // HOP_SAMPLES + 1
 
 
-def subsampled(frames: _Lengths, factor: int) -> _Lengths:
-    """How many frames the encoder keeps."""
-    return (frames + factor - 1) // factor
+class Framing(NamedTuple):
+    """Where an encoder's output frames lie in the audio."""
+
+    hop_samples: int
+    window_samples: int = 0  # that the first frame needs, if the encoder does not pad
+
+    def frames(self, samples: _Lengths) -> _Lengths:
+        return (samples - self.window_samples) // self.hop_samples + 1
 
 
 def file_bytes(clip: Clip) -> bytes:
@@ -102,6 +107,11 @@ def measure(clip: Clip) -> float:
     return seconds
 
 
+def header_seconds(path: str) -> float:
+    with _opened(Clip(path)) as file:
+        return file.frames / file.samplerate
+
+
 def rate(clip: Clip) -> int:
     with _opened(clip) as file:
         return file.samplerate
@@ -123,6 +133,12 @@ def check_header(clip: Clip) -> None:
     _check_duration(clip, seconds if clip.offset is None else min(seconds, clip.duration or 0))
 
 
+def _finite(samples: np.ndarray) -> np.ndarray:
+    if not np.isfinite(samples.sum()):
+        raise BadAudio("holds samples that are not numbers. Export it again")
+    return samples
+
+
 def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
     """The samples as stored, (S, channels), and their rate. Strict: the duration must be right."""
     with _opened(clip) as file:
@@ -140,22 +156,42 @@ def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
         raise BadAudio("holds no audio")
     if strict:
         _check_duration(clip, len(samples) / rate)
-    if not np.isfinite(samples.sum()):
-        raise BadAudio("holds samples that are not numbers. Export it again")
-    return samples, rate
+    return _finite(samples), rate
+
+
+def _mono(samples: np.ndarray) -> Tensor:
+    channels = samples.shape[1]
+    mono = samples[:, 0] if channels == 1 else samples @ np.full(channels, 1 / channels, "f4")
+    return torch.from_numpy(mono)
+
+
+def _ratio(rate: int) -> tuple[int, int]:
+    """Exact for every usual rate. For an odd one, an error under 0.1% keeps the filter small."""
+    return Fraction(rate, SAMPLE_RATE).limit_denominator(640).as_integer_ratio()
 
 
 def convert(samples: np.ndarray, rate: int) -> Tensor:
     """(S, channels) at any rate to (S,) at 16 kHz."""
-    channels = samples.shape[1]
-    mono = samples[:, 0] if channels == 1 else samples @ np.full(channels, 1 / channels, "f4")
-    # Exact for every usual rate. For an odd one, an error under 0.1% keeps the filter small.
-    ratio = Fraction(rate, SAMPLE_RATE).limit_denominator(640)
-    return resample(torch.from_numpy(mono), ratio.numerator, ratio.denominator)
+    return resample(_mono(samples), *_ratio(rate))
 
 
 def read(clip: Clip) -> Tensor:
     return convert(*decode(clip))
+
+
+def stream(path: str) -> Iterator[Tensor]:
+    """What `read` would give, ten seconds at a time, for a file of any length."""
+    with _opened(Clip(path)) as file:
+        take, give = _ratio(file.samplerate)
+        blocks = math.ceil(filter_margin(min(1, give / take)) / take)  # that the filter reaches
+        held = torch.zeros(blocks * take)
+        count = take * math.ceil(10 * file.samplerate / take)
+        file.seekable = bool  # soundfile seeks after each read, which puts a click in an MP3
+        while len(samples := _finite(file.read(count, dtype="float32", always_2d=True))) == count:
+            held = torch.cat([held, _mono(samples)])
+            yield resample(held, take, give)[blocks * give : -blocks * give]
+            held = held[-2 * blocks * take :]
+        yield resample(torch.cat([held, _mono(samples)]), take, give)[blocks * give :]
 
 
 def filter_margin(band: float) -> int:

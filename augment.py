@@ -9,12 +9,16 @@ Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' pitch -
 Shapes: B rows, S samples, T frames, F bins.
 """
 
+import flags
+
+if __name__ == "__main__":
+    flags.answer_early("augment")
+
 import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -25,12 +29,13 @@ from torch import Tensor
 
 import preview
 from audio import HOP_SAMPLES, frame_count
-from config import Config, Parser
+from config import Config
 from console import UserError, command, nearest, say, warn
 from effects import EFFECTS, Key, Rows, mix, on, uniform, zero_padding
 from model import log_mels, spectrogram
 
-_DOMAINS = ("workers", "signal", "spectrogram", "features")  # in the order in which they apply
+_MOVABLE_TO = ("signal", "spectrogram", "features")
+_DOMAINS = ("workers", *_MOVABLE_TO, "encoder")  # in the order in which they apply
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}
 _CHANCE = Key("1", 0, 1)
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the entries that change length together
@@ -105,9 +110,9 @@ def _parse_entry(text: str, slot: int) -> Entry:
         if key in given:
             raise UserError(f"{key} is given twice. Keep one.")
         given[key] = value
-    if "domain" in given and given["domain"] not in _DOMAINS[1:]:
+    if "domain" in given and given["domain"] not in _MOVABLE_TO:
         raise UserError(
-            f"there is no domain {given['domain']}. {nearest(given['domain'], _DOMAINS[1:])}"
+            f"there is no domain {given['domain']}. {nearest(given['domain'], _MOVABLE_TO)}"
         )
     if effect.source and not given.get("source"):
         raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
@@ -115,7 +120,18 @@ def _parse_entry(text: str, slot: int) -> Entry:
     return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
 
 
-def parse(texts: Sequence[str]) -> list[Entry]:
+def _check_domain(entry: Entry, pretrained: bool) -> None:
+    if entry.domain == "encoder" and not pretrained:
+        raise UserError(f"{entry.name} is for training with --pretrained. Use specaugment.")
+    if entry.domain in ("spectrogram", "features") and pretrained:
+        remedy = "Add domain=signal" if EFFECTS[entry.name].movable else "Use speed or encoder_mask"
+        raise UserError(
+            f"{entry.name} works on the {entry.domain}, and a pretrained encoder hears the "
+            f"waveform. {remedy}, or leave it out."
+        )
+
+
+def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
     """The entries of `--augment`, in the order in which they apply."""
     if "none" in texts:
         if len(texts) > 1:
@@ -125,6 +141,7 @@ def parse(texts: Sequence[str]) -> list[Entry]:
     for slot, text in enumerate(texts):
         try:
             entries.append(_parse_entry(text, slot))
+            _check_domain(entries[-1], pretrained)
         except UserError as error:
             raise UserError(f"--augment '{text}': {error}") from None
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
@@ -270,20 +287,7 @@ def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(description="Hear and see what augmentation does to a recording.")
-    parser.add_argument("input", metavar="IN")
-    parser.add_argument("output", metavar="OUT.wav", type=Path)
-    parser.add_argument(
-        "--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="another gives other draws")
-    parser.add_argument("--clock", type=float, default=0, help="0 at a run's start, 1 at its end")
-    parser.add_argument(
-        "--plot", metavar="FILE.png", type=Path, help="the features, before and after"
-    )
-    args = parser.read(argv)
-    if not 0 <= args.clock <= 1:
-        raise UserError(f"--clock cannot be {args.clock}. It goes from 0 to 1.")
+    args = flags.augment(argv)
     config = Config(seed=args.seed, augment=args.augment or Config.augment)
     draws = draw(parse(config.augment), row_keys(config.seed, 0, 0), args.clock)
     waves = preview.read(args.input, [args.output, args.plot])[None]  # (1, S)

@@ -9,14 +9,17 @@ import shutil
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import files
+import published
 from config import FORMAT, Config
 from console import UserError, nearest, warn
-from model import BLOCKS, Model
+from heads import AttentionDecoder, Transducer
+from model import BLOCKS, Encoder, Model
+from pretrained import WaveEncoder
 from text import Normalizer, Tokenizer
 
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
@@ -31,12 +34,18 @@ class Checkpoint:
     config: Config
     tokenizer: Tokenizer
     weights: dict[str, torch.Tensor]  # the moving average
+    layout: dict[str, Any] | None  # of a pretrained encoder
+    usual_seconds: float  # few of the utterances that it learnt from were longer
     training: dict[str, Any] | None = None
 
-    def model(self) -> Model:
-        model = build_model(self.config, self.tokenizer)
-        model.load_state_dict(self.weights)
-        return model.eval()
+
+class Trained(NamedTuple):
+    """What decoding needs."""
+
+    model: Model
+    tokenizer: Tokenizer
+    head: str = "ctc"
+    usual_seconds: float = 20.0
 
 
 def normalizer(config: Config) -> Normalizer:
@@ -49,11 +58,20 @@ def check_encoder(config: Config) -> None:
         raise UserError(f"the encoder {config.encoder} is not in model.BLOCKS. {hint}")
 
 
-def build_model(config: Config, tokenizer: Tokenizer) -> Model:
+def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | None) -> Model:
     check_encoder(config)
-    assert config.layers and config.width and config.subsampling
-    size = config.layers, config.width, config.subsampling
-    return Model(len(tokenizer), config.encoder, *size, config.dropout)
+    layers, width, dropout = config.layers or 0, config.width or 0, config.dropout
+    encoder = (
+        WaveEncoder(layout, dropout)
+        if layout
+        else Encoder(config.encoder, layers, width, config.subsampling or 0, dropout)
+    )
+    decoder: torch.nn.Module | None = None
+    if config.head == "attention":
+        decoder = AttentionDecoder(len(tokenizer), width, min(max(layers // 3, 2), 6), dropout)
+    elif config.head == "transducer":
+        decoder = Transducer(len(tokenizer), width, dropout)
+    return Model(encoder, len(tokenizer), decoder)
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:
@@ -67,6 +85,8 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "config": asdict(checkpoint.config),
         "tokenizer": checkpoint.tokenizer.model,
         "weights": checkpoint.weights,
+        "layout": checkpoint.layout,
+        "usual_seconds": checkpoint.usual_seconds,
         "training": checkpoint.training,
     }
     try:
@@ -101,7 +121,8 @@ def _load_file(path: Path) -> Checkpoint:
         )
     config = Config(**contents["config"])
     tokenizer = Tokenizer(contents["tokenizer"], normalizer(config))
-    return Checkpoint(config, tokenizer, contents["weights"], contents["training"])
+    rest = (contents[name] for name in ("weights", "layout", "usual_seconds", "training"))
+    return Checkpoint(config, tokenizer, *rest)
 
 
 def first_whole(paths: list[Path]) -> tuple[Checkpoint, Path] | None:
@@ -124,6 +145,17 @@ def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Ch
             f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it."
         )
     return found[0]
+
+
+def trained(source: str | Path, device: torch.device) -> Trained:
+    """The model of a run folder or a checkpoint, or one that was published with a CTC head."""
+    if published.is_published(str(source)):
+        model, tokenizer = published.recogniser(str(source))
+        return Trained(model.to(device), tokenizer)
+    saved = load(source)
+    model = build_model(saved.config, saved.tokenizer, saved.layout)
+    model.load_state_dict(saved.weights)
+    return Trained(model.to(device).eval(), saved.tokenizer, saved.config.head, saved.usual_seconds)
 
 
 def reserve_space(out: Path, parameters: int) -> int:

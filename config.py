@@ -62,7 +62,11 @@ class Config:
     layers: int | None = _setting(None, "blocks; by the preset", least=1, below=256)
     width: int | None = _setting(None, "a multiple of 8; by the preset", least=8, below=8192)
     subsampling: int | None = _setting(None, "10 ms frames in an output frame", choices=(2, 4, 8))
+    head: str = _setting(
+        "ctc", "the others train beside CTC", choices=("ctc", "attention", "transducer")
+    )
     dropout: float = _setting(0.1, "on the output of each branch of a block", least=0, below=1)
+    pretrained: str | None = _setting(None, "a wav2vec2, HuBERT or WavLM: its hub name or folder")
     init: str | None = _setting(None, "fine-tune the model of this run or checkpoint")
     resume_from: str | None = _setting(None, "go on from here with changed settings", free=True)
 
@@ -73,8 +77,12 @@ class Config:
         None, "stop after N validations with no gain", least=1, free=True
     )
     batch_seconds: float | None = _setting(None, "audio in an update, over all GPUs", above=0)
-    optimizer: str = _setting("muon", "for the blocks' matrices", choices=("muon", "adamw"))
+    optimizer: str | None = _setting(
+        None, "for the blocks; muon, or adamw if pretrained", choices=("muon", "adamw")
+    )
     lr: float | None = _setting(None, "the peak learning rate; by the model's width", above=0)
+    encoder_lr: float | None = _setting(None, "the same for a pretrained encoder", above=0)
+    freeze_steps: int | None = _setting(None, "updates before a pretrained encoder learns", least=0)
     warmup_steps: int | None = _setting(None, "updates to reach the peak rate", least=0)
     decay_epochs: float | None = _setting(None, "the rate is lowest here; the run's end", above=0)
     augment: tuple[str, ...] = _setting(("speed", "specaugment"), "entries, or none")
@@ -108,6 +116,12 @@ class Config:
             raise UserError(f"--width must be a multiple of 8. Try {round(self.width / 8) * 8}.")
         if self.min_seconds > self.max_seconds:
             raise UserError("--min-seconds is above --max-seconds, which leaves no rows. Lower it.")
+
+
+def plateau_steps(config: Config) -> int:
+    """CTC starts by saying nothing, and that is healthy for about so many updates."""
+    waits = (config.warmup_steps or 0) + (config.freeze_steps or 0)
+    return waits + (3000 if config.pretrained else 600)
 
 
 def flag(name: str) -> str:
@@ -224,18 +238,20 @@ def _filled(config: Config, **defaults: Any) -> Config:
 
 def sized(config: Config, hours: float, characters: int) -> Config:
     """Fill in the defaults that follow from the size of the corpus."""
-    fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
-    preset = PRESETS[config.preset or fitting]
+    if config.pretrained:  # as in fine-tuning recipes. Its width is known by now.
+        tokens = "bpe" if config.vocab_size else "char"
+        encoder_lr = 1e-4 if (config.width or 0) < 1024 else 5e-5
+        config = _filled(config, tokens=tokens, optimizer="adamw", lr=3e-3, encoder_lr=encoder_lr)
+    else:
+        fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
+        layers, width, _, _ = PRESETS[config.preset or fitting]
+        config = _filled(config, preset=fitting, layers=layers, width=width, optimizer="muon")
     # Pieces need enough text to be seen often, or the model learns each by heart.
     tokens = config.tokens or ("bpe" if config.vocab_size or characters > 500_000 else "char")
     pieces = 256 if characters < 3e6 else 512 if characters < 2e7 else 1024
-    width = config.width or preset.width
-    lr = 7e-3 * (96 / max(width, 96)) * (1 if config.optimizer == "muon" else 0.5)
+    lr = 7e-3 * (96 / max(config.width or 0, 96)) * (1 if config.optimizer == "muon" else 0.5)
     return _filled(
         config,
-        preset=fitting,
-        layers=preset.layers,
-        width=width,
         tokens=tokens,
         vocab_size=pieces if tokens == "bpe" else None,
         lr=float(f"{lr / 3 if config.init else lr:.2g}"),
@@ -259,5 +275,6 @@ def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
         config,
         augment_ramp=epochs,
         warmup_steps=min(max(updates // 40, 100), updates // 10, 5000),
+        freeze_steps=min(updates // 10, 500) if config.pretrained else None,
         valid_every=min(max(updates // 20, 100), 5000),
     )

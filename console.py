@@ -6,6 +6,7 @@ A mistake of the user's is a `UserError`, which ends a command with one paragrap
 import difflib
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -17,10 +18,15 @@ class UserError(Exception):
     """Something that the user can put right. The message says what, where and how."""
 
 
+def printable(text: str) -> str:
+    """With no control character, by which a transcript could take over a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
 def say(message: str) -> None:
     """Print a note above any progress bar, once however many ranks are running."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -57,7 +63,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
 
-def command(main: Callable[[list[str]], None]) -> None:
+def command(main: Callable[[list[str]], object]) -> None:
     """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any script, on any terminal

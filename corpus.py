@@ -37,6 +37,12 @@ class Selection:
     def hours(self) -> float:
         return float(self.index.records["duration"][self.rows].sum()) / 3600
 
+    @property
+    def usual_seconds(self) -> float:
+        """Nine in ten of the rows are shorter."""
+        rows = self.rows[:: 1 + len(self.rows) // 10_000]
+        return float(np.quantile(self.index.records["duration"][rows], 0.9))
+
     def sample(self, most: int) -> list[Row]:
         """Evenly spaced rows."""
         places = np.linspace(0, len(self.rows) - 1, min(most, len(self.rows))).astype(int)

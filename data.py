@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import audio
 import augment
-from audio import FRAME_RATE, SAMPLE_RATE
+from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
 from console import UserError
 from index import Index
 from manifest import Row
@@ -226,7 +226,7 @@ class _Utterance(NamedTuple):
     problem: str = ""
 
 
-_FILLER = _Utterance(torch.zeros(audio.HOP_SAMPLES), [], weight=0.0)
+_FILLER = _Utterance(torch.zeros(HOP_SAMPLES), [], weight=0.0)
 
 
 def _collate(utterances: list[_Utterance], rows: np.ndarray) -> Batch:
@@ -296,7 +296,7 @@ class Training(Dataset):
 
     plan: Plan
     tokenizer: Tokenizer
-    subsampling: int
+    framing: audio.Framing  # the encoder's
     most_rows: list[int]  # that fit in memory at once, for each bucket
     rank: int = RANK
     ranks: int = COUNT
@@ -335,7 +335,9 @@ class Training(Dataset):
             utterance = utterance._replace(wave=audio.resample(utterance.wave, percent, 100))
             frames = (frames - 1) * 100 // percent
         # Its loss would be infinite, and a weight of 0 would not help: NaN times 0 is NaN.
-        if frames_needed(utterance.tokens) > audio.subsampled(frames, self.subsampling):
+        if frames_needed(utterance.tokens) > max(
+            self.framing.frames((frames - 1) * HOP_SAMPLES), 1
+        ):
             problem = "is too short for its transcript. Check the text, or lower --subsampling"
             return _FILLER._replace(problem=problem)
         return utterance

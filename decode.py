@@ -1,33 +1,51 @@
-"""From log-probabilities to text, and from text to error rates.
+"""From log-probabilities to text, by greedy or beam search, and from text to error rates.
 
-Try: python decode.py runs/demo runs/demo/valid.jsonl
+Try: python decode.py runs/demo runs/demo/valid.jsonl --beam 16
 
 Shapes: B rows, T frames, V vocabulary.
 """
 
+import flags
+
+if __name__ == "__main__":
+    flags.answer_early("decode")
+
 import json
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+import multiprocessing
+import signal
+from argparse import Namespace
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jiwer
-import torch
+import numpy as np
 from torch import Tensor
 
 import checkpoint
 import data
+import heads
+import lm
 import manifest
 import ranks
-from audio import FRAME_RATE, SAMPLE_RATE
-from config import Parser
-from console import ProgressBar, UserError, command, warn
+import report
+from audio import SAMPLE_RATE
+from checkpoint import Trained
+from console import ProgressBar, UserError, command, say, warn
 from corpus import Selection, everything
 from index import Index, open_index
-from model import Model, ctc_losses, log_mels, spectrogram
+from lm import Fusion
+from model import Heard, ctc_losses
 from text import BLANK, Tokenizer, is_unspaced
 
-_LONGEST_LOSS_FRAMES = 120 * FRAME_RATE  # CTC's table grows with the square of the length
+_LONGEST_SECONDS = 120  # for a loss, and so for rescoring: its table grows with the square of this
+_TUNING_HOURS = 3  # whose output is kept in memory
 
 
 def greedy(log_probs: Tensor, frame_lengths: Tensor) -> list[list[int]]:
@@ -38,6 +56,139 @@ def greedy(log_probs: Tensor, frame_lengths: Tensor) -> list[list[int]]:
         row[:n].unique_consecutive() for row, n in zip(best, frame_lengths.tolist(), strict=True)
     )
     return [row[row != BLANK].tolist() for row in merged]
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float = 0.0  # a natural log-probability, with what an LM adds
+
+
+def _candidates(log_probs: np.ndarray, beam: int) -> Iterator[list[tuple[int, float, float]]]:
+    """Each frame's likely tokens, best first, with their log-probabilities and probabilities.
+
+    Both are relative to the frame's best. A run of frames with one and the same candidate, as a
+    rule the blank, changes nothing after its first, so the rest are skipped.
+    """
+    relative = log_probs - log_probs.max(1, keepdims=True)
+    likely = relative > -math.log(100 * beam)
+    sure = np.where(likely.sum(1) == 1, relative.argmax(1), -1)
+    likely[1:][(sure[1:] == sure[:-1]) & (sure[1:] >= 0)] = False
+    frames, tokens = likely.nonzero()
+    logs = relative[frames, tokens].astype(float)
+    order = np.lexsort((-logs, frames))
+    flat = list(zip(*(x[order].tolist() for x in (tokens, logs, np.exp(logs))), strict=True))
+    ends = likely.sum(1).cumsum().tolist()
+    return (flat[start:end] for start, end in zip([0, *ends], ends, strict=False) if start < end)
+
+
+def beam_search(
+    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: Fusion | None = None
+) -> list[Hypothesis]:
+    """The likeliest texts for (T, V), each summed over its alignments (Hannun and others, 2014).
+
+    A prefix is a text with its last token. It has two probabilities: of the paths that are now in
+    a blank, and of those still in that token. Only after a blank is the same token a new one.
+    """
+    margin = 6 + 1.5 * math.log(beam)  # all pruning widens with the beam, so a wide one is exact
+    # For each prefix: its two probabilities, the LM's score so far, and the LM's state.
+    start: list[Any] = [1.0, 0.0, 0.0, fusion and fusion.start]
+    kept = [(0.0, (" ", BLANK), start)]  # with their scores, best first
+    scale = float(log_probs.max(1).sum())  # the log of what the probabilities were divided by
+    for frame in _candidates(log_probs, beam):
+        floor = max(kept[0][0] - margin, kept[-1][0] if len(kept) == beam else -math.inf) - 1
+        grown = {prefix: [0.0, 0.0, *values[2:]] for _, prefix, values in kept}
+        size = kept[0][2][0] + kept[0][2][1]  # dividing by it keeps long products from vanishing
+        scale += math.log(size)
+        for score, prefix, (in_blank, in_token, lm_score, state) in kept:
+            (text, last), same = prefix, grown[prefix]
+            in_blank, in_token = in_blank / size, in_token / size
+            for token, log_p, p in frame:
+                if token == BLANK:
+                    same[0] += (in_blank + in_token) * p
+                    continue
+                reaching = (in_blank + in_token) * p
+                if token == last:
+                    same[1] += in_token * p
+                    reaching = in_blank * p
+                if score + log_p < floor or not reaching:
+                    continue
+                spelling = spellings[token].lstrip(" ") if text[-1] == " " else spellings[token]
+                if longer := grown.get(key := (text + spelling, token)):
+                    longer[1] += reaching  # another way to a prefix that is already there
+                else:
+                    after, change = fusion.after(state, spelling) if fusion else (None, 0.0)
+                    grown[key] = [0.0, reaching, lm_score + change, after]
+        kept = [(math.log(v[0] + v[1]) + v[2], key, v) for key, v in grown.items() if v[0] or v[1]]
+        kept.sort(reverse=True)
+        kept = [each for each in kept[:beam] if each[0] > kept[0][0] - margin]
+    texts: dict[str, float] = {}
+    for score, (text, _), values in kept:
+        score += scale + (fusion.ending(values[3]) if fusion else 0.0)
+        texts[text.strip()] = float(np.logaddexp(texts.get(text.strip(), -math.inf), score))
+    return sorted(map(Hypothesis._make, texts.items()), key=lambda each: -each.score)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A model, and how its output becomes text. With no beam, the search is greedy."""
+
+    trained: Trained
+    mode: str = "ctc"
+    beam: int = 0
+    fusion: Fusion | None = None
+    mapping: Callable[..., Iterator[Any]] = map  # or a pool's, which starts work at once
+
+    def __call__(self, heard: Heard) -> Iterator[list[Hypothesis]]:
+        """Each row's hypotheses, best first."""
+        model, tokenizer = self.trained.model, self.trained.tokenizer
+        if self.mode == "transducer":
+            best = model.decoder.greedy(heard.encoded, heard.lengths)
+        else:
+            best = greedy(heard.log_probs, heard.lengths)
+        if not self.beam:
+            return ([Hypothesis(tokenizer.decode(tokens))] for tokens in best)
+        rows = [x[:n] for x, n in zip(heard.log_probs.cpu().numpy(), heard.lengths, strict=True)]
+        search = partial(
+            beam_search, spellings=tokenizer.spellings, beam=self.beam, fusion=self.fusion
+        )
+        found = self.mapping(search, rows)
+        if self.mode == "ctc":
+            return found
+        return map(partial(self._rescored, heard), range(len(rows)), found, best)
+
+    def _rescored(
+        self, heard: Heard, row: int, found: list[Hypothesis], best: list[int]
+    ) -> list[Hypothesis]:
+        """The other head only chooses among whole texts, so it cannot loop or stop early."""
+        if not heard.lengths[row]:
+            return found
+        model, tokenizer = self.trained.model, self.trained.tokenizer
+        texts = list(dict.fromkeys([*(each.text for each in found), tokenizer.decode(best)]))
+        scores = heads.rescore(model.decoder, heard, row, list(map(tokenizer.encode, texts)))
+        rescored = [
+            Hypothesis(text, score + (self.fusion.score(text) if self.fusion else 0.0))
+            for text, score in zip(texts, scores, strict=True)
+            if score > -math.inf
+        ]
+        return sorted(rescored, key=lambda each: -each.score) or found
+
+
+def searching(
+    trained: Trained, mode: str, beam: int | None, arpa: str | Path | None,
+    lm_weight: float | None, word_bonus: float | None,
+) -> Search:  # fmt: skip
+    """The search that these flags ask for."""
+    if mode not in ("ctc", trained.head):
+        raise UserError(
+            f"this model has no {mode} head. Use --mode {trained.head}, or train with --head {mode}."
+        )
+    if not arpa and (lm_weight, word_bonus) != (None, None):
+        raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
+    weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
+    bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
+    fusion = Fusion(lm.load(arpa), weight, bonus) if arpa else None
+    usual = flags.USUAL_BEAM if fusion or mode == "attention" else 0
+    return Search(trained, mode, beam or usual, fusion)
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
@@ -58,7 +209,7 @@ def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
 @dataclass
 class Scores:
     counts: Counter[str] = field(default_factory=Counter)
-    hypotheses: dict[int, str] = field(default_factory=dict)  # by row of the index
+    hypotheses: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by row of the index
     problems: dict[int, str] = field(default_factory=dict)
     loss_sum: float = 0.0
     loss_seconds: float = 0.0
@@ -88,51 +239,75 @@ class Scores:
         return "  ".join(reversed(rates) if cer_first else rates)
 
 
-@torch.inference_mode()
-def _score(model: Model, tokenizer: Tokenizer, index: Index, batch: data.Batch) -> Scores:
-    device = next(model.parameters()).device
-    power, frames = spectrogram(batch.waves.to(device, non_blocking=True), batch.sample_lengths)
-    log_probs, _, lengths = model(log_mels(power, frames), frames)  # (B, T, V)
-    # An unreadable row says nothing, so its words count as deletions.
-    said = greedy(log_probs, lengths * batch.weights.long())
-    hypotheses = [tokenizer.decode(tokens) for tokens in said]
-    references = [tokenizer.normalize(index[row].text) for row in batch.rows]
-    by_row = dict(zip(batch.rows.tolist(), hypotheses, strict=True))
-    scores = Scores(count_errors(references, hypotheses), by_row, batch.problems)
-    if frames.max() <= _LONGEST_LOSS_FRAMES:
-        losses = ctc_losses(log_probs, lengths, batch.tokens.to(device), batch.token_lengths).cpu()
-        counted = batch.weights.bool() & ~losses.isinf()  # a transcript may not fit its frames
-        scores.loss_sum = losses[counted].sum().item()
-        scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
-    return scores
+class _Output(NamedTuple):
+    """What the model made of one batch."""
+
+    rows: list[int]
+    heard: Heard
+    scores: Scores  # its loss and its problems
 
 
-def evaluate(
-    model: Model, tokenizer: Tokenizer, selection: Selection, workers: int = 0,
-    interrupted: Callable[[], bool] = bool,
-) -> Scores:  # fmt: skip
-    """Score each row once, shared among the ranks, and give all of them the sum.
-
-    It runs in float32, on batches that ignore the ranks, so the counts are the same on any number.
-    """
-    index, rows = selection.index, selection.rows
-    on_gpu = next(model.parameters()).is_cuda
-    batches = list(data.scoring_batches(index, rows, 240 if on_gpu else 40))[
-        ranks.RANK :: ranks.COUNT
-    ]
-    mine, total = Scores(), Scores()
+def _listen(trained: Trained, index: Index, batches: list[Any], workers: int) -> Iterator[_Output]:
+    device = trained.model.head.weight.device
+    dataset = data.Scoring(index, trained.tokenizer)
     with (
-        data.loading(data.Scoring(index, tokenizer), batches, workers, on_gpu) as loaded,
+        data.loading(dataset, batches, workers, device.type == "cuda") as loaded,
         ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
     ):
         for batch in loaded:
-            if interrupted():
-                break
-            mine.add(_score(model, tokenizer, index, batch))
+            heard = trained.model.hear(batch.waves, batch.sample_lengths)
+            scores = Scores(problems=batch.problems)
+            if batch.sample_lengths.max() <= _LONGEST_SECONDS * SAMPLE_RATE:
+                losses = ctc_losses(*heard[:2], batch.tokens.to(device), batch.token_lengths).cpu()
+                counted = batch.weights.bool() & ~losses.isinf()  # a text may not fit its frames
+                scores.loss_sum = losses[counted].sum().item()
+                scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
+            # An unreadable row says nothing, so its words count as deletions.
+            heard = heard._replace(lengths=heard.lengths * batch.weights.long())
+            yield _Output(batch.rows.tolist(), heard, scores)
             bar.update()
+
+
+def _batches(trained: Trained, selection: Selection) -> list[Any]:
+    """This rank's. They are cut with no regard to the ranks, so any number counts the same."""
+    seconds = 240 if trained.model.head.weight.is_cuda else 40
+    batches = data.scoring_batches(selection.index, selection.rows, seconds)
+    return list(batches)[ranks.RANK :: ranks.COUNT]
+
+
+def _score(outputs: Iterable[_Output], index: Index, search: Search, nbest: int = 1) -> Scores:
+    """Search and count on this rank, and give all the ranks the sum."""
+    mine, total = Scores(), Scores()
+    waiting: deque[tuple[_Output, Iterator[list[Hypothesis]]]] = deque()
+
+    def count_oldest() -> None:
+        (rows, _, scores), found = waiting.popleft()
+        said = {row: hypotheses[:nbest] for row, hypotheses in zip(rows, found, strict=True)}
+        references = [search.trained.tokenizer.normalize(index[row].text) for row in rows]
+        counts = count_errors(references, [said[row][0].text for row in rows])
+        mine.add(replace(scores, counts=counts, hypotheses=said))
+
+    for output in outputs:
+        waiting.append((output, search(output.heard)))
+        if len(waiting) > (ranks.cores() if search.beam else 0):  # enough to keep a pool busy
+            count_oldest()
+    while waiting:
+        count_oldest()
     for scores in ranks.gather(mine):
         total.add(scores)
     return total
+
+
+def evaluate(
+    trained: Trained, selection: Selection, workers: int = 0, interrupted: Callable[[], bool] = bool
+) -> Scores:
+    """Score each row once, by greedy search in float32, shared among the ranks."""
+    with closing(
+        _listen(trained, selection.index, _batches(trained, selection), workers)
+    ) as outputs:
+        return _score(
+            takewhile(lambda _: not interrupted(), outputs), selection.index, Search(trained)
+        )
 
 
 def warn_of_unknown(tokenizer: Tokenizer, characters: dict[str, int]) -> None:
@@ -143,44 +318,93 @@ def warn_of_unknown(tokenizer: Tokenizer, characters: dict[str, int]) -> None:
         )
 
 
-def main(argv: list[str]) -> None:
-    parser = Parser(description="Score a trained model on a manifest.")
-    parser.add_argument("run", help="a run folder or a checkpoint")
-    parser.add_argument("manifest", help="a manifest or a corpus folder")
-    parser.add_argument("--data-root", help="audio paths start here, not at the manifest")
-    parser.add_argument("--output", type=Path, help="write the rows, with pred_text, as JSON lines")
-    parser.add_argument("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
-    args = parser.read(argv)
-    with ranks.joined(args.device) as device:
-        saved = checkpoint.load(args.run)
-        index = open_index([args.manifest], args.data_root)
-        if args.output:
-            manifest.check_output(args.output, [args.manifest, args.run, *index.sources])
-        warn_of_unknown(saved.tokenizer, index.characters)
-        model, workers = saved.model().to(device), ranks.default_workers(device)
-        scores = evaluate(model, saved.tokenizer, everything(index), workers)
-    if ranks.RANK > 0:
+@contextmanager
+def _on_all_cores(search: Search) -> Iterator[Search]:
+    """Beam search is plain Python, so it takes processes."""
+    if not search.beam or ranks.cores() < 2:
+        yield search
         return
+    with multiprocessing.Pool(
+        ranks.cores(), signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    ) as pool:
+        yield replace(search, mapping=pool.imap)
+
+
+def _decode(
+    index: Index, search: Search, workers: int, tune: bool, nbest: int
+) -> tuple[Scores, Search]:
+    trained, rows = search.trained, everything(index)
+    batches = _batches(trained, rows)
+    outputs: Iterable[_Output] = _listen(trained, index, batches, workers)
+    if tune and (model := search.fusion and search.fusion.lm):
+        every = math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT) or 1
+        kept = list(_listen(trained, index, batches[::every], workers))
+
+        def error_rate(weight: float, bonus: float) -> float:
+            scores = _score(kept, index, replace(search, fusion=Fusion(model, weight, bonus)))
+            return scores.cer if is_unspaced(index.characters) else scores.wer
+
+        search = replace(search, fusion=Fusion(model, *report.tune(error_rate)))
+        outputs = kept if every == 1 else outputs
+    return _score(outputs, index, search, nbest), search
+
+
+def _conclude(args: Namespace, index: Index, scores: Scores, search: Search) -> None:
     for row, problem in sorted(scores.problems.items()):
         warn(index[row].named(problem) + ".")
-    if len(scores.problems) == len(index) and not any(scores.hypotheses.values()):
+    normalize, counts = search.trained.tokenizer.normalize, scores.counts
+    found = [(index[row], hypotheses) for row, hypotheses in sorted(scores.hypotheses.items())]
+    said = [report.Said(row, normalize(row.text), best.text) for row, (best, *_) in found]
+    if len(scores.problems) == len(index) and not any(each.hypothesis for each in said):
         raise UserError(f"no row of {args.manifest} could be read. Check it, and --data-root.")
     if args.output:
-        said = sorted(scores.hypotheses.items())
-        manifest.write(
-            args.output, (index[row].fields() | {"pred_text": text} for row, text in said)
-        )
-    counts = scores.counts
+        rows = [each.row.fields() | {"pred_text": each.hypothesis} for each in said]
+        for fields, (_, hypotheses) in zip(rows, found if args.nbest else [], strict=False):
+            fields["nbest"] = [each._asdict() for each in hypotheses]
+        manifest.write(args.output, rows)
+    unspaced = is_unspaced(index.characters)
     print(
-        f"{scores.rates(is_unspaced(index.characters))}  ({counts['substitutions']} substitutions, "
-        f"{counts['deletions']} deletions and {counts['insertions']} insertions in "
-        f"{counts['words']} words)"
+        f"{scores.rates(unspaced)}  ({counts['substitutions']} substitutions, {counts['deletions']} "
+        f"deletions and {counts['insertions']} insertions in {counts['words']} words)"
     )
-    print(
-        json.dumps(
-            {"wer": scores.wer, "cer": scores.cer, **counts, "bad_rows": len(scores.problems)}
-        )
-    )
+    result: dict[str, Any] = {"wer": scores.wer, "cer": scores.cer, **counts}
+    result |= {"bad_rows": len(scores.problems), "interval": report.describe(said, unspaced)}
+    if fusion := search.fusion:
+        result |= {"lm_weight": fusion.weight, "word_bonus": fusion.bonus}
+        if args.tune:
+            print(
+                f"best on these rows: --lm-weight {fusion.weight:g} --word-bonus {fusion.bonus:g}"
+            )
+    print(json.dumps(result))
+
+
+def main(argv: list[str]) -> None:
+    args = flags.decode(argv)
+    with ranks.joined(args.device) as device:
+        index = open_index([args.manifest], args.data_root)
+        trained = checkpoint.trained(args.run, device)
+        search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
+        if args.output:
+            manifest.check_output(
+                args.output, [args.manifest, args.run, args.lm or "", *index.sources]
+            )
+        longest = index[index.records["duration"].argmax()]
+        if args.mode != "ctc" and search.beam and (longest.duration or 0) > _LONGEST_SECONDS:
+            problem = f"is over the {_LONGEST_SECONDS} s that a second head can rescore"
+            raise UserError(f"{longest.named(problem)}. Use --mode ctc, or transcribe.py.")
+        if args.mode != trained.head:
+            say(f"decoding with CTC. This model also has --mode {trained.head}.")
+        warn_of_unknown(trained.tokenizer, index.characters)
+        if search.fusion:
+            texts = (
+                trained.tokenizer.normalize(row.text) for row in everything(index).sample(10_000)
+            )
+            search.fusion.lm.report_unknown(texts, args.manifest)
+        with _on_all_cores(search) as search:
+            workers = ranks.default_workers(device)
+            scores, search = _decode(index, search, workers, args.tune, args.nbest or 1)
+    if ranks.RANK == 0:
+        _conclude(args, index, scores, search)
 
 
 if __name__ == "__main__":

@@ -370,3 +370,15 @@ def _specaugment(
     spans = (rate * rows.lengths / FRAME_RATE + rows.uniform(1)[:, 0]).astype(int)
     longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # never a short word whole
     return _zero_spans(x, 1, rows, spans, rows.uniform(spans.max()) * (longest[:, None] + 1))
+
+
+@_effect(
+    "encoder", bands=Key("2", 0, 20, whole=True), band_size=Key("64", 0, 1024, whole=True),
+    rate=Key("0.5", 0, 20), size=Key("200", 0, 2000), harms=lambda v: v.rate * v.size > 1500,
+)  # fmt: skip
+def _encoder_mask(
+    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
+) -> Tensor:
+    """The same inside a pretrained encoder, on its channels and its frames of 20 ms."""
+    band_size = np.minimum(band_size, x.shape[2] // 8)
+    return _specaugment(x, rows, bands, band_size, 2 * rate, size / 2)

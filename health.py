@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from config import Config
-from console import warn
+from config import Config, flag, plateau_steps
+from console import say, warn
 
 _FEW_UPDATES = 300
 _BUSY_SECONDS = 60  # of audio for one GPU in an update; with less, launching kernels takes the time
 _MOST_FILLER = 0.1
 _WINDOW_SECONDS = 30  # speeds are judged over this long, so that one hiccup is no warning
-_GRACE_STEPS = 600  # CTC starts by saying nothing, and that is healthy for about this long
 LONGEST_STREAK = 20
 
 
@@ -29,7 +28,11 @@ def check_plan(
             f"rate stays low for most or all of it. Use --warmup-steps {updates // 10}, or train "
             "longer."
         )
-    if updates < _FEW_UPDATES and not config.init:
+    if (config.freeze_steps or 0) >= updates:
+        warn(
+            "the run ends before --freeze-steps, so only the head will learn. Lower it if need be."
+        )
+    if updates < _FEW_UPDATES and not (config.init or config.pretrained):
         warn(
             f"{updates:,} updates are too few for a model to learn from nothing. Raise --epochs or "
             "--max-steps, or lower --batch-seconds."
@@ -127,11 +130,14 @@ class Health:
     ) -> None:
         """`loss` is training's since the last validation. `said_share` is output over reference."""
         self._losses.append(loss)
-        if step < (self.config.warmup_steps or 0) + _GRACE_STEPS and not last:
+        if step < plateau_steps(self.config) and (self.config.pretrained or not last):
+            if last and said_share < 0.05:
+                say("the run ended on fine-tuning's opening plateau. Extend it: raise its length.")
             return
-        lr = self.config.lr or 0
+        name = "encoder_lr" if self.config.pretrained else "lr"
+        lower = f"{flag(name)} {getattr(self.config, name) / 10:.2g}"
         short = ", unless the run is just too short" * (step < _FEW_UPDATES)
-        causes = f"The likely cause is too high a rate{short}: try --lr {lr / 10:.2g}."
+        causes = f"The likely cause is too high a rate{short}: try {lower}."
         if said_share < 0.05:
             self._once("blank", f"the output is still all blank after {step:,} updates. {causes}")
         elif error > 0.8 and len(self._losses) > 3 and loss > 0.98 * self._losses[-4]:

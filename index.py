@@ -2,7 +2,7 @@
 
 There is no Python object for an utterance, so ten million rows open at once, and all ranks and
 workers share one copy in the page cache. A row is a fixed-size record, and its strings lie in a
-second file. The cache is `PLAINASR_CACHE` or `~/.cache/plainasr`, and is always safe to delete.
+second file.
 """
 
 import hashlib
@@ -10,12 +10,12 @@ import json
 import math
 import mmap
 import os
-import shutil
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
@@ -205,56 +205,24 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
     meta = {
         "sources": list(sources), "tars": list(tars), "notes": notes, "characters": characters,
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},
-        "watched": watched, "stamp": _stamp(watched),
+        "watched": watched, "stamp": files.stamp(watched),
     }  # fmt: skip
     with files.replacing(folder / "meta.json") as file:  # written last: it marks the index as whole
         file.write(json.dumps(meta).encode())
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:20]
-
-
-def _stamp(paths: Iterable[str | Path]) -> str:
-    """Changes whenever one of these files does, appears or goes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            status = os.stat(path)
-            digest.update(
-                f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
-            )
-        except (OSError, ValueError):
-            digest.update(b"missing")
-    return digest.hexdigest()[:20]
-
-
 def _is_current(folder: Path) -> bool:
-    if not (folder / "meta.json").exists():
-        return False
     meta = json.loads((folder / "meta.json").read_bytes())
-    return meta["stamp"] == _stamp(meta["watched"])
+    return meta["stamp"] == files.stamp(meta["watched"])
 
 
 def open_index(manifests: Sequence[str | Path], data_root: str | None = None) -> Index:
     """The rows of all these manifests in order. One process builds; others wait, then share."""
     paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in manifests]
     root = data_root and os.path.abspath(os.path.expanduser(data_root))
-    stamp = _stamp(chain.from_iterable(map(folders.sources, paths)))
-    cache = Path(os.environ.get("PLAINASR_CACHE") or Path.home() / ".cache" / "plainasr")
-    corpus = cache / _digest([_VERSION, list(map(str, paths)), root])
-    try:
-        corpus.mkdir(parents=True, exist_ok=True)
-        lock = files.lock(corpus.with_suffix(".lock"), wait=True)
-    except OSError as error:
-        raise UserError(f"{error}. Set PLAINASR_CACHE to a folder that you can write.") from None
-    assert lock
-    with lock:
-        if not _is_current(corpus / stamp):
-            shutil.rmtree(corpus, ignore_errors=True)  # older versions, and builds that were killed
-            (corpus / stamp).mkdir(parents=True, exist_ok=True)
-            _build(paths, root, corpus / stamp)
-        index = Index(corpus / stamp)
+    stamp = files.stamp(chain.from_iterable(map(folders.sources, paths)))
+    name = [_VERSION, list(map(str, paths)), root]
+    index = Index(files.cached(name, stamp, partial(_build, paths, root), _is_current))
     for note in index.notes:
         warn(note)
     return index

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import augment
 import ranks
-from audio import FRAME_RATE, subsampled
+from audio import FRAME_RATE, HOP_SAMPLES, Framing
 from console import UserError
 from data import Batch, Plan, split
 from run import Run
@@ -57,10 +57,10 @@ def _search(
     return most_rows[::-1]
 
 
-def _worst_batch(plan: Plan, rows: int, edge: int, subsampling: int) -> Batch:
+def _worst_batch(plan: Plan, rows: int, edge: int, framing: Framing) -> Batch:
     """Full rows, with the heaviest augmentation and about as many tokens as CTC can take."""
     draws, samples = augment.heaviest(plan.entries, rows, edge)
-    tokens = 1 + torch.arange(subsampled(edge, subsampling) - 2).expand(rows, -1) % 2
+    tokens = 1 + torch.arange(max(framing.frames(edge * HOP_SAMPLES) - 3, 1)).expand(rows, -1) % 2
     return Batch(
         torch.rand(rows, samples) - 0.5, torch.full((rows,), samples), tokens.contiguous(),
         torch.full((rows,), tokens.shape[1]), torch.ones(rows), plan.rows[:0], {}, draws, edge,
@@ -95,7 +95,7 @@ def most_rows(run: Run, loss: Callable[[Batch], Tensor]) -> list[int]:
 
     def fits(rows: int, edge: int) -> bool:
         return not can_try or _trial(
-            model, lambda: loss(_worst_batch(plan, rows, edge, model.subsampling)).backward()
+            model, lambda: loss(_worst_batch(plan, rows, edge, model.encoder.framing)).backward()
         )
 
     limits = None if can_try else _limited(plan, _CPU_MICRO_SECONDS)

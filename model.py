@@ -8,13 +8,14 @@ Shapes: B rows, S samples, T frames, F frequency bins, D width, H heads, U token
 """
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from audio import HOP_SAMPLES, SAMPLE_RATE, frame_count, subsampled
+from audio import HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count
 from text import BLANK
 
 FFT_SAMPLES = 512
@@ -23,16 +24,17 @@ MELS = 80
 _STEM_CHANNELS = 32
 _KERNEL_FRAMES = 15
 _INTERMEDIATE_WEIGHT = 0.3
+DECODER_WEIGHT = 0.5  # of the attention decoder or the transducer, against CTC
 
 
-def _real(lengths: Tensor, size: int, device: torch.device) -> Tensor:
+def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
     """(B, size): true within each row's length, false in its padding."""
     return torch.arange(size, device=device) < lengths.to(device, non_blocking=True)[:, None]
 
 
 def spectrogram(waves: Tensor, sample_lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Waveforms (B, S) to power spectra (B, T, F), 100 a second, and their lengths."""
-    waves = torch.where(_real(sample_lengths, waves.shape[1], waves.device), waves, 0)
+    waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
     frames = F.pad(waves, (WINDOW_SAMPLES // 2,) * 2).unfold(1, WINDOW_SAMPLES, HOP_SAMPLES)
     window = torch.hann_window(WINDOW_SAMPLES, device=waves.device)
     spectra = torch.fft.rfft(frames * window, FFT_SAMPLES)
@@ -47,7 +49,7 @@ def _mel_filters(device: torch.device) -> Tensor:
 
 def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     """Power spectra to log-mels (B, T, 80), normalised over each utterance. Call in float32."""
-    real = _real(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
+    real = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
     mels = (power @ _mel_filters(power.device)) * real
     # A floor 80 dB under the utterance's own peak makes the recording's level irrelevant.
     mels = (mels + 1e-8 * mels.amax((1, 2), keepdim=True) + 1e-20).log()
@@ -76,28 +78,35 @@ class _Stem(nn.Module):
         for conv in self.convs:
             # Padded by two, each kernel ends on its own frame and never reaches a row's padding.
             x = F.relu(conv(x), inplace=True)
-        x = x[:, :, : subsampled(features.shape[1], self.subsampling)]
+        x = x[:, :, : -(-features.shape[1] // self.subsampling)]
         x = self.project(x.permute(0, 2, 3, 1).flatten(2))  # (B, T, D)
-        return x, subsampled(lengths, self.subsampling)
+        return x, -(-lengths // self.subsampling)
 
 
-def _feed_forward(width: int) -> nn.Module:
+def feed_forward(width: int) -> nn.Module:
     return nn.Sequential(
         nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
     )
 
 
-def _head_count(width: int) -> int:
+def head_count(width: int) -> int:
     return width // 64 if width >= 256 and width % 64 == 0 else 4
 
 
-def _rotary_table(frames: int, width: int, device: torch.device) -> Tensor:
-    """(2, T, 1, D / H): the cosines and signed sines that turn queries and keys at each frame."""
-    half = width // _head_count(width) // 2
-    rates = 10_000 ** (-torch.arange(half, device=device) / half)
-    angles = torch.arange(frames, device=device)[:, None, None] * rates
+def rotary_table(positions: Tensor, width: int) -> Tensor:
+    """(T,) to (2, T, 1, D / H): the cosines and signed sines of each position's angles."""
+    half = width // head_count(width) // 2
+    angles = positions[..., None, None] * 1e4 ** (
+        -torch.arange(half, device=positions.device) / half
+    )
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+
+
+def rotated(x: Tensor, rotary: Tensor) -> Tensor:
+    """Turning a query and a key by their angles leaves only their distance in their product."""
+    cos, sin = rotary
+    return (x * cos + x.roll(x.shape[-1] // 2, -1) * sin).to(x.dtype)
 
 
 class _Attention(nn.Module):
@@ -105,7 +114,7 @@ class _Attention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = _head_count(width)
+        self.heads = head_count(width)
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
@@ -113,10 +122,7 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
         qk, v = qkv.split([2 * self.heads, self.heads], dim=2)
-        # Turning both by their frame's angle leaves only the distance in their product.
-        cos, sin = rotary
-        qk = (qk * cos + qk.roll(qk.shape[-1] // 2, -1) * sin).to(v.dtype)
-        q, k = qk.transpose(1, 2).chunk(2, dim=1)  # (B, H, T, D / H)
+        q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # (B, H, T, D / H)
         x = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), real[:, None, None, :])
         return self.out(x.transpose(1, 2).flatten(2))
 
@@ -145,7 +151,7 @@ class TransformerBlock(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.attention = _Attention(width)
-        self.feed_forward = _feed_forward(width)
+        self.feed_forward = feed_forward(width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
@@ -158,7 +164,7 @@ class ConformerBlock(TransformerBlock):
 
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__(width, dropout)
-        self.first_feed_forward = _feed_forward(width)
+        self.first_feed_forward = feed_forward(width)
         self.convolution = _Convolution(width)
         self.norm = nn.LayerNorm(width)
 
@@ -175,31 +181,28 @@ class ConformerBlock(TransformerBlock):
 BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer": TransformerBlock}
 
 
-class Model(nn.Module):
+class Encoder(nn.Module):
     def __init__(
-        self, vocab_size: int, encoder: str, layers: int, width: int, subsampling: int,
-        dropout: float = 0.0,
-    ) -> None:  # fmt: skip
+        self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
+    ) -> None:
         super().__init__()
-        self.subsampling = subsampling
+        self.width, self.framing = width, Framing(subsampling * HOP_SAMPLES)
         self.stem = _Stem(width, subsampling)
-        self.blocks = nn.ModuleList(BLOCKS[encoder](width, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(BLOCKS[block](width, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, vocab_size)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, features: Tensor, frame_lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities (B, T, V) after the last block and the middle one, and lengths."""
+    def forward(self, features: Tensor, frame_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """States (2, B, T, D) after the last block and after the middle one, and their lengths."""
         x, lengths = self.stem(features, frame_lengths)
         x = middle = x.float()  # the sum that runs through the blocks keeps full precision
-        real = _real(lengths, x.shape[1], x.device)
-        rotary = _rotary_table(x.shape[1], x.shape[2], x.device)
+        real = real_mask(lengths, x.shape[1], x.device)
+        rotary = rotary_table(torch.arange(x.shape[1], device=x.device), self.width)
         for depth, block in enumerate(self.blocks, 1):
             x = block(x, real, rotary)
             if depth == (len(self.blocks) + 1) // 2:
                 middle = x
-        final, middle = self.head(self.norm(torch.stack([x, middle]))).float().log_softmax(-1)
-        return final, middle, lengths
+        return self.norm(torch.stack([x, middle])), lengths
 
 
 def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
@@ -207,14 +210,39 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
     return F.ctc_loss(log_probs.transpose(0, 1), tokens, lengths, token_lengths, BLANK, "none")
 
 
-def training_loss(
-    outputs: tuple[Tensor, Tensor, Tensor], tokens: Tensor, token_lengths: Tensor, weights: Tensor
-) -> Tensor:
-    """The sum over rows of CTC and intermediate CTC (Lee and Watanabe, 2021)."""
-    final, middle, lengths = outputs
-    # One call for both, as each call waits for the GPU.
-    losses = ctc_losses(
-        torch.cat([final, middle]), lengths.repeat(2), tokens.repeat(2, 1), token_lengths.repeat(2)
-    )
-    final_losses, middle_losses = losses.chunk(2)
-    return (torch.lerp(final_losses, middle_losses, _INTERMEDIATE_WEIGHT) * weights).sum()
+class Heard(NamedTuple):
+    log_probs: Tensor  # (B, T, V)
+    lengths: Tensor  # (B,)
+    encoded: Tensor  # (B, T, D)
+
+
+class Model(nn.Module):
+    """An encoder and a CTC head. `pretrained.py` has another encoder, and `heads.py` decoders."""
+
+    def __init__(self, encoder: Any, vocab_size: int, decoder: Any = None) -> None:
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+        self.head = nn.Linear(encoder.width, vocab_size)
+
+    def forward(self, inputs: tuple[Any, ...], tokens: Tensor, token_lengths: Tensor) -> Tensor:
+        """Training's loss (B,): CTC, and CTC at the middle block (Lee and Watanabe, 2021)."""
+        states, lengths = self.encoder(*inputs)
+        log_probs = self.head(states).float().log_softmax(-1).flatten(0, 1)
+        # One call for both, as each call waits for the GPU.
+        both = (torch.cat([x] * len(states)) for x in (lengths, tokens, token_lengths))
+        losses = ctc_losses(log_probs, *both).view(len(states), -1)
+        losses = losses[0].lerp(losses[-1], _INTERMEDIATE_WEIGHT)
+        if self.decoder:
+            decoded = self.decoder.losses(states[0], lengths, tokens, token_lengths)
+            losses = losses.lerp(decoded, DECODER_WEIGHT)
+        return losses
+
+    @torch.inference_mode()
+    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
+        """From waveforms (B, S), with no augmentation."""
+        x = waves.to(self.head.weight.device, non_blocking=True)
+        if isinstance(self.encoder, Encoder):  # a pretrained one takes the waveforms themselves
+            power, lengths = spectrogram(x, lengths)
+            x = log_mels(power, lengths)
+        states, lengths = self.encoder(x, lengths)
+        return Heard(self.head(states[0]).log_softmax(-1), lengths, states[0])

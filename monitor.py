@@ -206,7 +206,7 @@ class Monitor:
         """Report a validation, and say whether it is the best so far."""
         run, progress, valid = self._run, self._run.progress, self._run.corpus.valid
         error = scores.cer if self._cer_leads else scores.wer
-        best = progress.validated(error, scores.loss)
+        best = progress.validated(run.config, error, scores.loss)
         self._write(
             {"step": progress.step, "valid_loss": scores.loss, "wer": scores.wer, "cer": scores.cer}
         )
@@ -217,8 +217,9 @@ class Monitor:
         )
         for row in np.unique(valid.rows[[len(valid.rows) // 3, 2 * len(valid.rows) // 3]]):
             say(f"    ref: {run.tokenizer.normalize(valid.index[row].text)[:90]}")
-            say(f"    hyp: {scores.hypotheses[row][:90]}")
-        said_share = sum(map(len, scores.hypotheses.values())) / max(scores.counts["characters"], 1)
+            say(f"    hyp: {scores.hypotheses[row][0].text[:90]}")
+        said = sum(len(best.text) for best, *_ in scores.hypotheses.values())
+        said_share = said / max(scores.counts["characters"], 1)
         loss, self._losses = sum(self._losses) / len(self._losses) if self._losses else math.nan, []
         self.health.validated(progress.step, loss, error, said_share, progress.finished(run.config))
         if time.monotonic() > self._plotted + _PLOT_SECONDS:

@@ -4,10 +4,10 @@ On small corpora it reaches a given WER in far fewer updates than AdamW. Matrice
 stacked, so a step is a few batched products, not a loop over tensors as in `torch.optim.Muon`.
 """
 
-from collections import defaultdict
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _MOMENTUM = 0.95
 
@@ -32,12 +32,13 @@ class Muon(torch.optim.Optimizer):
 
     found_inf: Tensor
 
-    def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float) -> None:
-        by_shape = defaultdict(list)
-        for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
-        groups = [{"params": same} for same in by_shape.values()]
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        by_shape = [
+            group | {"params": [each for each in group["params"] if each.shape == shape]}
+            for group in groups
+            for shape in dict.fromkeys(matrix.shape for matrix in group["params"])
+        ]
+        super().__init__(by_shape, {"lr": 0.0, "weight_decay": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _hosts: Any = None
 
 
-def _device(name: str | None) -> torch.device:
+def device_named(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if not getattr(torch, name).is_available():
         raise UserError(
@@ -43,7 +43,7 @@ def _device(name: str | None) -> torch.device:
 def joined(device_name: str | None) -> Iterator[torch.device]:
     """Choose this rank's device, and under torchrun join the others."""
     global _hosts
-    device = _device(device_name)
+    device = device_named(device_name)
     if not LAUNCHED:
         yield device
         return
@@ -63,11 +63,15 @@ def layout() -> list[str]:
     return ["--nproc-per-node", str(_LOCAL_COUNT)]
 
 
+def cores() -> int:
+    """This rank's share of those that the process may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (usable or 1) // _LOCAL_COUNT
+
+
 def default_workers(device: torch.device) -> int:
     """Reading processes for this rank. On a CPU they would take cores from the model."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = (usable or 1) // _LOCAL_COUNT
-    return cores // 8 if device.type == "cpu" else max(1, min(cores - 1, 8))
+    return cores() // 8 if device.type == "cpu" else max(1, min(cores() - 1, 8))
 
 
 def gather(value: _T) -> list[_T]:

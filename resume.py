@@ -14,11 +14,11 @@ from typing import Any
 import checkpoint
 import ranks
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
-from config import Config, flag, overridden
+from config import Config, flag, overridden, plateau_steps
 from console import UserError, say, warn
 from corpus import SKIPPED, Corpus
 
-_ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling")
+_ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained")
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
 _DATA = ("train", "valid", "data_root")
 _FIXED = [setting.name for setting in fields(Config) if not setting.metadata.get("free")]
@@ -71,12 +71,13 @@ class Progress:
             f"A larger {flag(limit)} extends it."
         )
 
-    def validated(self, error: float, loss: float) -> bool:
+    def validated(self, config: Config, error: float, loss: float) -> bool:
         """Count a validation, and say whether it is the best. The loss decides a tie."""
         best = (error, loss) < (self.best_error, self.best_loss)
         # Until the first words come out right, only the loss can show a gain.
         gain = error < self.best_error or (self.best_error > 0.9 and loss < 0.99 * self.best_loss)
-        self.stale_validations = 0 if gain else self.stale_validations + 1
+        waiting = config.pretrained and self.best_error > 0.9 and self.step < plateau_steps(config)
+        self.stale_validations = 0 if gain or waiting else self.stale_validations + 1
         self.best_error = min(error, self.best_error)
         self.best_loss = loss if best or gain else self.best_loss
         self.validation_due = False
@@ -127,7 +128,7 @@ def _refuse_changes(
 
 def _branch(given: dict[str, Any], source: str, in_place_of: Checkpoint | None) -> Start:
     saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
-    _refuse_changes(given, saved.config, (*_ARCHITECTURE, *_TEXT, "optimizer"), source)
+    _refuse_changes(given, saved.config, (*_ARCHITECTURE, *_TEXT, "head", "optimizer"), source)
     if not saved.training:
         raise UserError(
             f"{source} has no optimizer to go on with. Give {LAST} or {PREVIOUS}, or fine-tune it "
@@ -194,7 +195,8 @@ def starting_point(given: dict[str, Any], out: Path, afresh: bool) -> Start:
         saved.training = None
         _refuse_changes(given, saved.config, _ARCHITECTURE, init)
         return Start(
-            _inheriting(given, saved.config, [*_ARCHITECTURE, "normalize", "keep_chars"]), saved
+            _inheriting(given, saved.config, [*_ARCHITECTURE, "head", "normalize", "keep_chars"]),
+            saved,
         )
     return Start(Config(**given))
 
@@ -235,4 +237,5 @@ def retry_command(config: Config, precision: str) -> str:
     launcher = ["torchrun", *ranks.layout()] if ranks.LAUNCHED else ["python"]
     words = [*launcher, sys.argv[0], "--resume-from", str(out / LAST), "--out", f"{out}-retry"]
     words += ["--lr", f"{(config.lr or 0) / 4:.2g}"]
+    words += ["--encoder-lr", f"{config.encoder_lr / 4:.2g}"] if config.encoder_lr else []
     return shlex.join(words + ["--precision", "fp32"] * (precision == "fp16"))

@@ -56,7 +56,9 @@ class Run:
         return f"{ranks.COUNT} x {next(self.model.parameters()).device.type}"
 
     def save(self, state: State, name: str) -> None:
-        saved = Checkpoint(self.config, self.tokenizer, state.average.state_dict())
+        layout = getattr(self.model.encoder, "layout", None)
+        weights, usual_seconds = state.average.state_dict(), self.corpus.train.usual_seconds
+        saved = Checkpoint(self.config, self.tokenizer, weights, layout, usual_seconds)
         if name == LAST:
             saved.training = {
                 "weights": state.model.state_dict(),

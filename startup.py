@@ -18,12 +18,13 @@ import augment
 import checkpoint
 import corpus as corpora
 import files
+import published
 import ranks
 import resume
 import synth
-from audio import SAMPLE_RATE, frame_count, subsampled
+from audio import HOP_SAMPLES, SAMPLE_RATE, Framing
 from checkpoint import Checkpoint
-from config import DEMO, PRESETS, Config, overridden, scheduled, sized
+from config import DEMO, PRESETS, Config, flag, overridden, scheduled, sized
 from console import UserError, say, warn
 from corpus import Corpus, Selection
 from data import Plan
@@ -41,9 +42,9 @@ _MOST_UNFIT = 0.02  # the share of rows that the default subsampling may leave t
 def _unfit_share(train: Selection, tokenizer: Tokenizer, subsampling: int) -> float:
     """Of the rows, with a tenth to spare for being sped up."""
     rows = train.sample(1000)
-    frames = frame_count(np.array([(row.duration or 0) * SAMPLE_RATE / 1.1 for row in rows]))
+    samples = np.array([(row.duration or 0) * SAMPLE_RATE / 1.1 for row in rows])
     needed = [frames_needed(tokenizer.encode(row.text)) for row in rows]
-    return float(np.mean(needed > subsampled(frames, subsampling)))
+    return float(np.mean(needed > Framing(subsampling * HOP_SAMPLES).frames(samples)))
 
 
 def _tokenizer(config: Config, train: Selection, start: Start, given: dict[str, Any]) -> Tokenizer:
@@ -90,20 +91,36 @@ def _subsampling(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
     return factor
 
 
-def _model(config: Config, tokenizer: Tokenizer, saved: Checkpoint | None) -> Model:
+def _shaped_by(layout: dict[str, Any], config: Config, given: dict[str, Any]) -> Config:
+    """The settings that a pretrained encoder decides."""
+    own = {"layers": layout["num_hidden_layers"], "width": layout["hidden_size"]}
+    for name, value in (
+        own | {"preset": None, "subsampling": None, "encoder": "conformer"}
+    ).items():
+        if given.get(name, value) != value:
+            raise UserError(f"{config.pretrained} has its own size. Leave {flag(name)} out.")
+    return replace(config, **own, augment=given.get("augment", ("speed", "encoder_mask")))
+
+
+def _model(
+    config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | None, saved: Checkpoint | None
+) -> Model:
     torch.manual_seed(config.seed)
-    model = checkpoint.build_model(config, tokenizer)
+    model = checkpoint.build_model(config, tokenizer, layout)
+    if config.pretrained and not saved:
+        ranks.together(lambda: bool(published.load_weights(model.encoder, config.pretrained or "")))
     if saved:
-        # With a new alphabet, the head keeps what it knows of each token that is in both.
         old = {piece: token for token, piece in enumerate(saved.tokenizer.pieces())}
-        shared = [
-            (token, old[piece]) for token, piece in enumerate(tokenizer.pieces()) if piece in old
-        ]
+        shared = [(new, old[piece]) for new, piece in enumerate(tokenizer.pieces()) if piece in old]
         new_tokens, old_tokens = torch.tensor(shared).T
-        weights = dict(saved.weights)
-        for name, fresh in model.head.state_dict(prefix="head.").items():
-            weights[name] = fresh.index_copy(0, new_tokens, weights[name][old_tokens])
-        model.load_state_dict(weights)
+        for name, weight in model.state_dict().items():
+            if name.startswith("decoder.") and config.head != saved.config.head:
+                continue
+            if {"head", "embedding"} & set(name.split(".")):
+                # With a new alphabet, these keep what they know of each token that is in both.
+                weight[new_tokens] = saved.weights[name][old_tokens]
+            else:
+                weight.copy_(saved.weights[name])
     return model
 
 
@@ -133,12 +150,18 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     start = resume.starting_point(given, out, afresh)
     config, saved = start.config, start.saved
     checkpoint.check_encoder(config)
-    entries = augment.parse(config.augment)
+    if not config.pretrained and (config.encoder_lr or config.freeze_steps):
+        raise UserError("--encoder-lr and --freeze-steps need --pretrained. Leave them out.")
+    layout = saved.layout if saved else None
+    if config.pretrained and not (saved and saved.training):
+        layout = layout or ranks.first(lambda: published.read_layout(start.config.pretrained or ""))
+        config = _shaped_by(layout, config, given)
+    entries = augment.parse(config.augment, bool(config.pretrained))
     train: Any = config.train
     valid: Any = config.valid
     if not config.train:
         train, valid = ([path] for path in ranks.first(lambda: _demo_corpus(out)))
-        if not saved:
+        if not saved and not layout:
             demo = {
                 k: v for k, v in DEMO.items() if not (config.preset and k in ("layers", "width"))
             }
@@ -155,7 +178,8 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     if saved and tokenizer == saved.tokenizer:
         config = replace(config, tokens=saved.config.tokens, vocab_size=saved.config.vocab_size)
     _say_text(tokenizer, corpus, config.tokens)
-    config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
+    if not layout:
+        config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
 
     plan = Plan(
         corpus.train.index,
@@ -172,7 +196,7 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
         updates = len(plan.epoch(progress.epoch).starts)
         progress.number = progress.number * updates // progress.epoch_updates
         progress.epoch_updates = updates
-    model = _model(config, tokenizer, saved)
+    model = _model(config, tokenizer, layout, saved)
     updates = config.max_steps or (config.epochs or 0) * epoch_updates
     training = saved.training if saved else None
     return Run(

@@ -7,7 +7,7 @@ import numpy as np
 import checkpoint
 import health
 import ranks
-from audio import FRAME_RATE
+from audio import FRAME_RATE, SAMPLE_RATE
 from console import say, warn
 from data import Batch, Plan, split
 from run import Run, State
@@ -56,16 +56,19 @@ def summarise(run: Run, state: State) -> None:
     micro_seconds = (
         max(rows * edge for (_, rows), edge in zip(splits, plan.edges, strict=True)) / FRAME_RATE
     )
+    kind = config.pretrained or f"{config.preset} {config.encoder}"
+    frame_ms = 1000 * run.model.encoder.framing.hop_samples / SAMPLE_RATE
+    rate = f"{config.optimizer} at {config.lr:g}, after {config.warmup_steps:,} updates of warm-up"
+    if config.pretrained:
+        rate += f"; the encoder at {config.encoder_lr:g}, from update {config.freeze_steps:,} on"
+    if config.decay_epochs:
+        rate += f"; lowest from epoch {config.decay_epochs:g} on"
     say(
-        f"model    {config.preset} {config.encoder}: {config.layers} layers of width "
-        f"{config.width}, subsampling by {config.subsampling}, {parameters / 1e6:.2f} M "
-        "parameters\n"
+        f"model    {kind}: {config.layers} layers of width {config.width}, frames of {frame_ms:g} "
+        f"ms, {config.head} head, {parameters / 1e6:.2f} M parameters\n"
         f"length   {length}{run.updates:,} updates of {config.batch_seconds:g} s; "
         f"validation every {config.valid_every:,}\n"
-        f"rate     {config.optimizer} at {config.lr:g}, after {config.warmup_steps:,} updates of "
-        "warm-up"
-        + (f"; lowest from epoch {config.decay_epochs:g} on" if config.decay_epochs else "")
-        + f"\n"
+        f"rate     {rate}\n"
         f"batches  {len(plan.edges)} buckets, {padding:.1%} padding; {micro_seconds:.0f} s on a "
         f"device at once; accumulation up to {max(parts for parts, _ in splits)}\n"
         f"machine  {ranks.COUNT} x {device.type}, {state.precision}, {state.workers} workers each"

@@ -17,14 +17,17 @@ import sentencepiece
 
 BLANK = 0
 _SPECIAL_TOKENS = 3  # the blank, the unknown character and the start of a word
+_SILENT = ("<blank>", "<unk>")
 _GAP = "\0"  # stands where punctuation was, until its neighbours are known
 # Part of the spelling within a word, and punctuation elsewhere: the apostrophe, Catalan's middle
 # dot, Hebrew's geresh and gershayim, and the joiners of Persian and the Indic scripts.
 _JOINERS = "'·׳״\u200c\u200d"
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
-_UNSPACED = (
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+_UNSPACED_RANGES = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 )
+_UNSPACED = f"[{_UNSPACED_RANGES}]"
+_WORD = re.compile(rf"{_UNSPACED}|[^\s{_UNSPACED_RANGES}]+")
 _GAP_IN_UNSPACED = re.compile(f"(?<={_UNSPACED}){_GAP}+(?={_UNSPACED})")
 
 
@@ -84,6 +87,15 @@ def is_unspaced(characters: dict[str, int]) -> bool:
     return 2 * unspaced > sum(letters.values())
 
 
+def split_words(text: str) -> list[str]:
+    """At spaces, and into characters where the script has no spaces."""
+    return _WORD.findall(text)
+
+
+def join_words(words: Iterable[str]) -> str:
+    return re.sub(f"(?<={_UNSPACED}) (?={_UNSPACED})", "", " ".join(words))
+
+
 @dataclass
 class Tokenizer:
     """A SentencePiece model, with the normalisation that its text must go through first."""
@@ -95,17 +107,22 @@ class Tokenizer:
     def _pieces(self) -> sentencepiece.SentencePieceProcessor:
         return sentencepiece.SentencePieceProcessor(model_proto=self.model)
 
+    def pieces(self) -> list[str]:
+        return [self._pieces.id_to_piece(token) for token in range(self._pieces.get_piece_size())]
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        """What each token adds to the text. A word starts with a space."""
+        return ["" if each in _SILENT else each.replace("▁", " ") for each in self.pieces()]
+
     def __len__(self) -> int:
-        return self._pieces.get_piece_size()
+        return len(self.spellings)
 
     def encode(self, text: str) -> list[int]:
         return self._pieces.encode(self.normalize(text))
 
     def decode(self, tokens: list[int]) -> str:
-        return " ".join(self._pieces.decode(tokens).split())
-
-    def pieces(self) -> list[str]:
-        return [self._pieces.id_to_piece(token) for token in range(len(self))]
+        return " ".join("".join(self.spellings[token] for token in tokens).split())
 
     def unknown(self, characters: Iterable[str]) -> list[str]:
         """Those of the characters that a model with this tokenizer can never write."""

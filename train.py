@@ -6,13 +6,20 @@ Try: torchrun train.py
 Shapes: B rows, S samples, T frames, F frequency bins.
 """
 
+import flags
+
+if __name__ == "__main__":
+    flags.answer_early("train")
+
 import copy
 import math
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,11 +33,11 @@ import ranks
 import shards
 import startup
 from audio import HOP_SAMPLES, frame_count
-from checkpoint import BEST, LAST
+from checkpoint import BEST, LAST, Trained
 from config import Config, parse
 from console import UserError, command, say
 from decode import evaluate
-from model import Model, log_mels, spectrogram, training_loss
+from model import Encoder, Model, log_mels, spectrogram
 from monitor import Monitor
 from muon import Muon
 from resume import Progress
@@ -54,15 +61,23 @@ def _precision(config: Config, device: torch.device) -> str:
 
 
 def _optimizers(model: Model, config: Config) -> list[Any]:
-    """Muon for the blocks' matrices, and AdamW for the rest. The loop sets their rate."""
-    matrices = [p for p in model.blocks.parameters() if p.ndim == 2 and config.optimizer == "muon"]
-    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
-    groups = [
-        {"params": [p for p in rest if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
-        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms
+    """Muon for the blocks' matrices, and AdamW for the rest. The loop sets each group's rate."""
+    groups = defaultdict(list)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            is_matrix = weight.ndim == 2 and (".blocks." in name or ".layers." in name)
+            pretrained = bool(config.pretrained) and name.startswith("encoder.")
+            decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
+            groups[is_matrix and config.optimizer == "muon", pretrained, decay].append(weight)
+    adamw: list[dict[str, Any]] = []
+    muon: list[dict[str, Any]] = []
+    for (for_muon, pretrained, decay), weights in groups.items():
+        group = {"params": weights, "pretrained": pretrained, "weight_decay": decay}
+        (muon if for_muon else adamw).append(group)
+    return [
+        torch.optim.AdamW(adamw, betas=(0.9, 0.98), fused=True),
+        *([Muon(muon)] if muon else []),
     ]
-    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-    return [adamw, Muon(matrices, 0.0, _WEIGHT_DECAY)] if matrices else [adamw]
 
 
 def _compile(model: Model, device: torch.device, shapes: int) -> None:
@@ -75,27 +90,29 @@ def _compile(model: Model, device: torch.device, shapes: int) -> None:
         return say(f"the compiler cannot run here ({reason}), so training goes on without it.")
     torch._dynamo.config.recompile_limit = 2 * shapes + 8  # past this, shapes run uncompiled
     torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
-    for block in model.blocks:
+    for block in model.encoder.blocks:
         block.compile(dynamic=False)
 
 
-def _learning_rate(config: Config, progress: Progress) -> float:
+def _learning_rate(config: Config, progress: Progress, pretrained: bool = False) -> float:
     """Rise over the warm-up, hold, then fall in a straight line over the second half."""
-    done = (
-        progress.epochs_done / config.decay_epochs
-        if config.decay_epochs
-        else progress.share_done(config)
-    )
-    rising = (progress.step + 1) / max(config.warmup_steps or 0, 1)
+    peak, first = (config.encoder_lr, config.freeze_steps) if pretrained else (config.lr, 0)
+    done = progress.share_done(config)
+    if config.decay_epochs:
+        done = progress.epochs_done / config.decay_epochs
+    rising = max(progress.step + 1 - (first or 0), 0) / max(config.warmup_steps or 0, 1)
     falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
-    return (config.lr or 0) * min(rising, 1, falling)
+    return (peak or 0) * min(rising, 1, falling)
 
 
-def _features(batch: data.Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+def _inputs(batch: data.Batch, device: torch.device, pretrained: bool) -> tuple[Any, ...]:
     """Waveforms to augmented log-mels of the bucket's shape, on the device, in float32."""
     assert batch.draws
     waves = batch.waves.to(device, non_blocking=True)  # (B, S)
     waves, lengths = augment.apply("signal", waves, batch.sample_lengths, batch.draws)
+    if pretrained:  # it hears the waveforms, and masks its own frames
+        masking = partial(augment.apply, "encoder", draws=batch.draws)
+        return augment.resized(waves, batch.edge * HOP_SAMPLES), lengths, masking
     # Until `tempo` has run, a row may be longer than its bucket. Few sizes mean few FFT plans.
     frames = batch.edge * max(1, math.ceil(2 * frame_count(int(lengths.max())) / batch.edge) / 2)
     power, lengths = spectrogram(augment.resized(waves, int(frames) * HOP_SAMPLES - 1), lengths)
@@ -104,14 +121,14 @@ def _features(batch: data.Batch, device: torch.device) -> tuple[Tensor, Tensor]:
     return augment.apply("features", features, lengths, batch.draws)
 
 
-def _loss(model: nn.Module, batch: data.Batch, state: State) -> Tensor:
+def _loss(batch: data.Batch, state: State) -> Tensor:
     """The sum over one part's real rows."""
     device, dtype = state.device, _DTYPES[state.precision]
-    features, frame_lengths = _features(batch, device)
-    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
-        outputs = model(features, frame_lengths)
+    inputs = _inputs(batch, device, pretrained=not isinstance(state.model.encoder, Encoder))
     tokens, weights = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.weights))
-    return training_loss(outputs, tokens, batch.token_lengths, weights)
+    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
+        losses = (state.ddp or state.model)(inputs, tokens, batch.token_lengths)  # (B,)
+    return (losses * weights).sum()
 
 
 def _step(
@@ -121,12 +138,13 @@ def _step(
     config, progress, model, scaler = run.config, run.progress, state.model, state.scaler
     # Dropout is reseeded for each update, so no generator's state has to be saved.
     torch.manual_seed(augment.row_keys(config.seed, progress.step, ranks.RANK)[0])
+    model.encoder.frozen = progress.step < (config.freeze_steps or 0)
     loss = torch.zeros((), device=state.device)
     for part in parts:
         # Gradients are exchanged once, in the last part's backward pass.
         with state.ddp.no_sync() if state.ddp and part is not parts[-1] else nullcontext():
             # Divided by the whole update's audio, so that no split of it changes the gradient.
-            part_loss = _loss(state.ddp or model, part, state) / update.seconds
+            part_loss = _loss(part, state) / update.seconds
             monitor.worked_alone()
             scaler.scale(part_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
         loss += part_loss.detach()
@@ -137,7 +155,7 @@ def _step(
     lr = _learning_rate(config, progress)
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = _learning_rate(config, progress, group["pretrained"])
         # The optimizer skips a non-finite update itself, as an `if` here would wait for the GPU.
         # All ranks have the same gradients by now, so they skip together.
         optimizer.found_inf = (~grad_norm.isfinite()).float()
@@ -164,7 +182,9 @@ def _loop(
             _step(run, state, update, parts, monitor)
         if progress.validation_due:
             with monitor.paused():
-                scores = evaluate(state.average, run.tokenizer, valid, state.workers, stop.is_set)
+                scores = evaluate(
+                    Trained(state.average, run.tokenizer), valid, state.workers, stop.is_set
+                )
                 if len(scores.hypotheses) == len(valid.rows) and monitor.validated(scores):
                     run.save(state, BEST)
         overdue = time.monotonic() > saved_at + 60 * config.save_minutes
@@ -211,9 +231,9 @@ def _train(run: Run, device: torch.device) -> None:
         workers=ranks.default_workers(device) if config.workers is None else config.workers,
     )
     augment.announce(run.plan.entries, device)
-    state.most_rows = memory.most_rows(run, lambda batch: _loss(model, batch, state))
+    state.most_rows = memory.most_rows(run, lambda batch: _loss(batch, state))
     summarise(run, state)
-    dataset = data.Training(run.plan, run.tokenizer, model.subsampling, state.most_rows)
+    dataset = data.Training(run.plan, run.tokenizer, model.encoder.framing, state.most_rows)
     updates = run.plan.updates(progress.epoch, progress.number)
     if config.dry_run:
         return describe_batch(run, dataset[next(updates)][1])
@@ -221,7 +241,8 @@ def _train(run: Run, device: torch.device) -> None:
     run.begin(state)
     if config.shard_window:
         updates = shards.reading_ahead(run.plan, updates)
-    if config.compile == "on" or (config.compile == "auto" and device.type == "cuda"):
+    pays = device.type == "cuda" and not config.pretrained  # whose time is in large products
+    if config.compile == "on" or (config.compile == "auto" and pays):
         _compile(model, device, len(run.plan.edges))
     if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
         state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)

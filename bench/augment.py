@@ -25,7 +25,7 @@ from config import PRESETS, Config
 from data import Batch
 from effects import EFFECTS
 from index import open_index
-from model import Model, log_mels, spectrogram
+from model import Encoder, Model, log_mels, spectrogram
 
 RATE, SAMPLES = 16000, 12 * 16000
 PEOPLES_LINES = """
@@ -103,7 +103,10 @@ def entries(waves: torch.Tensor):
         audiomentations(),
         {"overlay": corpus_file("noise"), "rir": corpus_file("rir")},
     )
-    for name in [*EFFECTS, "add[domain=signal]"]:
+    for name in [
+        *(name for name in EFFECTS if EFFECTS[name].domain != "encoder"),
+        "add[domain=signal]",
+    ]:
         parsed = augment.parse([f"{name}[source={sources[name]}]" if name in sources else name])
         draws, domain = (
             augment.draw(parsed, augment.row_keys(0, 0, np.arange(len(waves))), 0),
@@ -125,11 +128,13 @@ def entries(waves: torch.Tensor):
 
 
 def step(waves: torch.Tensor):
-    """The time that the lines add to `_features`, over many draws, against a whole plain step."""
+    """The time that the lines add to `_inputs`, over many draws, against a whole plain step."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = Model(256, "conformer", *PRESETS["small"][:3], 0.1).to(device)
+    model = Model(Encoder("conformer", *PRESETS["small"][:3], 0.1), 256).to(device)
     config, rows = Config(), len(waves)
-    state = SimpleNamespace(device=device, precision=train._precision(config, device))
+    state = SimpleNamespace(
+        model=model, ddp=None, device=device, precision=train._precision(config, device)
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens, counts = torch.randint(1, 256, (rows, 40)), torch.full((rows,), 40)
 
@@ -155,10 +160,10 @@ def step(waves: torch.Tensor):
         )
         began = time.perf_counter()
         if whole:
-            train._loss(model, batch, state).backward()
+            train._loss(batch, state).backward()
             optimizer.step()
         else:
-            train._features(batch, device)
+            train._inputs(batch, device, False)
         if device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - began

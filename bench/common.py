@@ -2,7 +2,9 @@
 
 import os
 import platform
+import subprocess
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -29,3 +31,14 @@ def machine() -> str:
 
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return f"{os.cpu_count()} {platform.machine()} cores{gpu}, torch {torch.__version__}"
+
+
+def child(*words: object) -> tuple[str, float, float]:
+    """Run Python with these arguments: its output, its seconds and its peak resident MiB."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, cwd=ROOT)
+    output = process.stdout.read().decode()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"error: {words[0]} failed")
+    return output, time.perf_counter() - began, usage.ru_maxrss / 1024

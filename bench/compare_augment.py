@@ -122,11 +122,9 @@ def main() -> None:
     torch.set_num_threads(1)
     lines = []
     for (texts, seed), run in zip(trials, runs, strict=True):
-        saved = checkpoint.load(run / "last.pt")  # not best.pt, which was chosen on the clean rows
-        wers = [
-            evaluate(saved.model(), saved.tokenizer, everything(open_index([m]))).wer
-            for m in (args.valid, noisy)
-        ]
+        # Not best.pt, which was chosen on the clean rows.
+        trained = checkpoint.trained(run / "last.pt", torch.device("cpu"))
+        wers = [evaluate(trained, everything(open_index([m]))).wer for m in (args.valid, noisy)]
         ms = cost([text.format(**sources) for text in texts], args.valid)
         name = f"none, seed {seed}" if texts == ["none"] else f"`{' '.join(texts)}`"
         lines.append([name, f"{ms:.2f}", *(f"{100 * wer:.1f}" for wer in wers)])

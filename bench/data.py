@@ -201,7 +201,7 @@ def loader(folder: Path):
 
     def ours(plan: data.Plan, delay: float) -> None:
         audio._opened = (lambda clip: time.sleep(delay) or opened(clip)) if delay else opened
-        dataset = data.Training(plan, tokenizer, 8, plan.heights)
+        dataset = data.Training(plan, tokenizer, audio.Framing(1280), plan.heights)
         for update in itertools.islice(plan.updates(0, 0), len(plan.epoch(0).starts)):
             dataset[update]
 

@@ -33,9 +33,9 @@ def timed_run(flags: list[str]) -> None:
             torch.cuda.synchronize()
         marks.append((time.perf_counter(), update.seconds))
 
-    def timed_evaluate(model, tokenizer, valid, *rest):
+    def timed_evaluate(trained, valid, *rest):
         began = time.perf_counter()
-        scores = evaluate(model, tokenizer, valid, *rest)
+        scores = evaluate(trained, valid, *rest)
         spent["validation"] = 3600 * valid.hours / (time.perf_counter() - began)
         return scores
 

@@ -14,6 +14,22 @@ import train as train_module
 ROOT = Path(__file__).resolve().parent.parent
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 TIME_LIMIT = 240
+TINY = {
+    "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24,
+    "conv_dim": [8] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2,
+    "vocab_size": 8, "pad_token_id": 6,
+}  # fmt: skip
+LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+VARIANTS = {
+    "wav2vec2-base": ("Wav2Vec2", {}, True),
+    "xls-r": ("Wav2Vec2", LARGE | {"conv_bias": True}, True),
+    "hubert-base": ("Hubert", {"feat_proj_layer_norm": False}, False),
+    "hubert-large": ("Hubert", LARGE | {"conv_bias": True}, True),
+    "wavlm-base": ("WavLM", {"num_buckets": 16, "max_bucket_distance": 20}, False),
+    "wavlm-large": ("WavLM", LARGE, True),
+    "other strides": ("Wav2Vec2", {"conv_dim": [8] * 2, "conv_kernel": [30, 8], "conv_stride": [20, 6]}, True),
+}  # fmt: skip
+VOCABULARY = {"|": 0, "E": 1, "O": 2, "N": 3, "'": 4, "[UNK]": 5, "[PAD]": 6}
 
 
 def train(*flags):
@@ -94,3 +110,19 @@ def finish(process, status=0):
 
 def run(script, *flags, status=0, **options):
     return finish(start(script, *flags, **options), status)
+
+
+def saved_by_transformers(folder, variant="wav2vec2-base", kind="ForCTC"):
+    import transformers  # slow, and few tests need it
+
+    family, options, normalises = VARIANTS[variant]
+    torch.manual_seed(0)
+    model = getattr(transformers, family + kind)(
+        getattr(transformers, family + "Config")(**TINY | options)
+    )
+    for weight in model.parameters():  # as initialised, biases are 0 and attention is flat
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=normalises).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps(VOCABULARY))
+    return model.eval()

@@ -24,6 +24,8 @@ frequency_mask[p=0.1,n=1:3,size=1:5] time_mask[p=0.1,domain=signal,n=3:10~2,size
 overlay[p=0.5,source=noise.csv,layers=1,snr=50:20~10]
 """.split()
 
+BEFORE_THE_MODEL = [name for name, effect in EFFECTS.items() if effect.domain != "encoder"]
+
 
 def drawn(text, clock=0.0, rows=4000):
     return augment.parse([text])[0].draw(augment.row_keys(0, 0, np.arange(rows)), clock)
@@ -134,7 +136,7 @@ def test_real_ranges_and_harm_are_announced(capsys):
     )
 
 
-@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("name", BEFORE_THE_MODEL)
 def test_a_row_fares_the_same_in_any_batch_and_padding(name, source):
     keys = "".join(
         f",{key}={k.default.partition('~')[0]}~{0.3 * float(k.default.partition('~')[0]):f}"
@@ -166,7 +168,7 @@ def test_a_row_fares_the_same_in_any_batch_and_padding(name, source):
     )
 
 
-@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("name", BEFORE_THE_MODEL)
 @pytest.mark.parametrize("value", ["-1e9", "0", "1e9", "0~1e9"])
 def test_any_draw_is_finite_and_bounded(name, value, source):
     keys = "".join(f",{key}={value}" for key in EFFECTS[name].keys)
@@ -231,3 +233,16 @@ def test_the_preview_can_be_heard_and_seen(tmp_path, entry, hz, seconds):
         seconds, abs=0.02
     )
     assert (tmp_path / "seen.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_encoder_mask_hides_its_share_of_frames_and_channels_within_each_row():
+    entries = augment.parse(["encoder_mask[rate=1,size=200,bands=1,band_size=16]"], pretrained=True)
+    draws, lengths = (
+        augment.draw(entries, augment.row_keys(0, 0, np.arange(200)), 0),
+        torch.full((200,), 500),
+    )
+    kept = augment.apply("encoder", torch.ones(200, 600, 128), lengths, draws)[0][:, :500].bool()
+    assert (~kept.any(2)).float().mean() == pytest.approx(
+        0.095, abs=0.01
+    )  # 100 ms a second, less overlaps
+    assert (~kept.any(1)).sum(1).float().mean() == pytest.approx(8, abs=1)

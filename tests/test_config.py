@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from config import PRESETS, Config, flag, parse, scheduled, sized
 from console import UserError
-from model import Model
+from model import Encoder, Model
 
 
 def test_flags_take_dashes_or_underscores_and_augment_repeats():
@@ -98,7 +98,7 @@ def test_presets_have_their_stated_sizes(name, low, high):
     import torch
 
     with torch.device("meta"):
-        model = Model(256, "conformer", *PRESETS[name][:3])
+        model = Model(Encoder("conformer", *PRESETS[name][:3]), 256)
     assert low < sum(weight.numel() for weight in model.parameters()) / 1e6 < high
 
 

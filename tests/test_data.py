@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 
 import augment
 import data
+from audio import Framing
 from console import UserError
 from data import Plan, Training, choose_edges, split
 from index import open_index
-from model import Model, training_loss
+from model import Encoder, Model
 from summary import _waste
 from text import Normalizer, train_tokenizer
-from train import _features
+from train import _inputs
 
 LETTERS = train_tokenizer(["a b"], "ab", "char", 0, Normalizer())
 
@@ -118,7 +119,7 @@ def test_padding_on_real_durations(tmp_path, real):
 
 
 def only_part(plan):
-    return Training(plan, LETTERS, 4, plan.heights)[next(plan.updates(0, 0))][1]
+    return Training(plan, LETTERS, Framing(640), plan.heights)[next(plan.updates(0, 0))][1]
 
 
 @pytest.mark.parametrize(
@@ -140,8 +141,9 @@ def test_a_transcript_that_cannot_fit_is_set_aside_and_counted(tmp_path, frames,
         )
     )
     assert (part.weights.tolist(), list(part.problems)) == (([1.0], []) if fits else ([0.0], [0]))
-    results = Model(len(LETTERS), "conformer", 1, 16, 4)(*_features(part, torch.device("cpu")))
-    loss = training_loss(results, part.tokens, part.token_lengths, part.weights)
+    model = Model(Encoder("conformer", 1, 16, 4), len(LETTERS))
+    inputs = _inputs(part, torch.device("cpu"), False)
+    loss = model(inputs, part.tokens, part.token_lengths) @ part.weights
     assert loss.isfinite() and (loss > 0) == fits
 
 
@@ -166,12 +168,12 @@ def test_workers_change_nothing_and_shapes_are_fixed(speech):
     index = open_index([speech[0]])
     entries = augment.parse(["speed", "tempo[factor=1~0.5]", "specaugment", "add"])
     plan = Plan(index, np.arange(len(index)), entries, 0, 8)
-    dataset, seen = Training(plan, LETTERS, 4, [2] * len(plan.edges)), []
+    dataset, seen = Training(plan, LETTERS, Framing(640), [2] * len(plan.edges)), []
     for workers in 0, 2:
         with data.loading(dataset, one_epoch(plan), workers, pin=False) as batches:
             seen.append(
                 [
-                    _features(part, torch.device("cpu"))[0]
+                    _inputs(part, torch.device("cpu"), False)[0]
                     for _, parts in map(dataset.in_parts, batches)
                     for part in parts
                 ]
@@ -189,7 +191,9 @@ def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
         pytest.skip("the worker must inherit the fault")
     plan = plan_for(tmp_path, silent([1]))
     with (
-        data.loading(Training(plan, LETTERS, 4, [1]), plan.updates(0, 0), 1, pin=False) as batches,
+        data.loading(
+            Training(plan, LETTERS, Framing(640), [1]), plan.updates(0, 0), 1, pin=False
+        ) as batches,
         pytest.raises(UserError, match="--shm-size"),
     ):
         next(batches)

@@ -1,14 +1,21 @@
+import itertools
 import json
+import math
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 from helpers import read_lines, rows_of, run, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
 
 import decode
+import lm
+import report
 from console import UserError
-from decode import Scores, count_errors, greedy
+from decode import Scores, beam_search, count_errors, greedy
 from text import Normalizer
 
 
@@ -96,3 +103,144 @@ def test_the_output_cannot_erase_the_manifest(trained, speech):
 def test_a_mistake_is_one_paragraph_and_status_2(speech, tmp_path):
     out, err = run("decode.py", tmp_path / "nowhere", speech[1], status=2)
     assert out == "" and err.startswith("error: there is no checkpoint") and err.count("\n") == 1
+
+
+CHARACTERS, PIECES = ["", " ", "a", "b"], ["", " a", "b", " ab", "a"]
+
+
+def arpa_of(folder, *sentences):
+    (folder / "text.txt").write_text("\n".join(sentences), "utf-8")
+    lm.main(["train", str(folder / "text.txt"), str(folder / "lm.arpa")])
+    return folder / "lm.arpa"
+
+
+@pytest.fixture(scope="module")
+def small_lm(tmp_path_factory):
+    return lm.load(arpa_of(tmp_path_factory.mktemp("lm"), "a b", "ab a", "b b ab", "ba a b", "a"))
+
+
+def fused(model, text, weight, bonus):
+    """By the LM's own sentence scores, where it knows every word."""
+    if not set(text.split()) <= {"a", "b", "ab", "ba"}:
+        return lm.Fusion(model, weight, bonus).score(text)
+    return weight * math.log(10) * model.score(text) + bonus * len(text.split())
+
+
+@pytest.mark.parametrize("spellings", [CHARACTERS, PIECES], ids=["characters", "pieces"])
+@pytest.mark.parametrize("weight", [None, 0.8])
+@given(seed=st.integers(0, 10**6), frames=st.integers(0, 5), sharpness=st.sampled_from([0.5, 3]))
+def test_a_wide_beam_equals_brute_force(small_lm, spellings, weight, seed, frames, sharpness):
+    logits = sharpness * np.random.default_rng(seed).normal(size=(frames, len(spellings)))
+    log_probs, totals = torch.tensor(logits).log_softmax(-1).numpy(), defaultdict(float)
+    for path in itertools.product(range(len(spellings)), repeat=frames):
+        text = " ".join("".join(spellings[token] for token, _ in itertools.groupby(path)).split())
+        totals[text] += math.exp(sum(log_probs[frame, token] for frame, token in enumerate(path)))
+    scores = {
+        text: math.log(total) + (fused(small_lm, text, weight, 1) if weight else 0)
+        for text, total in totals.items()
+    }
+    found = beam_search(log_probs, spellings, 10**30, weight and lm.Fusion(small_lm, weight, 1))
+    assert dict(found) == pytest.approx(scores, abs=1e-5)
+    assert found[0].text == max(scores, key=scores.get)
+
+
+def spelt(*frames):
+    """Log-probabilities from each frame's probabilities by token."""
+    table = np.full((len(frames), 5), 1e-12)
+    for row, frame in zip(table, frames, strict=True):
+        row[list(frame)] = list(frame.values())
+    return np.log(table)
+
+
+def test_the_beam_keeps_double_letters_and_sums_what_greedy_search_misses():
+    a, blank = {2: 1}, {0: 1}
+    assert beam_search(spelt(a, a, blank, blank, a, a), CHARACTERS, 4)[0].text == "aa"
+    assert beam_search(spelt(a, a), CHARACTERS, 4)[0].text == "a"
+    best = beam_search(spelt(*[{0: 0.6, 2: 0.4}] * 2), CHARACTERS, 4)[0]
+    assert best == ("a", pytest.approx(math.log(0.64)))
+
+
+def test_a_long_uncertain_row_does_not_underflow():
+    log_probs = np.log(np.random.default_rng(0).dirichlet([1] * 4, 3000))
+    assert -3000 < beam_search(log_probs, CHARACTERS, 2)[0].score < -750
+
+
+def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
+    model = lm.load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
+    log_probs, spellings = spelt({1: 1}, {2: 0.4, 3: 0.6}, {4: 1}), ["", " ", "他", "它", "们好"]
+    assert beam_search(log_probs, spellings, 4)[0].text == "它们好"
+    assert beam_search(log_probs, spellings, 4, lm.Fusion(model, 1, 0))[0].text == "他们好"
+
+
+def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path, capsys):
+    arpa = arpa_of(tmp_path, *(row["text"] for row in read_lines(speech[0])))
+    (tmp_path / "upper.arpa").write_text(arpa.read_text().upper())
+
+    def rows(*flags):
+        result, err = decoded(capsys, trained, speech[1], "--output", tmp_path / "o", *flags)
+        return result["wer"], [row["nbest"] for row in read_lines(tmp_path / "o")], err
+
+    plain, with_lm = rows("--nbest", 3), rows("--nbest", 3, "--lm", arpa)
+    assert with_lm[0] < plain[0] and "0.0% of the words" in with_lm[2]
+    assert rows("--nbest", 3, "--lm", tmp_path / "upper.arpa")[:2] == with_lm[:2]
+    assert rows("--nbest", 3, "--lm", arpa, "--lm-weight", 0)[:2] == plain[:2]
+    for nbest in plain[1]:
+        scores = [each["score"] for each in nbest]
+        assert len({each["text"] for each in nbest}) == 3 and scores == sorted(scores)[::-1]
+
+
+def test_an_lm_of_other_words_is_reported(trained, speech, tmp_path, capsys):
+    _, err = decoded(capsys, trained, speech[1], "--lm", arpa_of(tmp_path, "hola mundo"))
+    assert "warning: 100.0% of the words" in err
+
+
+def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
+    trained, speech, tmp_path, capsys, monkeypatch
+):
+    flags, calls = (
+        [
+            trained,
+            speech[1],
+            "--lm",
+            arpa_of(tmp_path, *(r["text"] for r in read_lines(speech[0]))),
+        ],
+        [],
+    )
+    hear = decode.checkpoint.Model.hear
+    monkeypatch.setattr(decode.checkpoint.Model, "hear", lambda *a: calls.append(1) or hear(*a))
+    usual, passes = decoded(capsys, *flags)[0], len(calls)
+    tuned, _ = decoded(capsys, *flags, "--tune")
+    assert len(calls) == 2 * passes and tuned["wer"] <= usual["wer"]
+    best = ["--lm-weight", tuned["lm_weight"], "--word-bonus", tuned["word_bonus"]]
+    assert decoded(capsys, *flags, *best)[0] == tuned
+
+
+def test_tuning_finds_the_bottom_of_a_bowl():
+    assert report.tune(lambda weight, bonus: (weight - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
+
+
+def test_the_interval_is_the_binomials_for_one_word_utterances():
+    spread = 1.96 * math.sqrt(0.2 * 0.8 / 2000)
+    found = report.interval([1] * 400 + [0] * 1600, [1] * 2000)
+    assert found == pytest.approx([0.2 - spread, 0.2 + spread], abs=0.003)
+
+
+def test_the_report_aligns_and_counts_confusions(capsys):
+    row = decode.manifest.Row("m.jsonl", 7, "a.wav")
+    pairs = [("the cat sat down", "the hat sat"), ("cat", "hat"), ("", "\x1b[2J"), ("", "")]
+    report.describe([report.Said(row, *pair) for pair in pairs], False)
+    out = capsys.readouterr().out
+    assert "commonest errors: cat > hat (2), down > * (1)" in out and "\x1b" not in out
+    assert (
+        "m.jsonl:7: a.wav has 2 of 4 wrong\n  ref: the cat sat down\n  hyp: the hat sat *\n" in out
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--tune", "--lm"), ("--beam 0", "from 1"), ("--lm-weight nan", "from 0"), ("--lm-weight 1", "--lm"),
+     ("--nbest 3", "--output"), ("--nbest 3 --beam 2 --output o", "Raise"), ("--lm gone", "no file gone")],
+)  # fmt: skip
+def test_flags_that_make_no_sense_are_refused(trained, speech, flags, message):
+    with pytest.raises(UserError, match=message):
+        decode.main([str(trained), str(speech[1]), *flags.split()])

@@ -11,8 +11,9 @@ import augment
 import memory
 from console import UserError
 from data import Plan, Training, split
+from heads import Transducer
 from index import open_index
-from model import Model
+from model import Encoder, Model
 from text import Normalizer, train_tokenizer
 from train import _loss
 
@@ -41,9 +42,11 @@ def test_an_utterance_that_cannot_fit_names_the_setting():
         memory._search(plan, 1, lambda rows, edge: rows * edge < 5000, None)
 
 
-@pytest.mark.parametrize(("long_seconds", "limit"), [(120, 1e9), (3, 12e6)])
+@pytest.mark.parametrize(
+    ("long_seconds", "limit", "head"), [(120, 1e9, False), (3, 12e6, False), (3, 12e6, True)]
+)
 def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
-    speech, tmp_path, long_seconds, limit
+    speech, tmp_path, long_seconds, limit, head
 ):
     """One long clip among short ones, at the slowest tempo. Memory is what autograd keeps."""
     long = write_tone(tmp_path / "long.wav", long_seconds)
@@ -51,10 +54,10 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
     index = open_index([write_lines(tmp_path / "m.jsonl", rows)])
     plan = Plan(index, np.arange(len(index)), augment.parse(["tempo[factor=0.75~0.25]"]), 0, 32)
     tokenizer = train_tokenizer([row["text"] for row in rows], "", "char", 0, Normalizer())
-    model, state = (
-        Model(len(tokenizer), "conformer", 1, 8, 8),
-        SimpleNamespace(device=torch.device("cpu"), precision="fp32"),
-    )
+    decoder = Transducer(len(tokenizer), 8, 0) if head else None
+    model = Model(Encoder("conformer", 1, 8, 8), len(tokenizer), decoder)
+    state = SimpleNamespace(model=model, ddp=None, device=torch.device("cpu"), precision="fp32")
+    framing = model.encoder.framing
 
     def kept_bytes(batch, limit=np.inf):
         total = [0]
@@ -65,22 +68,22 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
                 raise torch.OutOfMemoryError("out of memory")
 
         with torch.autograd.graph.saved_tensors_hooks(keep, bool):
-            _loss(model, batch, state)
+            _loss(batch, state)
         return total[0]
 
     def fits(rows, edge):
         return memory._trial(
-            model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, 8), limit)
+            model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, framing), limit)
         )
 
     most_rows = memory._search(plan, 1, fits, None)
     assert (most_rows[0] < plan.heights[0]) == (limit < 1e9)
     assert plan.edges[-1] >= 200 * long_seconds
     tried = [
-        kept_bytes(memory._worst_batch(plan, *shape, 8))
+        kept_bytes(memory._worst_batch(plan, *shape, framing))
         for shape in zip(most_rows, plan.edges.tolist(), strict=True)
     ]
-    dataset = Training(plan, tokenizer, 8, most_rows)
+    dataset = Training(plan, tokenizer, framing, most_rows)
     for update in plan.updates(0, 0):
         if update.epoch:
             break

@@ -7,26 +7,27 @@ import pytest
 import torch
 
 import model as model_module
-from model import BLOCKS, Model, ctc_losses, log_mels, spectrogram, training_loss
+from model import BLOCKS, Encoder, Model, ctc_losses, log_mels, spectrogram
 
 every_block = pytest.mark.parametrize("encoder", BLOCKS)
 
 
 def build(encoder, subsampling=4):
     torch.manual_seed(0)
-    return Model(10, encoder, layers=2, width=32, subsampling=subsampling)
+    return Model(Encoder(encoder, layers=2, width=32, subsampling=subsampling), 10)
 
 
 def outputs(model, waves, lengths):
+    return model.hear(waves, torch.tensor(lengths))
+
+
+def features(waves, lengths):
     power, frames = spectrogram(waves, torch.tensor(lengths))
-    return model(log_mels(power, frames), frames)
+    return log_mels(power, frames), frames
 
 
-def loss_of(results):
-    rows = len(results[0])
-    return training_loss(
-        results, torch.tensor([[2, 3]] * rows), torch.tensor([2] * rows), torch.ones(rows)
-    )
+def loss_of(model, inputs):
+    return model(inputs, torch.tensor([[2, 3]] * 2), torch.tensor([2, 2])).sum()
 
 
 @every_block
@@ -36,17 +37,18 @@ def test_padding_changes_nothing(encoder, subsampling):
     lengths = [16000, 16001, 16159, 16160, 0, 320_000]
     waves = torch.randn(len(lengths), 320_000)  # so the padding is noise
     with torch.no_grad():
-        together, _, frames = outputs(model, waves, lengths)
+        together, frames, _ = outputs(model, waves, lengths)
         for row, length in enumerate(lengths[:-1]):
             alone = outputs(model, waves[row : row + 1, :length], [length])[0][0]
-            assert len(alone) == frames[row] == math.ceil((length // 160 + 1) / subsampling)
+            assert len(alone) == frames[row] == model.encoder.framing.frames(length)
+            assert len(alone) == math.ceil((length // 160 + 1) / subsampling)
             torch.testing.assert_close(together[row, : frames[row]], alone, atol=1e-4, rtol=0)
 
 
 @every_block
 def test_every_weight_gets_a_gradient(encoder):
     model = build(encoder)
-    loss_of(outputs(model, torch.randn(2, 8000), [8000, 5000])).backward()
+    loss_of(model, features(torch.randn(2, 8000), [8000, 5000])).backward()
     assert [
         name
         for name, weight in model.named_parameters()
@@ -59,29 +61,28 @@ def test_every_weight_gets_a_gradient(encoder):
 def test_silence_and_a_square_wave_stay_finite_under_autocast(encoder, dtype):
     model = build(encoder)
     waves = torch.stack([torch.zeros(8000), torch.sin(torch.arange(8000) / 5).sign()])
-    power, frames = spectrogram(waves, torch.tensor([8000, 8000]))
-    features = log_mels(power, frames)
+    inputs = features(waves, [8000, 8000])
     with torch.autocast("cpu", dtype):
-        results = model(features, frames)
-    loss_of(results).backward()
-    assert results[0].dtype == torch.float32
+        loss = loss_of(model, inputs)
+    loss.backward()
+    assert loss.dtype == torch.float32
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
 @every_block
 def test_a_block_compiles_whole_and_once_for_all_layers(encoder):
     model, waves, graphs = build(encoder), torch.randn(2, 8000), []
-    expected = outputs(model, waves, [8000, 5000])[0]
+    expected = loss_of(model, features(waves, [8000, 5000]))
 
     def counting(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()
-    for block in model.blocks:
+    for block in model.encoder.blocks:
         block.compile(fullgraph=True, dynamic=False, backend=counting)
-    torch.testing.assert_close(outputs(model, waves, [8000, 5000])[0], expected)
-    loss_of(outputs(model, waves, [7000, 300 * 16])).backward()  # other lengths, the same shape
+    torch.testing.assert_close(loss_of(model, features(waves, [8000, 5000])), expected)
+    loss_of(model, features(waves, [7000, 300 * 16])).backward()  # other lengths, the same shape
     assert len(graphs) == 1
 
 
@@ -103,7 +104,10 @@ def test_the_recordings_level_does_not_matter():
 
 def test_attention_sees_distance_and_not_position():
     attention, x = model_module._Attention(32), torch.randn(1, 6, 32)
-    table, real = model_module._rotary_table(50, 32, x.device), torch.ones(1, 6, dtype=torch.bool)
+    table, real = (
+        model_module.rotary_table(torch.arange(50), 32),
+        torch.ones(1, 6, dtype=torch.bool),
+    )
     early, late, spread = (
         attention(x, real, table[:, places])
         for places in (slice(6), slice(40, 46), slice(0, 48, 8))

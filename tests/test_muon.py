@@ -15,7 +15,7 @@ def test_it_follows_torchs_muon():
     start = [torch.randn(shape) for shape in [(8, 24), (24, 8), (8, 24)]]
     ours, theirs = ([torch.nn.Parameter(weight.clone()) for weight in start] for _ in range(2))
     optimizers = (
-        Muon(ours, 0.1, 0.1),
+        Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.1}]),
         torch.optim.Muon(theirs, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):
@@ -31,7 +31,7 @@ def test_a_skipped_step_leaves_no_trace():
     for with_bad_step in False, True:
         torch.manual_seed(0)
         weights = [torch.nn.Parameter(torch.randn(4, 6))]
-        optimizer = Muon(weights, 0.1, 0.1)
+        optimizer = Muon([{"params": weights, "lr": 0.1, "weight_decay": 0.1}])
         stepped(optimizer, weights, [torch.randn(4, 6)])
         if with_bad_step:
             stepped(optimizer, weights, [torch.full((4, 6), torch.nan)], bad=1.0)

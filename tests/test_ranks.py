@@ -11,6 +11,7 @@ from helpers import (
     metric,
     rows_of,
     run,
+    saved_by_transformers,
     start,
     train,
     write_lines,
@@ -68,6 +69,21 @@ def test_any_ranks_train_the_same(flags, alone, tmp_path, ranks, micro_seconds, 
         for rows in metric(tmp_path, "rows_by_rank")
     )
     assert err.count("train    60 rows") == 1 and "UserWarning" not in err
+
+
+@pytest.mark.parametrize("head", ["attention", "transducer"])
+def test_other_heads_and_encoders_keep_the_same_promises(speech, small, tmp_path, head):
+    """Two ranks with accumulation, stopped and resumed on one, against one rank left alone."""
+    if head == "attention":
+        saved_by_transformers(tmp_path / "wavlm", "wavlm-base", "Model")
+        small = [*small[:4], *small[8:], "--pretrained", tmp_path / "wavlm", "--freeze-steps", 2]
+    flags = [*small, "--head", head, "--max-steps", 7, "--batch-seconds", 10, "--dropout", 0]
+    train(*flags, "--out", tmp_path / "alone")
+    more = ["--out", tmp_path / "two", "--micro-seconds", 3]
+    _, err = run("tests/faulty.py", *flags, *more, ranks=2, FAULT="SIGTERM 5 0")
+    train(*flags, *more)
+    assert_same_training(tmp_path / "two", tmp_path / "alone")
+    assert "stopped and saved after step 5" in err and "Warning" not in err
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

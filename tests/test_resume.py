@@ -212,7 +212,9 @@ def test_a_lone_best_checkpoint_is_not_overwritten(flags, finished):
 def test_a_run_that_diverges_prints_a_command_that_works(flags, alone, tmp_path, poison):
     out, more = tmp_path / "run", ["--save-every", 4, "--epochs", 3]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="diverged") as error:
-        after_step(patch, 5, lambda state: state.model.stem.project.weight.data.mul_(poison))
+        after_step(
+            patch, 5, lambda state: state.model.encoder.stem.project.weight.data.mul_(poison)
+        )
         train(*flags, "--out", out, *more)
     assert step_of(out / "last.pt") == 4
     command = shlex.split(str(error.value).rpartition(": ")[2])

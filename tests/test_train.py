@@ -20,10 +20,11 @@ import data
 import memory
 import synth
 import train as train_module
-from config import Config
+from audio import Framing
+from config import Config, sized
 from console import UserError
 from effects import EFFECTS
-from model import BLOCKS, Model
+from model import BLOCKS
 from resume import Progress
 
 
@@ -250,22 +251,24 @@ class NoStrayTensors(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
+@pytest.mark.parametrize("head", ["ctc", "attention", "transducer"])
 @pytest.mark.parametrize("encoder", BLOCKS)
-def test_a_step_never_reads_from_the_device(encoder, tmp_path, monkeypatch):
+def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch):
     """A meta tensor has no values, so any wait for one raises."""
     device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
     texts = [
         name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
         for name, effect in EFFECTS.items()
+        if effect.domain != "encoder"
     ]
     plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
-    part = memory._worst_batch(plan, 4, 96, 4)
+    part = memory._worst_batch(plan, 4, 96, Framing(640))
     part = part._replace(draws=part.draws._replace(entries=plan.entries))
-    model = Model(10, encoder, 2, 16, 4, 0.1).to(device)
-    config = Config(lr=0.1, max_steps=9)
-    adamw, muon = train_module._optimizers(Model(10, encoder, 2, 16, 4), config)
-    assert adamw.defaults["fused"]  # it has no meta kernel, nor has ctc_loss
-    muon = type(muon)([p for p in model.blocks.parameters() if p.ndim == 2], 0.1, 0.1)
+    config = sized(Config(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4), 1, 1)
+    model = checkpoint.build_model(config, range(10), None)
+    assert train_module._optimizers(model, config)[0].defaults["fused"]
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
+    _, muon = train_module._optimizers(model.to(device), config)
     monkeypatch.setattr(
         torch.nn.functional, "ctc_loss", lambda log_probs, *_: log_probs.sum((0, 2))
     )

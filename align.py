@@ -1,0 +1,108 @@
+"""When each word of a known text was said: the best CTC path that spells it (Viterbi).
+
+The path goes through a gap, a token, a gap, a token and so on. Only a band of those states around
+the best one is kept, and old frames are settled, so a recording of any length fits in memory.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from text import BLANK, Tokenizer, split_words
+
+_BAND_STATES = 4096
+_UNSETTLED_FRAMES = 3000
+_UNWRITTEN_COST = 3.0  # for a frame of speech between words, such as an introduction
+
+
+class Word(NamedTuple):
+    word: str
+    start: float  # seconds
+    end: float
+    confidence: float  # the mean of its tokens' highest probabilities
+
+
+class _Frame(NamedTuple):
+    seconds: float
+    log_probs: np.ndarray
+    first: int  # the state at which the band begins
+    moves: np.ndarray  # by how many states the best path into each one advanced
+
+
+def _traced(frames: list[_Frame], state: int) -> list[tuple[_Frame, int]]:
+    path = []
+    for frame in reversed(frames):
+        path.append((frame, state))
+        state -= int(frame.moves[state - frame.first])
+    return path[::-1]
+
+
+def _best_path(
+    frames: Iterable[tuple[float, np.ndarray]], columns: np.ndarray
+) -> Iterator[tuple[_Frame, int]]:
+    """Each frame with its state. `columns` says which log-probability scores each state."""
+    size, first = min(len(columns), _BAND_STATES), 0
+    skips = np.full(len(columns), -np.inf)  # a gap may be skipped, except between equal tokens
+    skips[3::2] = np.where(columns[3::2] != columns[1:-2:2], 0, -np.inf)
+    scores, unsettled = np.append(0.0, np.full(size - 1, -np.inf)), []
+    for seconds, log_probs in frames:
+        shift = min(max(int(scores.argmax()) - size // 2, 0), len(columns) - size - first)
+        first += shift
+        before = np.concatenate([[-np.inf] * 2, scores, np.full(shift, -np.inf)])[shift:]
+        stay, step, skip = before[2:], before[1:-1], before[:-2] + skips[first : first + size]
+        best = np.maximum(np.maximum(stay, step), skip)
+        moves = np.where(best == stay, 0, np.where(best == step, 1, 2)).astype(np.int8)
+        scores = best + log_probs[columns[first : first + size]]
+        unsettled.append(_Frame(seconds, log_probs, first, moves))
+        if len(unsettled) == 2 * _UNSETTLED_FRAMES:
+            yield from _traced(unsettled, first + int(scores.argmax()))[:_UNSETTLED_FRAMES]
+            del unsettled[:_UNSETTLED_FRAMES]
+    if first + size == len(columns) and scores[-2:].max() > -np.inf:
+        scores[:-2] = -np.inf  # the text must be finished, if it can be
+    yield from _traced(unsettled, first + int(scores.argmax()))
+
+
+def align(
+    stretches: Iterable[tuple[float, np.ndarray]], frame_seconds: float, text: str, tokenizer: Tokenizer
+) -> list[Word]:  # fmt: skip
+    """The words of `text` as written, in order. A stretch is its start and (T, V) log-probabilities.
+
+    A word that the model cannot spell, or that found no room, has no length and no confidence.
+    """
+    spellings = [each.strip() for each in tokenizer.spellings]
+    silent = [token for token, spelling in enumerate(spellings) if not spelling]
+    alphabet, between_words = set("".join(spellings)), len(spellings)
+    columns, owners, words = [between_words], [], []  # `owners` has the token of each letter
+    for written in text.split():
+        first = len(owners)
+        for token in tokenizer.encode(written):
+            owners += [len(columns) // 2] * len(spellings[token])
+            columns += [token, BLANK] * bool(spellings[token])
+        columns[-1] = between_words
+        for word in split_words(written):
+            count = sum(letter in alphabet for letter in tokenizer.normalize(word))
+            words.append((word, first, first := min(first + count, len(owners))))
+
+    def frames() -> Iterator[tuple[float, np.ndarray]]:
+        for start, log_probs in stretches:
+            gaps = np.maximum(log_probs[:, silent].max(1), log_probs.max(1) - _UNWRITTEN_COST)
+            for number, frame in enumerate(np.column_stack([log_probs, gaps])):
+                yield start + number * frame_seconds, frame
+
+    starts, ends, peaks = np.zeros((3, len(columns) // 2))
+    for frame, state in _best_path(frames(), np.array(columns)):
+        if state % 2:
+            token = state // 2
+            starts[token] = starts[token] if ends[token] else frame.seconds
+            ends[token] = frame.seconds + frame_seconds
+            peaks[token] = max(peaks[token], math.exp(frame.log_probs[columns[state]]))
+    timed, now = [], 0.0
+    for word, first, last in words:
+        tokens = owners[first:last]
+        start = max(now, starts[tokens[0]]) if tokens else now
+        now = max(start, ends[tokens[-1]]) if tokens else now
+        confidence = peaks[tokens].mean() if tokens else 0
+        timed.append(Word(word, *(round(float(x), 3) for x in (start, now, confidence))))
+    return timed

@@ -1,0 +1,158 @@
+"""The flags of every command. Nothing here imports torch, so help and mistakes come at once.
+
+Training's flags are made from the dataclass in `config.py`.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import config
+from config import Parser
+from console import UserError, command, nearest
+
+FORMATS = ("txt", "json", "srt", "vtt", "manifest")
+USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
+_CORPORA = ("an4", "mini-librispeech", "librispeech")
+_DATA_ROOT = "audio paths start here, not at the manifest"
+
+
+def _within(kind: type, least: float, most: float) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"give a number from {least:g} to {most:g}")
+        return kind(text)
+
+    return number
+
+
+def _job(argv: list[str], script: str, jobs: tuple[str, ...], about: str) -> Parser:
+    """The parser for a command whose first word chooses among jobs."""
+    job = argv[0] if argv else ""
+    if job in ("-h", "--help"):
+        print(f"usage: {script} {'|'.join(jobs)} ...\n\n{about} Each job has its own --help.")
+        raise SystemExit
+    if job not in jobs:
+        raise UserError(f"say what to do{f', not {job}' * bool(job)}. {nearest(job, jobs)}")
+    parser = Parser(prog=f"{script} {job}")
+    parser.set_defaults(job=job)
+    return parser
+
+
+def _recognising(about: str) -> Parser:
+    parser = Parser(description=about)
+    add = parser.add_argument
+    add("run", help="a run folder, a checkpoint, or a wav2vec2 CTC model's hub name or folder")
+    add("--mode", choices=("ctc", "attention", "transducer"), default="ctc", help="the head to use")
+    add(
+        "--beam", type=_within(int, 1, 10_000), metavar="N",
+        help=f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)",
+    )  # fmt: skip
+    add("--lm", type=Path, metavar="ARPA", help="an n-gram language model, plain or gzipped")
+    add(
+        "--lm-weight", type=_within(float, 0, 100), metavar="X",
+        help=f"of its natural log-probability (default: {USUAL_LM_WEIGHT})",
+    )  # fmt: skip
+    add(
+        "--word-bonus", type=_within(float, -100, 100), metavar="X",
+        help=f"added for each word (default: {BONUS_PER_WEIGHT:g} times the weight)",
+    )  # fmt: skip
+    add("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
+    return parser
+
+
+def decode(argv: list[str]) -> argparse.Namespace:
+    parser = _recognising("Score a model on a manifest.")
+    add = parser.add_argument
+    add("manifest", help="a manifest or a corpus folder")
+    add("--data-root", metavar="DIR", help=_DATA_ROOT)
+    add("--output", type=Path, metavar="FILE.jsonl", help="write the rows, with pred_text")
+    add("--nbest", type=_within(int, 1, 10_000), metavar="N", help="also write the N best texts")
+    add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
+    args = parser.read(argv)
+    if args.tune and not args.lm:
+        raise UserError("--tune finds the weights of a language model. Give one with --lm.")
+    if args.nbest and not args.output:
+        raise UserError("--nbest writes its texts into the rows of --output. Give that file.")
+    if (args.nbest or 0) > (args.beam or math.inf):
+        raise UserError(f"--nbest {args.nbest} needs a --beam at least as wide. Raise it.")
+    if args.nbest:
+        args.beam = args.beam or max(args.nbest, USUAL_BEAM)
+    return args
+
+
+def transcribe(argv: list[str]) -> argparse.Namespace:
+    parser = _recognising("Turn recordings of any length into text, word times or subtitles.")
+    add = parser.add_argument
+    add("audio", nargs="+", type=Path, help="audio files, or folders of them")
+    add("--format", choices=FORMATS, default="txt", help="(default: txt)")
+    add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
+    add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
+    args = parser.read(argv)
+    if args.align and (args.beam or args.lm or args.mode != "ctc"):
+        raise UserError("--align searches for no text, so leave out --beam, --lm and --mode.")
+    return args
+
+
+def lm(argv: list[str]) -> argparse.Namespace:
+    parser = _job(argv, "lm.py", ("train", "score"), "Make an n-gram model, or score sentences.")
+    add = parser.add_argument
+    if argv[0] == "score":
+        parser.description = "Print the log10 probability of each line of standard input."
+        add("arpa", type=Path, help="plain or gzipped")
+    else:
+        parser.description = "Estimate an interpolated modified Kneser-Ney model."
+        add("text", type=Path, help="a sentence on each line, or a manifest or corpus folder")
+        add("arpa", type=Path, help="the file to write, gzipped if it ends in .gz")
+        add("--order", type=_within(int, 1, 6), default=3, metavar="N", help="(default: 3)")
+        add("--normalize", choices=("on", "off"), default="on", help="as in training")
+        add("--keep-chars", default="", help="as in training")
+    return parser.read(argv[1:])
+
+
+def prepare(argv: list[str]) -> argparse.Namespace:
+    about = "Check a corpus, pack it into shards, or download a public one."
+    parser = _job(argv, "prepare.py", ("check", "shard", *_CORPORA), about)
+    add = parser.add_argument
+    if argv[0] in _CORPORA:
+        parser.description = f"Download {argv[0]}, and write its manifests."
+        add("folder", type=Path)
+        add("--parts", nargs="+", help="only these, such as dev-clean")
+        add("--archives", type=Path, help="a folder that already has the archives")
+        add("--url", help="a mirror of the folder that the archives are in")
+        return parser.read(argv[1:])
+    add("manifest", help="a manifest or a corpus folder")
+    add("--data-root", metavar="DIR", help=_DATA_ROOT)
+    if argv[0] == "shard":
+        parser.description = "Pack a corpus into tars, and write FOLDER/manifest.jsonl."
+        add("folder", type=Path)
+    else:
+        parser.description = "Read every row, and report on the corpus."
+        add("--valid", nargs="+", help="also report the rows shared with these")
+        add("--output", type=Path, metavar="FILE.jsonl", help="write the usable rows")
+    return parser.read(argv[1:])
+
+
+def augment(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(description="Hear and see what augmentation does to a recording.")
+    add = parser.add_argument
+    add("input", metavar="IN")
+    add("output", metavar="OUT.wav", type=Path)
+    add("--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training")
+    add("--seed", type=int, default=0, help="another gives other draws")
+    add("--clock", type=_within(float, 0, 1), default=0, help="0 at a run's start, 1 at its end")
+    add("--plot", metavar="FILE.png", type=Path, help="the features, before and after")
+    return parser.read(argv)
+
+
+COMMANDS: dict[str, Callable[[list[str]], Any]] = {
+    "train": config.parse,
+    **{parse.__name__: parse for parse in (decode, transcribe, prepare, lm, augment)},
+}
+
+
+def answer_early(name: str) -> None:
+    """End with the help or with a mistake, before a script spends seconds on its imports."""
+    command(COMMANDS[name])

@@ -1,0 +1,240 @@
+"""Two decoders that train beside CTC on the same encoder: attention, and a transducer.
+
+Each offers `losses`, a row's negative log-likelihood of its tokens. That one function trains it,
+and lets it rescore what CTC's search has found. The blank's id stands for a sentence's start
+and end, as no transcript holds it.
+
+Try: python train.py --head transducer
+
+Shapes: B rows, T frames, U tokens, D width, H heads, V vocabulary.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from model import (
+    DECODER_WEIGHT,
+    Heard,
+    ctc_losses,
+    feed_forward,
+    head_count,
+    real_mask,
+    rotary_table,
+    rotated,
+)
+from text import BLANK
+
+_LABEL_SMOOTHING = 0.1
+_CONTEXT_TOKENS = 3
+_WIDEST_JOINER = 512
+_CHUNK_CELLS = {"cpu": 2**21, "cuda": 2**26}  # of the joiner's table that exist at once
+
+
+class _Attention(nn.Module):
+    """From tokens to a source, which is the tokens themselves or the encoder's frames."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = head_count(width)
+        self.norm = nn.LayerNorm(width)
+        self.q, self.kv = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(
+        self, x: Tensor, rotary: Tensor, source: tuple[Tensor, Tensor, Tensor] | None = None
+    ) -> Tensor:
+        x = self.norm(x)
+        values, source_rotary, mask = source or (x, rotary, None)
+        k, v = self.kv(values).unflatten(-1, (2 * self.heads, -1)).chunk(2, dim=2)
+        q = self.q(x).unflatten(-1, (self.heads, -1))  # (B, U, H, D / H)
+        q, k, v = (y.transpose(1, 2) for y in (rotated(q, rotary), rotated(k, source_rotary), v))
+        x = F.scaled_dot_product_attention(q, k, v, mask, is_causal=source is None)
+        return self.out(x.transpose(1, 2).flatten(2))
+
+
+class _DecoderBlock(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.to_tokens, self.to_frames = _Attention(width), _Attention(width)
+        self.feed_forward = feed_forward(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, rotary: Tensor, frames: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        x = x + self.dropout(self.to_tokens(x, rotary))
+        x = x + self.dropout(self.to_frames(x, rotary, frames))
+        return x + self.dropout(self.feed_forward(x))
+
+
+class AttentionDecoder(nn.Module):
+    """A pre-norm Transformer decoder, as in joint CTC and attention (Kim and others, 2017).
+
+    With little speech, a decoder learns the transcripts by heart before it learns where to listen.
+    So a frame's position is a learnt count of the tokens before it (after Dong and Xu, 2020), and
+    the frames that matter to token u are those at a position near u.
+    """
+
+    def __init__(self, vocab_size: int, width: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        self.counter = nn.Linear(width, 1)
+        self.embedding = nn.Embedding(vocab_size, width)
+        self.blocks = nn.ModuleList(_DecoderBlock(width, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocab_size)
+
+    def forward(self, encoded: Tensor, lengths: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits (B, U + 1, V) of what follows the start and each token, and the counts (B,)."""
+        real = real_mask(lengths, encoded.shape[1], encoded.device)
+        counts = (self.counter(encoded)[..., 0].float().sigmoid() * real).cumsum(1)  # (B, T)
+        frames = encoded, rotary_table(counts.detach(), encoded.shape[2]), real[:, None, None, :]
+        x = self.embedding(F.pad(tokens, (1, 0), value=BLANK))
+        rotary = rotary_table(torch.arange(x.shape[1], device=x.device), x.shape[2])
+        for block in self.blocks:
+            x = block(x, rotary, frames)
+        return self.head(self.norm(x)).float(), counts[:, -1]
+
+    def losses(
+        self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
+    ) -> Tensor:
+        """(B,). `tokens` is padded with blanks. Training adds smoothing, and the count's error."""
+        logits, counts = self(encoded, lengths, tokens)
+        targets, smoothing = F.pad(tokens, (0, 1), value=BLANK), _LABEL_SMOOTHING * self.training
+        losses = F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
+        losses = (losses * real_mask(token_lengths + 1, targets.shape[1], targets.device)).sum(1)
+        miscounts = (counts - token_lengths.to(counts.device, non_blocking=True)).abs()
+        return losses + miscounts if self.training else losses
+
+
+def _path_sums(blanks: Tensor, labels: Tensor, lengths: Tensor, token_lengths: Tensor) -> Tensor:
+    """(B,): the log of the sum over all paths through the lattice (Graves, 2012).
+
+    At frame t with u tokens said, a path takes `blanks[:, t, u]` to the next frame or
+    `labels[:, t, u]` to the next token. For one u, all the frames are one cumulative sum.
+    """
+    # Those sums reach thousands, where float32 has too few digits left.
+    dtype, device = torch.float32 if blanks.is_mps else torch.float64, blanks.device
+    waits = F.pad(blanks.to(dtype).cumsum(1), (0, 0, 1, 0))  # (B, T + 1, U + 1): from frame 0 to t
+    steps = waits[:, :-1, :-1] + labels[:, :, :-1] - waits[:, :-1, 1:]
+    reached = [torch.zeros_like(waits[:, :-1, 0])]  # (B, T) for each u, with its waits taken out
+    for step in steps.unbind(2):
+        reached.append((reached[-1] + step).logcumsumexp(1))
+    last_frames, last_tokens = (
+        x.to(device, non_blocking=True) for x in (lengths - 1, token_lengths)
+    )
+    ends = torch.arange(len(blanks), device=device), last_frames, last_tokens
+    return (torch.stack(reached, 2) + waits[:, 1:])[ends].float()
+
+
+class _Joined(torch.autograd.Function):
+    """The joiner's log-probabilities (B, T, U + 1, 2) of two moves: the blank, and the next token.
+
+    That is all the loss needs of the table (B, T, U + 1, V), so the table is made a few frames at a
+    time and thrown away, and made again for the backward pass.
+    """
+
+    @staticmethod
+    def _chunks(
+        heard: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        frame_cells = predicted[..., 0].numel() * max(weight.shape)
+        size = max(1, _CHUNK_CELLS["cuda" if heard.is_cuda else "cpu"] // frame_cells)
+        for start in range(0, heard.shape[1], size):
+            hidden = (heard[:, start : start + size] + predicted).tanh_()
+            logits = F.linear(hidden, weight, bias)
+            yield slice(start, start + size), hidden, logits.log_softmax(-1, dtype=torch.float32)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        heard, moves = inputs[0], inputs[4].expand(-1, inputs[0].shape[1], -1, -1)
+        result = heard.new_empty(moves.shape, dtype=torch.float32)
+        for frames, _, log_probs in _Joined._chunks(*inputs[:4]):
+            result[:, frames] = log_probs.gather(-1, moves[:, frames])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        *inputs, moves = ctx.saved_tensors
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in inputs]
+        to_heard, to_predicted, to_weight, to_bias = totals
+        for frames, hidden, log_probs in _Joined._chunks(*inputs):
+            chosen = grad[:, frames]
+            to_logits = log_probs.exp_().mul_(-chosen.sum(-1, keepdim=True))  # through the softmax
+            to_logits = to_logits.scatter_add_(-1, moves.expand_as(chosen), chosen).type_as(hidden)
+            to_weight += to_logits.flatten(0, 2).T @ hidden.flatten(0, 2)
+            to_bias += to_logits.sum((0, 1, 2))
+            to_sum = (to_logits @ inputs[2]).mul_(1 - hidden.square())  # through the tanh
+            to_heard[:, frames] = to_sum.sum(2, keepdim=True)
+            to_predicted += to_sum.sum(1, keepdim=True)
+        return *totals, None
+
+
+class Transducer(nn.Module):
+    """A joiner, and a predictor that sees only the last few tokens (Ghodsi and others, 2020)."""
+
+    def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
+        super().__init__()
+        joint = min(width, _WIDEST_JOINER)
+        self.embedding = nn.Embedding(vocab_size, joint)
+        self.predictor = nn.Sequential(
+            nn.Flatten(-2), nn.Linear(_CONTEXT_TOKENS * joint, joint), nn.SiLU(),
+            nn.Dropout(dropout), nn.Linear(joint, joint),
+        )  # fmt: skip
+        self.project = nn.Linear(width, joint)
+        self.head = nn.Linear(joint, vocab_size)
+
+    def _sides(self, encoded: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """What the joiner adds up: (B, T, 1, D) from the frames and (B, 1, U + 1, D) from tokens."""
+        contexts = F.pad(tokens, (_CONTEXT_TOKENS, 0), value=BLANK).unfold(1, _CONTEXT_TOKENS, 1)
+        return self.project(encoded)[:, :, None], self.predictor(self.embedding(contexts))[:, None]
+
+    def _join(self, heard: Tensor, predicted: Tensor) -> Tensor:
+        return self.head((heard + predicted).tanh_())
+
+    def losses(
+        self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
+    ) -> Tensor:
+        """(B,): each row's negative log-likelihood."""
+        following = F.pad(tokens, (0, 1), value=BLANK)
+        moves = torch.stack([torch.full_like(following, BLANK), following], -1)[:, None]
+        heard, predicted = self._sides(encoded, tokens)
+        weight, bias = self.head.weight.to(heard.dtype), self.head.bias.to(heard.dtype)
+        blanks, labels = _Joined.apply(heard, predicted, weight, bias, moves).unbind(-1)
+        return -_path_sums(blanks, labels, lengths, token_lengths)
+
+    @torch.inference_mode()
+    def greedy(self, encoded: Tensor, lengths: Tensor) -> list[list[int]]:
+        """In each round, every row either says its best token or moves to its next frame."""
+        heard, lengths = self.project(encoded), lengths.to(encoded.device)
+        rows = torch.arange(len(heard), device=heard.device)
+        frames, counts = torch.zeros_like(rows), torch.zeros_like(rows)
+        contexts, rounds = rows.new_full((len(rows), _CONTEXT_TOKENS), BLANK), [rows * 0 + BLANK]
+        # Training had a frame for each token, so a row with twice as many is in a loop.
+        while (going := (frames < lengths) & (counts < 2 * lengths)).any():
+            predicted = self.predictor(self.embedding(contexts))
+            best = self._join(heard[rows, frames * going], predicted).argmax(-1)
+            says = going & (best != BLANK)
+            rounds.append(best.where(says, BLANK))
+            contexts = torch.cat([contexts[:, 1:], best[:, None]], 1).where(says[:, None], contexts)
+            frames, counts = frames + ~says, counts + says
+        return [row[row != BLANK].tolist() for row in torch.stack(rounds, 1).cpu()]
+
+
+@torch.inference_mode()
+def rescore(
+    decoder: AttentionDecoder | Transducer, heard: Heard, row: int, candidates: list[list[int]]
+) -> list[float]:
+    """The joint log-probability of each of one row's candidates, as one batch."""
+    lengths = heard.lengths[row].repeat(len(candidates))
+    log_probs, encoded = (
+        x[row, : lengths[0]].expand(len(candidates), -1, -1)
+        for x in (heard.log_probs, heard.encoded)
+    )
+    tokens = pad_sequence([torch.tensor([*each, BLANK]) for each in candidates], batch_first=True)
+    targets = tokens.to(encoded.device), torch.tensor([len(each) for each in candidates])
+    ctc, own = ctc_losses(log_probs, lengths, *targets), decoder.losses(encoded, lengths, *targets)
+    return ((DECODER_WEIGHT - 1) * ctc - DECODER_WEIGHT * own).tolist()

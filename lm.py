@@ -1,0 +1,194 @@
+"""N-gram language models: the probability of a word, and what a beam search adds for it.
+
+Try: python lm.py train train.jsonl lm.arpa
+     echo "one two three" | python lm.py score lm.arpa
+"""
+
+import json
+import math
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+import arpa
+import flags
+from arpa import END, START, UNKNOWN, ngram_hash, word_hash
+from console import UserError, command, say, warn
+from text import Normalizer, split_words
+
+Context = tuple[int, ...]  # the hashes of the last few words
+
+_NO_UNKNOWN_LOG10 = -100.0  # KenLM's default for a file with no <unk>
+# A search must be able to spell a name. It pays for <unk>, at most this, and for each letter.
+_RAREST_UNKNOWN_LOG10, _LETTER_LOG10 = -7.0, -0.6
+_REMEMBERED = 2**16
+
+
+class LanguageModel:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        meta = json.loads((folder / "meta.json").read_bytes())
+        self.order: int = meta["order"]
+        self.split = split_words if meta["by_character"] else str.split
+        # Python indexes a memoryview several times faster than an array.
+        views = {path.stem: np.load(path, "r").data for path in folder.glob("*.npy")}
+        self._keys, self._log10s, self._backoffs = (
+            views[x] for x in ("keys", "log10s", "backoffs")
+        )
+        self._letters, self._starts = views["letters"], views["starts"]
+        self._word_hashes, self._word_log10s = views["word_hashes"], np.array(views["word_log10s"])
+        self.start, self._end = (word_hash(START),)[: self.order - 1], word_hash(END)
+        self.unknown_log10 = self.log10((), word_hash(UNKNOWN))[0]
+        self.matches = lru_cache(_REMEMBERED)(self._matches)
+        self.likeliest = lru_cache(_REMEMBERED)(self._likeliest)
+
+    def __reduce__(self) -> tuple[object, tuple[Path]]:
+        return _opened, (self._folder,)  # another process maps the files, and copies nothing
+
+    def _place(self, words: Context) -> int | None:
+        key = ngram_hash(words)
+        place = bisect_left(self._keys, key)
+        return place if place < len(self._keys) and self._keys[place] == key else None
+
+    def log10(self, context: Context, word: int) -> tuple[float, Context]:
+        """Of a word, by the longest n-gram there is and the back-offs above it, and what follows."""
+        words, backoffs = (*context, word), 0.0
+        following = words[max(len(words) - self.order + 1, 0) :]
+        for first in range(len(words)):
+            if (place := self._place(words[first:])) is not None:
+                return backoffs + self._log10s[place], following
+            if context[first:] and (place := self._place(context[first:])) is not None:
+                backoffs += self._backoffs[place]
+        return backoffs + _NO_UNKNOWN_LOG10, following
+
+    def end_log10(self, context: Context) -> float:
+        """With no </s> in the file, a sentence may end anywhere for nothing."""
+        return 0.0 if self._place((self._end,)) is None else self.log10(context, self._end)[0]
+
+    def score(self, sentence: str) -> float:
+        """The log10 probability of a sentence as it is written, with its start and its end."""
+        total, context = 0.0, self.start
+        for word in map(word_hash, self.split(sentence)):
+            known = self._place((word,)) is not None
+            log10, context = self.log10(context, word if known else word_hash(UNKNOWN))
+            total += log10
+        return total + self.end_log10(context)
+
+    def _spelling(self, number: int) -> bytes:
+        return self._letters[self._starts[number] : self._starts[number + 1]].tobytes()
+
+    def _first_from(self, spelling: bytes) -> int:
+        return bisect_left(range(len(self._word_hashes)), spelling, key=self._spelling)
+
+    def _matches(self, word: str) -> list[tuple[str, int | None]]:
+        """The LM's words for one of a model's: itself, or those that are normalised alike."""
+        if self._place((word_hash(word),)) is not None and word[0] != "<":
+            return [(word, word_hash(word))]
+        found = []
+        for part in Normalizer()(word).split():
+            number = self._first_from(part.encode())
+            known = number < len(self._word_hashes) and self._spelling(number) == part.encode()
+            found.append((part, self._word_hashes[number] if known else None))
+        return found
+
+    def _likeliest(self, beginning: str) -> float | None:
+        """The best log10 probability, with no context, of the words that begin so."""
+        spelling = Normalizer()(beginning).rpartition(" ")[2].encode()
+        first, last = self._first_from(spelling), self._first_from(spelling + b"\xff")
+        return float(self._word_log10s[first:last].max()) if first < last else None
+
+    def report_unknown(self, texts: Iterable[str], name: str) -> None:
+        counts = Counter(word for text in texts for word in self.split(text))
+        unknown = Counter({
+            word: count for word, count in counts.items()
+            if any(match is None for _, match in self.matches(word))
+        })  # fmt: skip
+        share = unknown.total() / max(counts.total(), 1)
+        examples = ", such as " + " ".join(word for word, _ in unknown.most_common(5))
+        message = f"{share:.1%} of the words of {name} are not in the LM{examples * bool(unknown)}."
+        if share > 0.2:
+            return warn(f"{message} It may do harm. Make one from text like this: lm.py train")
+        say(message)
+
+
+@cache
+def _opened(folder: Path) -> LanguageModel:
+    return LanguageModel(folder)
+
+
+def load(path: str | Path) -> LanguageModel:
+    return _opened(arpa.cached(Path(path).expanduser()))
+
+
+State = tuple[Context, str, float]  # the words so far, the letters after them, and their estimate
+
+
+class Fusion:
+    """Adds `weight` times each word's natural log-probability, and `bonus`, as text is spelt.
+
+    An unfinished word is charged as the likeliest that it could become, and that is refunded when
+    it ends. Else the search would favour texts that never end a word, and so never pay.
+    """
+
+    def __init__(self, lm: LanguageModel, weight: float, bonus: float) -> None:
+        self.lm, self.weight, self.bonus = lm, weight, bonus
+        self.start: State = lm.start, "", 0.0
+        self._scale = weight * math.log(10)
+        self.after = lru_cache(_REMEMBERED)(self._after)
+
+    def __reduce__(self) -> tuple[type, tuple[LanguageModel, float, float]]:
+        return Fusion, (self.lm, self.weight, self.bonus)
+
+    def _unknown_log10(self, word: str) -> float:
+        return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + _LETTER_LOG10 * len(word)
+
+    def _after(self, state: State, spelling: str) -> tuple[State, float]:
+        """The state once these letters are added, and the change in the score."""
+        context, letters, estimate = state
+        *words, letters = self.lm.split(letters + spelling + "_")  # so the last is unfinished
+        letters, change = letters[:-1], -estimate
+        for word in words:
+            for part, match in self.lm.matches(word):
+                if match is None:
+                    log10, context = self._unknown_log10(part), ()
+                else:
+                    log10, context = self.lm.log10(context, match)
+                change += self._scale * log10 + self.bonus
+        estimate = 0.0
+        if letters:
+            best = self.lm.likeliest(letters)
+            estimate = self._scale * (self._unknown_log10(letters) if best is None else best)
+            estimate += self.bonus
+        return (context, letters, estimate), change + estimate
+
+    def ending(self, state: State) -> float:
+        (context, _, _), change = self.after(state, " ")
+        return change + self._scale * self.lm.end_log10(context)
+
+    def score(self, text: str) -> float:
+        state, change = self._after(self.start, text)
+        return change + self.ending(state)
+
+
+def main(argv: list[str]) -> None:
+    args = flags.lm(argv)
+    if args.job == "train":
+        import kneser_ney  # it reads manifests, which takes torch and seconds
+
+        normalize = Normalizer(args.normalize == "on", args.keep_chars)
+        return kneser_ney.train(args.text, args.arpa, args.order, normalize)
+    model = load(args.arpa)
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            print(f"{model.score(line.decode('utf-8-sig')):.6f}")
+        except UnicodeDecodeError:
+            raise UserError(f"line {number} of the input is not UTF-8. Save it as UTF-8.") from None
+
+
+if __name__ == "__main__":
+    command(main)

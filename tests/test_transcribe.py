@@ -1,0 +1,237 @@
+import html
+import itertools
+import json
+import re
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import read_lines, rows_of, run
+from hypothesis import given
+from hypothesis import strategies as st
+
+import align
+import audio
+import decode
+import transcribe
+from align import Word
+from console import UserError
+from subtitles import Transcript, formatted
+from text import Normalizer, train_tokenizer
+
+LETTERS = train_tokenizer(["a b 你好"], "", "char", 0, Normalizer())
+
+
+@pytest.fixture(scope="module")
+def recognise(trained):
+    return transcribe.load(trained)
+
+
+@pytest.fixture(scope="module")
+def joined(speech, tmp_path_factory):
+    """A recording of twenty utterances, and each one's start, end and text."""
+    rows = rows_of(speech[0])[:20]
+    waves = [audio.read(audio.Clip(row["audio_filepath"])) for row in rows]
+    waves[9] = torch.cat([waves[9], torch.zeros(5 * 16000)])
+    starts = np.cumsum([0, *map(len, waves)]) / 16000
+    path = tmp_path_factory.mktemp("joined") / "talk.flac"
+    soundfile.write(path, np.outer(audio.resample(torch.cat(waves), 160, 441), [0, 0.9]), 44_100)
+    return path, [
+        (at, at + row["duration"], row["text"]) for at, row in zip(starts, rows, strict=False)
+    ]
+
+
+def printed(capsys, *flags):
+    capsys.readouterr()
+    transcribe.main([str(flag) for flag in flags])
+    return capsys.readouterr()
+
+
+def cer(references, said):
+    return decode.Scores(decode.count_errors([" ".join(references)], [said])).cer
+
+
+def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):
+    decode.main([str(trained), str(speech[1]), "--output", str(tmp_path / "o")])
+    for row in read_lines(tmp_path / "o"):
+        assert recognise(row["audio_filepath"]).text == row["pred_text"]
+
+
+def test_arrays_of_any_layout_give_what_their_file_gives(recognise, joined):
+    expected, (samples, rate) = recognise(joined[0]), soundfile.read(joined[0])
+    for array in (
+        samples,
+        torch.tensor(samples.T),
+        soundfile.read(joined[0], dtype="int16")[0][:, 1],
+    ):
+        assert recognise(array, rate)[:1] == expected[:1]
+    with pytest.raises(UserError, match="rate"):
+        recognise(samples)
+
+
+def test_a_long_recording_scores_as_its_utterances_do(recognise, joined, speech):
+    (path, spans), rows = joined, rows_of(speech[0])[:20]
+    whole, texts = recognise(path), [text for _, _, text in spans]
+    apart = " ".join(recognise(row["audio_filepath"]).text for row in rows)
+    assert cer(texts, whole.text) < cer(texts, apart) + 0.05
+    moments = [moment for word in whole.words for moment in word[1:3]]
+    assert moments == sorted(moments) and [word.word for word in whole.words] == whole.text.split()
+    assert not [x for x in moments if spans[9][1] + 0.6 < x < spans[10][0] - 0.6]
+    assert whole.duration == pytest.approx(spans[-1][1], abs=0.01)
+
+
+def test_only_a_few_windows_are_ever_held(recognise, speech):
+    wave, given, sizes = audio.read(audio.Clip(rows_of(speech[0])[0]["audio_filepath"])), [], []
+    pieces = (given.append(len(wave)) or wave for _ in range(40))
+    for start, _ in transcribe.windows.stretches(recognise._trained, pieces):
+        sizes.append(sum(given) / 16000 - start)
+    assert len(given) == 40 and max(sizes) < 10
+
+
+@pytest.mark.parametrize("seconds", [0, 0.01, 0.5, 3, 47])
+@pytest.mark.parametrize("kind", ["zeros", "hiss", "hum"])
+def test_silence_gives_no_words(recognise, seconds, kind):
+    times = np.arange(int(16000 * seconds)) / 16000
+    hiss = 1e-3 * np.random.default_rng(0).normal(size=len(times))
+    samples = {"zeros": 0 * times, "hiss": hiss, "hum": hiss + 0.1 * np.sin(2 * np.pi * 50 * times)}
+    assert recognise(samples[kind], 16000) == ("", [], seconds)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "rate"), [("wav", 16000), ("flac", 44100), ("mp3", 48000), ("ogg", 8000)]
+)
+@pytest.mark.parametrize("seconds", [10, 21.37])
+def test_streaming_gives_what_reading_gives(tmp_path, suffix, rate, seconds):
+    path = str(tmp_path / f"a.{suffix}")
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.3, 0.3, int(rate * seconds)), rate)
+    torch.testing.assert_close(
+        torch.cat([*audio.stream(path)]), audio.read(audio.Clip(path)), atol=1e-4, rtol=0
+    )
+
+
+def peaked(*tokens):
+    return (12 * torch.eye(len(LETTERS))[list(tokens)]).log_softmax(-1).numpy()
+
+
+@given(st.integers(0, 10**6), st.integers(3, 7), st.sampled_from([[3], [3, 3], [3, 4], [4, 3, 3]]))
+def test_the_path_is_the_best_of_all_alignments(seed, frames, tokens):
+    log_probs = np.random.default_rng(seed).normal(size=(frames + 1, 5))
+    paths = itertools.product([0, 3, 4], repeat=len(log_probs))
+    fitting = (p for p in paths if [token for token, _ in itertools.groupby(p) if token] == tokens)
+    columns = np.array([0, *itertools.chain(*((token, 0) for token in tokens))])
+    found = [columns[state] for _, state in align._best_path(enumerate(log_probs), columns)]
+    assert tuple(found) == max(fitting, key=lambda path: log_probs[range(len(path)), path].sum())
+
+
+def test_words_keep_their_spelling_and_get_their_frames():
+    space, a, b, ni, hao = (LETTERS.spellings.index(each) for each in " ab你好")
+    stretches = [(0, peaked(b, 0, space, a, a, 0, a, space)), (60, peaked(b, 0, ni, 0, hao))]
+    assert [word[:3] for word in align.align(stretches, 0.1, "Aa, — 7 B 你好。", LETTERS)] == [
+        ("Aa,", 0.3, 0.7), ("—", 0.7, 0.7), ("7", 0.7, 0.7), ("B", 60, 60.1),
+        ("你", 60.2, 60.3), ("好", 60.4, 60.5), ("。", 60.5, 60.5),
+    ]  # fmt: skip
+
+
+def test_a_narrow_band_follows_a_long_text_past_speech_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(align, "_BAND_STATES", 64)
+    monkeypatch.setattr(align, "_UNSETTLED_FRAMES", 40)
+    words = np.random.default_rng(0).choice(["ab", "ba", "a"], 300).tolist()
+    said = [(10 * n, peaked(*LETTERS.encode(word), 0)) for n, word in enumerate(words)]
+    said.insert(100, (995, peaked(*LETTERS.encode("你好" * 20))))
+    timed = align.align(said, 0.1, " ".join(words), LETTERS)
+    assert [word.start for word in timed] == pytest.approx([10 * n + 0.1 for n in range(300)])
+
+
+def test_align_cuts_a_recording_into_rows_that_can_be_scored(trained, joined, tmp_path, capsys):
+    path, spans = joined
+    (tmp_path / "t.txt").write_text(
+        "\r\n".join(f"{t.capitalize()}." for _, _, t in spans), "utf-16"
+    )
+    flags = [trained, path, "--align", tmp_path / "t.txt", "--format"]
+    out, err = printed(capsys, *flags, "json")
+    words = iter(json.loads(out)["words"])
+    for start, end, text in spans:
+        assert all(
+            start - 0.2 < w["start"] < w["end"] < end + 0.2
+            for w in itertools.islice(words, len(text.split()))
+        )
+    (tmp_path / "m.jsonl").write_text(printed(capsys, *flags, "manifest").out)
+    rows = read_lines(tmp_path / "m.jsonl")
+    assert len(rows) > 2 and all(row["duration"] < 16 and row["text"][-1] == "." for row in rows)
+    assert (
+        " ".join(row["text"] for row in rows).split()
+        == (tmp_path / "t.txt").read_text("utf-16").split()
+    )
+    decode.main([str(trained), str(tmp_path / "m.jsonl")])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["bad_rows"] == 0 and err == ""
+
+
+def test_a_text_too_long_for_its_recording_is_reported(trained, speech, tmp_path, capsys):
+    (tmp_path / "t.txt").write_text("one two three " * 50)
+    flags = [trained, rows_of(speech[0])[0]["audio_filepath"], "--align", tmp_path / "t.txt"]
+    assert "were not heard" in printed(capsys, *flags).err
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", "-->", "<b>", "{\\an8}", "&", "end.", "x" * 60, "\x1b"]),
+                          st.floats(0, 4000), st.floats(0, 2)), max_size=40),
+       st.sampled_from(["srt", "vtt"]))  # fmt: skip
+def test_any_words_make_well_formed_subtitles(drawn, kind):
+    words, now = [], 0
+    for word, pause, length in drawn:
+        now += pause * (pause > 3000) + pause % 1
+        words.append(Word(word, round(now, 3), now := round(now + length, 3), 1))
+    text = " ".join(word.word for word in words)
+    cues = formatted(Transcript(text, words, now), "a.wav", kind).split("\n\n")[kind == "vtt" : -1]
+    clock, moments, shown = (
+        r"(\d\d+):([0-5]\d):([0-5]\d)%s(\d{3})" % ("\\." if kind == "vtt" else ","),
+        [],
+        "",
+    )
+    for number, cue in enumerate(cues, 1):
+        match = re.fullmatch(rf"{number}\n{clock} --> {clock}\n(.+(?:\n.+)*)", cue)
+        moments += [
+            np.array(match.groups()[i : i + 4], int) @ [3_600_000, 60_000, 1000, 1] for i in (0, 4)
+        ]
+        assert not re.search(r"-->|<b|\x1b" + r"|\{\\" * (kind == "srt"), match[9])
+        shown += match[9]
+    assert all(b >= a - 1 for a, b in itertools.pairwise(moments))
+    shown = html.unescape(shown).replace("\u2060", "")
+    assert "".join(shown.split()) == "".join(text.replace("\x1b", "\ufffd").split())
+
+
+def test_a_bad_file_is_reported_and_the_rest_are_done(trained, speech, tmp_path):
+    (tmp_path / "in" / "deep").mkdir(parents=True)
+    for name in "a.wav", "deep/c.wav":
+        soundfile.write(
+            tmp_path / "in" / name, *soundfile.read(rows_of(speech[0])[0]["audio_filepath"])
+        )
+    for name in "b.m4a", "notes.txt", "._a.wav":
+        (tmp_path / "in" / name).write_text("not audio")
+    _, err = run(
+        "transcribe.py",
+        trained,
+        tmp_path / "in",
+        "--format",
+        "srt",
+        "--output",
+        tmp_path / "o",
+        status=2,
+    )
+    assert "b.m4a cannot be decoded" in err and "1 of the 3" in err and "notes.txt" in err
+    assert " --> " in (tmp_path / "o/a.srt").read_text() == (tmp_path / "o/deep/c.srt").read_text()
+
+
+def test_outputs_never_replace_a_file_or_each_other(trained, tmp_path):
+    for name in "a.wav", "a.txt", "b.wav", "b.flac":
+        (tmp_path / name).touch()
+    for names, flags, message in [
+        (["a.wav"], ["--output", tmp_path], "a.txt is already there"),
+        (["b.wav", "b.flac"], ["--output", tmp_path], "would share"),
+        (["a.wav", "b.wav"], ["--format", "vtt"], "Add --output"),
+        (["a.wav"], ["--align", tmp_path / "a.txt"], "is empty"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            transcribe.main(
+                [str(x) for x in [trained, *(tmp_path / name for name in names), *flags]]
+            )

@@ -1,0 +1,209 @@
+"""Recordings of any length to text, word times and subtitles.
+
+Try: python transcribe.py facebook/wav2vec2-base-960h talk.mp3 --format srt
+
+    from transcribe import load
+    recognise = load("runs/mine")
+    print(recognise("talk.mp3").text)
+"""
+
+import flags
+
+if __name__ == "__main__":
+    flags.answer_early("transcribe")
+
+import io
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import audio
+import checkpoint
+import files
+import ranks
+import tables
+import windows
+from align import Word, align
+from audio import SAMPLE_RATE
+from console import ProgressBar, UserError, command, say, warn
+from decode import Search, searching
+from subtitles import Transcript, formatted
+from text import join_words
+
+_MOST_TEXT_BYTES = 20_000_000  # of --align: some hundreds of hours
+
+
+def _from_array(samples: Any, rate: int | None) -> Tensor:
+    samples = np.asarray(samples.detach().cpu() if isinstance(samples, Tensor) else samples)
+    if not rate or not 1000 <= rate <= 768_000 or samples.ndim not in (1, 2):
+        raise UserError("give samples as (S,) or (S, channels), with their rate: (samples, 16000).")
+    if samples.dtype.kind in "iu":
+        limits = np.iinfo(samples.dtype)
+        samples = (samples.astype("f4") - limits.min) / (limits.max / 2 - limits.min / 2 + 0.5) - 1
+    if not np.isfinite(samples).all():
+        raise UserError("some samples are not numbers. Replace them with 0.")
+    samples = samples[:, None] if samples.ndim == 1 else samples
+    if 0 < len(samples) < samples.shape[1] > 32 or not samples.shape[1]:  # as torchaudio has them
+        samples = samples.T
+    return audio.convert(np.array(samples, "f4"), int(rate))
+
+
+class _Recogniser:
+    def __init__(self, search: Search) -> None:
+        self._search, self._trained = search, search.trained
+
+    def __call__(
+        self, sound: Any, rate: int | None = None, *, text: str | None = None
+    ) -> Transcript:
+        """From a path, or from an array and its rate. With `text`, time that and search for none."""
+        if not isinstance(sound, str | os.PathLike):
+            wave = _from_array(sound, rate)
+            return self._transcribe(
+                iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text
+            )
+        try:
+            promised = audio.header_seconds(os.fspath(sound))
+            transcript = self._transcribe(audio.stream(os.fspath(sound)), promised, text)
+        except audio.BadAudio as error:
+            raise UserError(f"{sound} {error}.") from None
+        if transcript.duration < 0.95 * promised - 0.25:
+            warn(f"{sound} ends at {transcript.duration:.1f} s of {promised:.1f}. Is it cut short?")
+        return transcript
+
+    def _transcribe(self, pieces: Iterator[Tensor], seconds: float, text: str | None) -> Transcript:
+        samples, tokenizer = 0, self._trained.tokenizer
+        frame_seconds = self._trained.model.encoder.framing.hop_samples / SAMPLE_RATE
+
+        def counted() -> Iterator[Tensor]:
+            nonlocal samples
+            for piece in pieces:
+                samples += len(piece)
+                yield piece
+                bar.update(round(samples / SAMPLE_RATE) - bar.n)
+
+        with ProgressBar(round(seconds), name="listening", unit=" s") as bar:
+            stretches = windows.stretches(self._trained, counted())
+            if text is None:
+                texts, words = [], []
+                for start, heard in stretches:
+                    texts.append(next(self._search(heard))[0].text)
+                    stretch = start, heard.log_probs[0].cpu().numpy()
+                    words += align([stretch], frame_seconds, texts[-1], tokenizer)
+                text = join_words(filter(None, texts))
+            else:
+                text = " ".join(text.split())
+                arrays = ((start, heard.log_probs[0].cpu().numpy()) for start, heard in stretches)
+                words = align(arrays, frame_seconds, text, tokenizer)
+        duration, now = samples / SAMPLE_RATE, 0.0
+        for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio
+            start = min(max(start, now), duration)
+            words[place] = Word(word, start, now := min(max(end, start), duration), confidence)
+        return Transcript(text, words, duration)
+
+
+def load(
+    run: str | Path, *, mode: str = "ctc", beam: int | None = None, lm: str | Path | None = None,
+    lm_weight: float | None = None, word_bonus: float | None = None, device: str | None = None,
+) -> _Recogniser:  # fmt: skip
+    """A function from audio to its `text`, `words` and `duration`. The options are the flags'."""
+    trained = checkpoint.trained(run, ranks.device_named(device))
+    return _Recogniser(searching(trained, mode, beam, lm, lm_weight, word_bonus))
+
+
+def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each file, and its name in an output folder."""
+    for path in paths:
+        if not path.is_dir():
+            yield path, Path(path.name)
+            continue
+        names = (each.relative_to(path) for each in path.rglob("*") if not each.is_dir())
+        visible = [name for name in names if not any(part[0] == "." for part in name.parts)]
+        found = sorted(name for name in visible if tables.AUDIO_NAME.search(name.name))
+        if not found:
+            raise UserError(f"{path} has no audio files. WAV, FLAC, MP3, Ogg and Opus are read.")
+        if others := sorted(set(visible) - set(found)):
+            say(
+                f"passing over {len(others):,} files of {path} that are not audio, such as {others[0]}"
+            )
+        yield from ((path / name, name) for name in found)
+
+
+def _outputs(names: list[Path], folder: Path, kind: str) -> list[Path]:
+    outputs = [
+        folder / name.with_suffix(".jsonl" if kind == "manifest" else f".{kind}") for name in names
+    ]
+    for output, count in Counter(outputs).items():
+        if count > 1:
+            raise UserError(
+                f"{count} recordings would share {output}. Do them into separate folders."
+            )
+        if output.exists():  # it may be a transcript that someone has typed
+            raise UserError(f"{output} is already there. Delete it, or give another --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return outputs
+
+
+def _known_text(path: Path) -> str:
+    if path.stat().st_size > _MOST_TEXT_BYTES:
+        raise UserError(f"{path} is over {_MOST_TEXT_BYTES:,} bytes. Give one recording's text.")
+    text = "".join(line for _, line in tables.lines(path))
+    if not text.strip():
+        raise UserError(f"{path} is empty. Give --align the words of the recording, as plain text.")
+    return text
+
+
+def main(argv: list[str]) -> None:
+    args = flags.transcribe(argv)
+    paths, names = map(list, zip(*_recordings(args.audio), strict=True))
+    if len(paths) > 1 and args.align:
+        raise UserError(
+            f"--align times one recording, and {len(paths)} were given. Do each in turn."
+        )
+    if len(paths) > 1 and args.format in ("srt", "vtt") and not args.output:
+        raise UserError("subtitles need a file for each recording. Add --output DIR.")
+    outputs = _outputs(names, args.output, args.format) if args.output else []
+    text = _known_text(args.align) if args.align else None
+    options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device")
+    recognise = load(args.run, **{name: getattr(args, name) for name in options})
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
+    failed = 0
+    for number, path in enumerate(paths):
+        if len(paths) > 1:
+            say(f"{number + 1} of {len(paths)}: {path}")
+        try:
+            transcript = recognise(path, text=text)
+        except UserError as error:
+            say(f"error: {error}")
+            failed += 1
+            continue
+        doubtful = [word for word in transcript.words if word.confidence < 0.1]
+        if text and 5 * len(doubtful) > len(transcript.words):
+            warn(
+                f"{len(doubtful):,} of the {len(transcript.words):,} words of {args.align} were not "
+                f"heard, from {doubtful[0].word!r} on, so their times are guesses. See that it is "
+                "the text of this recording, with its numbers spelt out."
+            )
+        result = formatted(transcript, path, args.format)
+        if outputs:
+            outputs[number].parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(outputs[number]) as file:
+                file.write(result.encode(errors="backslashreplace"))
+        else:
+            print(
+                f"{path}\t" * (args.format == "txt" and len(paths) > 1) + result, end="", flush=True
+            )
+    if failed and len(paths) > 1:
+        raise UserError(f"{failed} of the {len(paths)} recordings could not be read: see above.")
+    if failed:
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    command(main)
