@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/requirements.done
 	$(BIN)/torchrun --standalone train.py
@@ -9,6 +9,10 @@ demo: .venv/requirements.done
 
 test: .venv/requirements-dev.done
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+docs: demo
+	$(BIN)/python docs/reference.py > docs/flags.md
+	$(BIN)/python docs/draw.py runs/demo
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .

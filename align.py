@@ -65,16 +65,18 @@ def _best_path(
 
 
 def align(
-    stretches: Iterable[tuple[float, np.ndarray]], frame_seconds: float, text: str, tokenizer: Tokenizer
+    stretches: Iterable[tuple[float, np.ndarray]], frame_seconds: float, text: str,
+    tokenizer: Tokenizer,
 ) -> list[Word]:  # fmt: skip
-    """The words of `text` as written, in order. A stretch is its start and (T, V) log-probabilities.
+    """The words of `text` as written, in order. A stretch is a start and log-probabilities.
 
     A word that the model cannot spell, or that found no room, has no length and no confidence.
     """
     spellings = [each.strip() for each in tokenizer.spellings]
     silent = [token for token, spelling in enumerate(spellings) if not spelling]
     alphabet, between_words = set("".join(spellings)), len(spellings)
-    columns, owners, words = [between_words], [], []  # `owners` has the token of each letter
+    columns, words = [between_words], []
+    owners: list[int] = []  # the token of each letter
     for written in text.split():
         first = len(owners)
         for token in tokenizer.encode(written):

@@ -14,12 +14,10 @@ import flags
 if __name__ == "__main__":
     flags.answer_early("augment")
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +26,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import preview
-from audio import HOP_SAMPLES, frame_count
+from audio import frame_count
 from config import Config
-from console import UserError, command, nearest, say, warn
+from console import UserError, command, nearest
 from effects import EFFECTS, Key, Rows, mix, on, uniform, zero_padding
-from model import log_mels, spectrogram
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
 _DOMAINS = ("workers", *_MOVABLE_TO, "encoder")  # in the order in which they apply
@@ -147,36 +144,6 @@ def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
 
 
-def announce(entries: list[Entry], device: torch.device) -> None:
-    """Print what each entry will really draw, warn of harm, and load the sources."""
-
-    def ranges(entry: Entry, clock: int) -> str:
-        ends = {name: dict.fromkeys(value.range(clock)) for name, value in entry.values.items()}
-        return ", ".join(f"{name} {' to '.join(f'{x:g}' for x in ends[name])}" for name in ends)
-
-    for entry in entries:
-        effect, first, last = EFFECTS[entry.name], ranges(entry, 0), ranges(entry, 1)
-        shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
-        say(f"augment  {entry.name} ({entry.domain}): {shown}")
-        for name, (start, end, _, key) in entry.values.items():
-            if min(start, end) < key.low or max(start, end) > key.high:
-                say(f"         {name} can only be {key.low:g} to {key.high:g}, and is held to that")
-        corners = (
-            dict(zip(entry.values, corner, strict=True))
-            for clock in (0, 1)
-            for corner in itertools.product(
-                *(value.range(clock) for value in entry.values.values())
-            )
-        )
-        if any(v["p"] and effect.harms(SimpleNamespace(domain=entry.domain, **v)) for v in corners):
-            warn(
-                f"{entry.name} can destroy the speech at an end of its range ({shown}). Narrow it: "
-                "v~r reaches r to each side of v. `python augment.py` lets you hear it."
-            )
-        if effect.source:
-            effect.source(entry.source, device)
-
-
 def row_keys(seed: int, epoch: int, rows: int | np.ndarray) -> np.ndarray:
     return mix(mix(mix(np.zeros(1, np.uint64), seed), epoch), rows)
 
@@ -235,21 +202,6 @@ def most_frames(entries: list[Entry], samples: int) -> int:
     )
 
 
-def heaviest(entries: list[Entry], rows: int, frames: int) -> tuple[Draws, int]:
-    """The draws that take the most memory, and the most samples that they leave within `frames`."""
-
-    def top(name: str, value: _Value) -> _Value:
-        highest = 1 if name == "p" else max(value.range(0) + value.range(1))
-        return value._replace(start=highest, end=highest, radius=0)
-
-    entries = [
-        replace(e, values={name: top(name, v) for name, v in e.values.items()}) for e in entries
-    ]
-    draws = draw(entries, row_keys(0, 0, np.arange(rows)), 0)
-    factor = math.prod(percent[0] / 100 for percent in draws.speeds.values())
-    return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
-
-
 def resized(x: Tensor, length: int) -> Tensor:
     """Pad or trim the time axis."""
     if x.shape[1] >= length:
@@ -290,23 +242,7 @@ def main(argv: list[str]) -> None:
     args = flags.augment(argv)
     config = Config(seed=args.seed, augment=args.augment or Config.augment)
     draws = draw(parse(config.augment), row_keys(config.seed, 0, 0), args.clock)
-    waves = preview.read(args.input, [args.output, args.plot])[None]  # (1, S)
-    announce(draws.entries, waves.device)
-    lengths = torch.tensor([waves.shape[1]])
-    before = log_mels(*spectrogram(waves, lengths))
-    for domain in "workers", "signal":
-        waves, lengths = apply(domain, waves, lengths, draws)
-    wave = waves[0, : lengths[0]]
-    plain, lengths = spectrogram(wave[None], lengths)
-    power, lengths = apply("spectrogram", plain.clone(), lengths, draws)
-    if not power.equal(plain):
-        wave = preview.resynthesised(power[0, : lengths[0]])
-    preview.write(args.output, wave)
-    if any(entry.domain == "features" for entry in draws.entries):
-        say("effects on the features cannot be heard, but --plot shows them.")
-    if args.plot:
-        after, lengths = apply("features", log_mels(power, lengths), lengths, draws)
-        preview.plot(args.plot, before[0], after[0, : lengths[0]])
+    preview.show(args, draws, apply)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 
 import files
 import published
+from audio import SAMPLE_RATE
 from config import FORMAT, Config
 from console import UserError, nearest, warn
 from heads import AttentionDecoder, Transducer
@@ -46,6 +47,14 @@ class Trained(NamedTuple):
     tokenizer: Tokenizer
     head: str = "ctc"
     usual_seconds: float = 20.0
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.head.weight.device
+
+    @property
+    def frame_seconds(self) -> float:
+        return self.model.encoder.framing.hop_samples / SAMPLE_RATE
 
 
 def normalizer(config: Config) -> Normalizer:

@@ -11,9 +11,9 @@ import tomllib
 import typing
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from console import UserError, nearest
+from console import Parser, UserError, nearest
 
 FORMAT = 1  # of a run folder and its checkpoints
 
@@ -105,6 +105,7 @@ class Config:
     valid_every: int | None = _setting(None, "updates between validations", least=1, free=True)
     save_every: int | None = _setting(None, "also save every N updates", least=1, free=True)
     save_minutes: float = _setting(5.0, "minutes between checkpoints", above=0, free=True)
+    tensorboard: bool = _setting(False, "also write the metrics for TensorBoard", free=True)
     dry_run: bool = _setting(False, "index, plan, summarise, read one batch, stop", free=True)
 
     def __post_init__(self) -> None:
@@ -128,12 +129,16 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _kind(setting: Field) -> Any:
+    return (typing.get_args(setting.type) or [setting.type])[0]
+
+
 def _checked(setting: Field, value: Any) -> Any:
     """The value as its field's type, from a flag's text or from a file's number."""
     if value is None and setting.default is None:
         return None
     name, rules = flag(setting.name), setting.metadata
-    kind = (typing.get_args(setting.type) or [setting.type])[0]
+    kind = _kind(setting)
     if isinstance(setting.default, tuple):
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_converted(name, kind, item) for item in items)
@@ -183,37 +188,18 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}") from None
 
 
-class Parser(argparse.ArgumentParser):
-    """Flags with dashes or underscores, whose mistakes are `UserError`s with the nearest flag."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
-
-    def read(self, argv: list[str]) -> argparse.Namespace:
-        words = []
-        for word in argv:
-            name, equals, value = word.partition("=")
-            if name.startswith("--"):
-                name = name.replace("_", "-")
-                if name not in self._option_string_actions:
-                    hint = nearest(name, self._option_string_actions)
-                    raise UserError(f"there is no flag {name}. {hint}")
-            words.append(name + equals + value)
-        return self.parse_args(words)
-
-
 def parse(argv: list[str]) -> dict[str, Any]:
     """Only the settings that the user gave, checked: those of `--config`, then the flags."""
-    parser = Parser(description="Train a speech recogniser.", argument_default=argparse.SUPPRESS)
+    parser = Parser(
+        "train.py", description="Train a recogniser.", argument_default=argparse.SUPPRESS
+    )
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON settings; flags override it")
     for setting in fields(Config):
         default, rules = setting.default, setting.metadata
         shown = " ".join(default) if isinstance(default, tuple) else default
         help = rules["help"] + (f" (default: {shown})" if shown else "")
-        options: dict[str, Any] = {"metavar": "|".join(map(str, rules.get("choices", ()))) or None}
+        choices = "|".join(map(str, rules.get("choices", ())))
+        options: dict[str, Any] = {"metavar": choices or {int: "N", float: "X"}.get(_kind(setting))}
         if isinstance(default, tuple):
             options = {"nargs": "+", "action": "extend"}
         elif isinstance(default, bool):

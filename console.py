@@ -3,6 +3,7 @@
 A mistake of the user's is a `UserError`, which ends a command with one paragraph and status 2.
 """
 
+import argparse
 import difflib
 import io
 import os
@@ -10,8 +11,11 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from tqdm import tqdm
+
+installed = False  # is this the `plainasr` command, and not a script of a checkout?
 
 
 class UserError(Exception):
@@ -23,10 +27,16 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def _as_typed(message: str) -> str:
+    """With any script that it names spelt as this user would run it."""
+    script = r"(?<![\w/\\.-])(?:python )?(train|decode|transcribe|prepare|lm|augment)\.py\b"
+    return re.sub(script, r"plainasr \1", message) if installed else message
+
+
 def say(message: str) -> None:
     """Print a note above any progress bar, once however many ranks are running."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(printable(message), file=sys.stderr)
+        tqdm.write(printable(_as_typed(message)), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -63,6 +73,28 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
 
+class Parser(argparse.ArgumentParser):
+    """Flags with dashes or underscores, whose mistakes are `UserError`s with the nearest flag."""
+
+    def __init__(self, script: str, **options: Any) -> None:
+        super().__init__(_as_typed(script), allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        words = []
+        for word in argv:
+            name, equals, value = word.partition("=")
+            if name.startswith("--"):
+                name = name.replace("_", "-")
+                if name not in self._option_string_actions:
+                    hint = nearest(name, self._option_string_actions)
+                    raise UserError(f"there is no flag {name}. {hint}")
+            words.append(name + equals + value)
+        return self.parse_args(words)
+
+
 def command(main: Callable[[list[str]], object]) -> None:
     """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -72,7 +104,7 @@ def command(main: Callable[[list[str]], object]) -> None:
     except (UserError, OSError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank fails too, torchrun ends this one: one message
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(_as_typed(f"error: {error}")), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -12,33 +12,26 @@ Shapes: B rows, S samples, U tokens. Lengths and edges are in frames of 10 ms.
 
 import itertools
 import math
-import multiprocessing
-import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 import audio
 import augment
 from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
-from console import UserError
 from index import Index
 from manifest import Row
 from ranks import COUNT, RANK
 from text import Tokenizer, frames_needed
 
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
 _MOST_BUCKETS = 32
 _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shape to compile
 _READS_IN_FLIGHT = 16
@@ -341,57 +334,3 @@ class Training(Dataset):
             problem = "is too short for its transcript. Check the text, or lower --subsampling"
             return _FILLER._replace(problem=problem)
         return utterance
-
-
-def _ignore_signals(worker: int) -> None:
-    """torchrun and Slurm signal the workers too, which must live until the loop has saved."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _shared(item: Any) -> Any:
-    """Move a worker's batch to shared memory now. A failure on the way out would hang the loop."""
-    batch = item if isinstance(item, Batch) else item[1]
-    try:
-        for tensor in batch[:5] if get_worker_info() else ():
-            tensor.share_memory_()
-    except RuntimeError as error:
-        return UserError(
-            f"a worker could not share its batch ({error}). Enlarge /dev/shm (in Docker, "
-            "--shm-size 8g), or lower --workers, to 0 if need be."
-        )
-    return item
-
-
-def _raising(item: Any) -> Any:
-    if isinstance(item, UserError):
-        raise item
-    return item
-
-
-@contextmanager
-def loading(
-    dataset: Dataset, jobs: Iterable[Any], workers: int, pin: bool
-) -> Iterator[Iterator[Any]]:
-    """`dataset[job]` for each job in order, read ahead by worker processes that end on leaving."""
-    others = set(multiprocessing.active_children())
-    loader = DataLoader(
-        dataset, batch_size=None, sampler=jobs, num_workers=workers, pin_memory=pin,
-        collate_fn=_shared, worker_init_fn=_ignore_signals,
-    )  # fmt: skip
-    with ExitStack() as starting:
-        if hasattr(
-            signal, "pthread_sigmask"
-        ):  # workers inherit this, until they ignore the signals
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        items: Any = iter(loader)
-    ours = set(multiprocessing.active_children()) - others
-    try:
-        yield map(_raising, items)
-    finally:
-        if workers:
-            items._shutdown_workers()
-        for worker in ours:  # one that is stuck in a read ignores the loader's SIGTERM
-            worker.kill()
-            worker.join()

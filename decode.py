@@ -10,14 +10,10 @@ import flags
 if __name__ == "__main__":
     flags.answer_early("decode")
 
-import json
 import math
-import multiprocessing
-import signal
-from argparse import Namespace
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -32,17 +28,17 @@ import checkpoint
 import data
 import heads
 import lm
-import manifest
 import ranks
 import report
+import workers
 from audio import SAMPLE_RATE
 from checkpoint import Trained
-from console import ProgressBar, UserError, command, say, warn
-from corpus import Selection, everything
-from index import Index, open_index
+from console import ProgressBar, UserError, command
+from corpus import Selection
+from index import Index
 from lm import Fusion
 from model import Heard, ctc_losses
-from text import BLANK, Tokenizer, is_unspaced
+from text import BLANK, is_unspaced
 
 _LONGEST_SECONDS = 120  # for a loss, and so for rescoring: its table grows with the square of this
 _TUNING_HOURS = 3  # whose output is kept in memory
@@ -179,9 +175,7 @@ def searching(
 ) -> Search:  # fmt: skip
     """The search that these flags ask for."""
     if mode not in ("ctc", trained.head):
-        raise UserError(
-            f"this model has no {mode} head. Use --mode {trained.head}, or train with --head {mode}."
-        )
+        raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
     if not arpa and (lm_weight, word_bonus) != (None, None):
         raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
     weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
@@ -247,11 +241,11 @@ class _Output(NamedTuple):
     scores: Scores  # its loss and its problems
 
 
-def _listen(trained: Trained, index: Index, batches: list[Any], workers: int) -> Iterator[_Output]:
-    device = trained.model.head.weight.device
+def _listen(trained: Trained, index: Index, batches: list[Any], readers: int) -> Generator[_Output]:
+    device = trained.device
     dataset = data.Scoring(index, trained.tokenizer)
     with (
-        data.loading(dataset, batches, workers, device.type == "cuda") as loaded,
+        workers.loading(dataset, batches, readers, device.type == "cuda") as loaded,
         ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
     ):
         for batch in loaded:
@@ -270,7 +264,7 @@ def _listen(trained: Trained, index: Index, batches: list[Any], workers: int) ->
 
 def _batches(trained: Trained, selection: Selection) -> list[Any]:
     """This rank's. They are cut with no regard to the ranks, so any number counts the same."""
-    seconds = 240 if trained.model.head.weight.is_cuda else 40
+    seconds = 240 if trained.device.type == "cuda" else 40
     batches = data.scoring_batches(selection.index, selection.rows, seconds)
     return list(batches)[ranks.RANK :: ranks.COUNT]
 
@@ -299,112 +293,50 @@ def _score(outputs: Iterable[_Output], index: Index, search: Search, nbest: int 
 
 
 def evaluate(
-    trained: Trained, selection: Selection, workers: int = 0, interrupted: Callable[[], bool] = bool
+    trained: Trained, selection: Selection, readers: int = 0, interrupted: Callable[[], bool] = bool
 ) -> Scores:
     """Score each row once, by greedy search in float32, shared among the ranks."""
     with closing(
-        _listen(trained, selection.index, _batches(trained, selection), workers)
+        _listen(trained, selection.index, _batches(trained, selection), readers)
     ) as outputs:
         return _score(
             takewhile(lambda _: not interrupted(), outputs), selection.index, Search(trained)
         )
 
 
-def warn_of_unknown(tokenizer: Tokenizer, characters: dict[str, int]) -> None:
-    if unknown := tokenizer.unknown(characters):
-        warn(
-            f"the model cannot write {' '.join(unknown[:60])}, which its first training text did "
-            "not have. They stay in the references, as errors. To add them, train with --init."
-        )
-
-
-@contextmanager
-def _on_all_cores(search: Search) -> Iterator[Search]:
-    """Beam search is plain Python, so it takes processes."""
-    if not search.beam or ranks.cores() < 2:
-        yield search
-        return
-    with multiprocessing.Pool(
-        ranks.cores(), signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    ) as pool:
-        yield replace(search, mapping=pool.imap)
-
-
-def _decode(
-    index: Index, search: Search, workers: int, tune: bool, nbest: int
-) -> tuple[Scores, Search]:
-    trained, rows = search.trained, everything(index)
-    batches = _batches(trained, rows)
-    outputs: Iterable[_Output] = _listen(trained, index, batches, workers)
-    if tune and (model := search.fusion and search.fusion.lm):
+def _decode(rows: Selection, search: Search, tune: bool, nbest: int) -> tuple[Scores, Search]:
+    """The scores, and the search that gave them, whose LM weights may have been tuned."""
+    trained, index = search.trained, rows.index
+    batches, readers = _batches(trained, rows), ranks.default_workers(trained.device)
+    outputs: Iterable[_Output] = _listen(trained, index, batches, readers)
+    if tune and search.fusion:
         every = math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT) or 1
-        kept = list(_listen(trained, index, batches[::every], workers))
+        kept = list(_listen(trained, index, batches[::every], readers))
+        fusing = partial(Fusion, search.fusion.lm)
 
         def error_rate(weight: float, bonus: float) -> float:
-            scores = _score(kept, index, replace(search, fusion=Fusion(model, weight, bonus)))
+            scores = _score(kept, index, replace(search, fusion=fusing(weight, bonus)))
             return scores.cer if is_unspaced(index.characters) else scores.wer
 
-        search = replace(search, fusion=Fusion(model, *report.tune(error_rate)))
+        search = replace(search, fusion=fusing(*report.tune(error_rate)))
         outputs = kept if every == 1 else outputs
     return _score(outputs, index, search, nbest), search
-
-
-def _conclude(args: Namespace, index: Index, scores: Scores, search: Search) -> None:
-    for row, problem in sorted(scores.problems.items()):
-        warn(index[row].named(problem) + ".")
-    normalize, counts = search.trained.tokenizer.normalize, scores.counts
-    found = [(index[row], hypotheses) for row, hypotheses in sorted(scores.hypotheses.items())]
-    said = [report.Said(row, normalize(row.text), best.text) for row, (best, *_) in found]
-    if len(scores.problems) == len(index) and not any(each.hypothesis for each in said):
-        raise UserError(f"no row of {args.manifest} could be read. Check it, and --data-root.")
-    if args.output:
-        rows = [each.row.fields() | {"pred_text": each.hypothesis} for each in said]
-        for fields, (_, hypotheses) in zip(rows, found if args.nbest else [], strict=False):
-            fields["nbest"] = [each._asdict() for each in hypotheses]
-        manifest.write(args.output, rows)
-    unspaced = is_unspaced(index.characters)
-    print(
-        f"{scores.rates(unspaced)}  ({counts['substitutions']} substitutions, {counts['deletions']} "
-        f"deletions and {counts['insertions']} insertions in {counts['words']} words)"
-    )
-    result: dict[str, Any] = {"wer": scores.wer, "cer": scores.cer, **counts}
-    result |= {"bad_rows": len(scores.problems), "interval": report.describe(said, unspaced)}
-    if fusion := search.fusion:
-        result |= {"lm_weight": fusion.weight, "word_bonus": fusion.bonus}
-        if args.tune:
-            print(
-                f"best on these rows: --lm-weight {fusion.weight:g} --word-bonus {fusion.bonus:g}"
-            )
-    print(json.dumps(result))
 
 
 def main(argv: list[str]) -> None:
     args = flags.decode(argv)
     with ranks.joined(args.device) as device:
-        index = open_index([args.manifest], args.data_root)
         trained = checkpoint.trained(args.run, device)
         search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
-        if args.output:
-            manifest.check_output(
-                args.output, [args.manifest, args.run, args.lm or "", *index.sources]
-            )
-        longest = index[index.records["duration"].argmax()]
-        if args.mode != "ctc" and search.beam and (longest.duration or 0) > _LONGEST_SECONDS:
-            problem = f"is over the {_LONGEST_SECONDS} s that a second head can rescore"
-            raise UserError(f"{longest.named(problem)}. Use --mode ctc, or transcribe.py.")
-        if args.mode != trained.head:
-            say(f"decoding with CTC. This model also has --mode {trained.head}.")
-        warn_of_unknown(trained.tokenizer, index.characters)
-        if search.fusion:
-            texts = (
-                trained.tokenizer.normalize(row.text) for row in everything(index).sample(10_000)
-            )
-            search.fusion.lm.report_unknown(texts, args.manifest)
-        with _on_all_cores(search) as search:
-            workers = ranks.default_workers(device)
-            scores, search = _decode(index, search, workers, args.tune, args.nbest or 1)
+        rows = report.introduce(args, search, _LONGEST_SECONDS)
+        # Beam search is plain Python, so it takes processes to use the cores.
+        with workers.mapping(ranks.cores() if search.beam else 1) as mapping:
+            search = replace(search, mapping=mapping)
+            scores, search = _decode(rows, search, args.tune, args.nbest or 1)
     if ranks.RANK == 0:
-        _conclude(args, index, scores, search)
+        if args.plot:
+            report.plot(args.plot, rows.index[rows.rows[0]], search, beam_search)
+        report.conclude(args, rows.index, scores, search)
 
 
 if __name__ == "__main__":

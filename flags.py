@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import config
-from config import Parser
-from console import UserError, command, nearest
+from console import Parser, UserError, command, nearest
 
 FORMATS = ("txt", "json", "srt", "vtt", "manifest")
 USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
@@ -28,21 +27,27 @@ def _within(kind: type, least: float, most: float) -> Callable[[str], Any]:
     return number
 
 
-def _job(argv: list[str], script: str, jobs: tuple[str, ...], about: str) -> Parser:
-    """The parser for a command whose first word chooses among jobs."""
+def choose(argv: list[str], command: str, jobs: tuple[str, ...], about: str) -> str:
+    """The job that the first word names."""
     job = argv[0] if argv else ""
     if job in ("-h", "--help"):
-        print(f"usage: {script} {'|'.join(jobs)} ...\n\n{about} Each job has its own --help.")
-        raise SystemExit
+        usage = f"%(prog)s {'|'.join(jobs)} ..."
+        Parser(command, usage=usage, description=f"{about} Each job has its own --help.").read(
+            [job]
+        )
     if job not in jobs:
         raise UserError(f"say what to do{f', not {job}' * bool(job)}. {nearest(job, jobs)}")
-    parser = Parser(prog=f"{script} {job}")
-    parser.set_defaults(job=job)
+    return job
+
+
+def _job(argv: list[str], script: str, jobs: tuple[str, ...], about: str) -> Parser:
+    parser = Parser(f"{script} {choose(argv, script, jobs, about)}")
+    parser.set_defaults(job=argv[0])
     return parser
 
 
-def _recognising(about: str) -> Parser:
-    parser = Parser(description=about)
+def _recognising(script: str, about: str) -> Parser:
+    parser = Parser(script, description=about)
     add = parser.add_argument
     add("run", help="a run folder, a checkpoint, or a wav2vec2 CTC model's hub name or folder")
     add("--mode", choices=("ctc", "attention", "transducer"), default="ctc", help="the head to use")
@@ -64,13 +69,15 @@ def _recognising(about: str) -> Parser:
 
 
 def decode(argv: list[str]) -> argparse.Namespace:
-    parser = _recognising("Score a model on a manifest.")
+    parser = _recognising("decode.py", "Score a model on a manifest.")
     add = parser.add_argument
     add("manifest", help="a manifest or a corpus folder")
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
     add("--output", type=Path, metavar="FILE.jsonl", help="write the rows, with pred_text")
     add("--nbest", type=_within(int, 1, 10_000), metavar="N", help="also write the N best texts")
     add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
+    add("--row", type=_within(int, 1, 2**31), metavar="N", help="score only the Nth row")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the first row's CTC peaks and beam")
     args = parser.read(argv)
     if args.tune and not args.lm:
         raise UserError("--tune finds the weights of a language model. Give one with --lm.")
@@ -84,10 +91,12 @@ def decode(argv: list[str]) -> argparse.Namespace:
 
 
 def transcribe(argv: list[str]) -> argparse.Namespace:
-    parser = _recognising("Turn recordings of any length into text, word times or subtitles.")
+    parser = _recognising(
+        "transcribe.py", "Turn recordings of any length into text, word times or subtitles."
+    )
     add = parser.add_argument
     add("audio", nargs="+", type=Path, help="audio files, or folders of them")
-    add("--format", choices=FORMATS, default="txt", help="(default: txt)")
+    add("--format", choices=FORMATS, default="txt", help="what to write (default: txt)")
     add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
     add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
     args = parser.read(argv)
@@ -106,7 +115,13 @@ def lm(argv: list[str]) -> argparse.Namespace:
         parser.description = "Estimate an interpolated modified Kneser-Ney model."
         add("text", type=Path, help="a sentence on each line, or a manifest or corpus folder")
         add("arpa", type=Path, help="the file to write, gzipped if it ends in .gz")
-        add("--order", type=_within(int, 1, 6), default=3, metavar="N", help="(default: 3)")
+        add(
+            "--order",
+            type=_within(int, 1, 6),
+            default=3,
+            metavar="N",
+            help="words in the longest n-gram (default: 3)",
+        )
         add("--normalize", choices=("on", "off"), default="on", help="as in training")
         add("--keep-chars", default="", help="as in training")
     return parser.read(argv[1:])
@@ -118,7 +133,7 @@ def prepare(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     if argv[0] in _CORPORA:
         parser.description = f"Download {argv[0]}, and write its manifests."
-        add("folder", type=Path)
+        add("folder", type=Path, help="for the archives, the audio and the manifests")
         add("--parts", nargs="+", help="only these, such as dev-clean")
         add("--archives", type=Path, help="a folder that already has the archives")
         add("--url", help="a mirror of the folder that the archives are in")
@@ -127,7 +142,7 @@ def prepare(argv: list[str]) -> argparse.Namespace:
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
     if argv[0] == "shard":
         parser.description = "Pack a corpus into tars, and write FOLDER/manifest.jsonl."
-        add("folder", type=Path)
+        add("folder", type=Path, help="a new or empty one")
     else:
         parser.description = "Read every row, and report on the corpus."
         add("--valid", nargs="+", help="also report the rows shared with these")
@@ -136,10 +151,10 @@ def prepare(argv: list[str]) -> argparse.Namespace:
 
 
 def augment(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(description="Hear and see what augmentation does to a recording.")
+    parser = Parser("augment.py", description="Hear and see what augmentation does to a recording.")
     add = parser.add_argument
-    add("input", metavar="IN")
-    add("output", metavar="OUT.wav", type=Path)
+    add("input", metavar="IN", help="a recording")
+    add("output", metavar="OUT.wav", type=Path, help="what the model would hear")
     add("--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training")
     add("--seed", type=int, default=0, help="another gives other draws")
     add("--clock", type=_within(float, 0, 1), default=0, help="0 at a run's start, 1 at its end")

@@ -188,7 +188,7 @@ class Transducer(nn.Module):
         self.head = nn.Linear(joint, vocab_size)
 
     def _sides(self, encoded: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """What the joiner adds up: (B, T, 1, D) from the frames and (B, 1, U + 1, D) from tokens."""
+        """What the joiner adds: (B, T, 1, D) from the frames and (B, 1, U + 1, D) from tokens."""
         contexts = F.pad(tokens, (_CONTEXT_TOKENS, 0), value=BLANK).unfold(1, _CONTEXT_TOKENS, 1)
         return self.project(encoded)[:, :, None], self.predictor(self.embedding(contexts))[:, None]
 

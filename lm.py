@@ -56,7 +56,7 @@ class LanguageModel:
         return place if place < len(self._keys) and self._keys[place] == key else None
 
     def log10(self, context: Context, word: int) -> tuple[float, Context]:
-        """Of a word, by the longest n-gram there is and the back-offs above it, and what follows."""
+        """Of a word, by its longest n-gram and the back-offs above that, and the next context."""
         words, backoffs = (*context, word), 0.0
         following = words[max(len(words) - self.order + 1, 0) :]
         for first in range(len(words)):

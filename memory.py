@@ -5,7 +5,10 @@ Accumulation makes up the rest of an update, so memory never changes what is lea
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,9 +60,24 @@ def _search(
     return most_rows[::-1]
 
 
+def _heaviest(entries: list[augment.Entry], rows: int, frames: int) -> tuple[augment.Draws, int]:
+    """The draws that take the most memory, and the most samples that they leave within `frames`."""
+
+    def top(name: str, value: Any) -> Any:
+        highest = 1 if name == "p" else max(value.range(0) + value.range(1))
+        return value._replace(start=highest, end=highest, radius=0)
+
+    entries = [
+        replace(e, values={name: top(name, v) for name, v in e.values.items()}) for e in entries
+    ]
+    draws = augment.draw(entries, augment.row_keys(0, 0, np.arange(rows)), 0)
+    factor = math.prod(percent[0] / 100 for percent in draws.speeds.values())
+    return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
+
+
 def _worst_batch(plan: Plan, rows: int, edge: int, framing: Framing) -> Batch:
     """Full rows, with the heaviest augmentation and about as many tokens as CTC can take."""
-    draws, samples = augment.heaviest(plan.entries, rows, edge)
+    draws, samples = _heaviest(plan.entries, rows, edge)
     tokens = 1 + torch.arange(max(framing.frames(edge * HOP_SAMPLES) - 3, 1)).expand(rows, -1) % 2
     return Batch(
         torch.rand(rows, samples) - 0.5, torch.full((rows,), samples), tokens.contiguous(),

@@ -32,7 +32,7 @@ from text import is_unspaced
 _FETCH_EVERY = 10  # steps at most
 _JUDGED_ROWS, _JUDGED_STEPS = 200, 20  # a run stops when half of so many in a row are bad
 _NAMED_ROWS = 10  # on the screen; the run folder lists them all
-_PLOT_SECONDS = 60
+_PLOT_SECONDS = 20  # at least, and a hundred times as long as drawing takes
 
 
 def _mark(device: torch.device) -> Any:
@@ -67,10 +67,14 @@ class Monitor:
         self._losses: list[float] = []  # since the last validation
         self._recent_steps, self._recent_rows, self._named = 0, 0, 0
         self._recent_bad: list[tuple[Any, str]] = []
-        self._waited, self._in_codec, self._plotted = 0.0, 0.0, -math.inf
+        self._waited, self._in_codec = 0.0, 0.0
+        self._next_plot = time.monotonic() + _PLOT_SECONDS
+        self._board: Any = None
         self._began = self._worked = None
         self._ledger: corpus.Ledger | None = None
         ranks.first(self._open_files)
+        if run.config.tensorboard:
+            ranks.first(self._open_board)
         self._bar = ProgressBar(run.updates, run.progress.step)
         self._clock = time.perf_counter()
 
@@ -79,6 +83,8 @@ class Monitor:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._bar.close()
+        if self._board:
+            self._board.close()
         if not error:
             self._conclude()
 
@@ -96,6 +102,15 @@ class Monitor:
                 line for line in whole if (json.loads(line)["step"], b'"wer"' in line) <= saved
             )
 
+    def _open_board(self) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise UserError("--tensorboard needs its package: pip install tensorboard") from None
+        # Like metrics.jsonl, it forgets what a killed run wrote beyond its checkpoint.
+        folder, step = self._run.out / "tensorboard", self._run.progress.step
+        self._board = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=20)
+
     def _write(self, line: dict[str, Any]) -> None:
         if ranks.RANK == 0:
             line = {
@@ -104,6 +119,9 @@ class Monitor:
             }
             with self._metrics.open("ab") as file:
                 file.write(json.dumps(line).encode() + b"\n")
+        for name, value in line.items() if self._board else ():
+            if name != "step" and isinstance(value, int | float):
+                self._board.add_scalar(name, value, line["step"])
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -173,6 +191,8 @@ class Monitor:
         self._bar.set_postfix_str(
             f"epoch {step.line['epoch']}, loss {loss:.3f}, {speed}", refresh=False
         )
+        if time.monotonic() > self._next_plot:
+            self._plot()
         if self.health.streak >= health.LONGEST_STREAK:
             retry = retry_command(self._run.config, "fp16" if self._scaler.is_enabled() else "")
             raise UserError(
@@ -222,14 +242,15 @@ class Monitor:
         said_share = said / max(scores.counts["characters"], 1)
         loss, self._losses = sum(self._losses) / len(self._losses) if self._losses else math.nan, []
         self.health.validated(progress.step, loss, error, said_share, progress.finished(run.config))
-        if time.monotonic() > self._plotted + _PLOT_SECONDS:
+        if not (run.out / "curves.png").exists():
             self._plot()
         return best
 
     def _plot(self) -> None:
+        began = time.monotonic()
         if ranks.RANK == 0:
             plots.curves(self._metrics, self._run.out / "curves.png")
-        self._plotted = time.monotonic()
+        self._next_plot = began + max(_PLOT_SECONDS, 100 * (time.monotonic() - began))
 
     def _conclude(self) -> None:
         """The last words of a run that has saved."""
@@ -243,12 +264,12 @@ class Monitor:
             return say(
                 "the last updates were not finite, so the checkpoint from before them stays."
             )
+        self._plot()
         if not progress.finished(run.config):
             return say(
                 f"stopped and saved after step {progress.step:,}. The same command goes on from "
                 "there."
             )
-        self._plot()
         if progress.out_of_patience(run.config):
             say(f"stopped early, after {progress.stale_validations} validations with no gain.")
         if ranks.RANK == 0:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
+import console
 import ranks
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
 from config import Config, flag, overridden, plateau_steps
@@ -235,7 +236,11 @@ def retry_command(config: Config, precision: str) -> str:
     """The command that goes on from the last healthy checkpoint, more gently."""
     out = Path(config.out or "")
     launcher = ["torchrun", *ranks.layout()] if ranks.LAUNCHED else ["python"]
-    words = [*launcher, sys.argv[0], "--resume-from", str(out / LAST), "--out", f"{out}-retry"]
+    script = ["-m", "plainasr.cli", "train"] if console.installed else [sys.argv[0]]
+    launch = (
+        ["plainasr", "train"] if console.installed and not ranks.LAUNCHED else launcher + script
+    )
+    words = [*launch, "--resume-from", str(out / LAST), "--out", f"{out}-retry"]
     words += ["--lr", f"{(config.lr or 0) / 4:.2g}"]
     words += ["--encoder-lr", f"{config.encoder_lr / 4:.2g}"] if config.encoder_lr else []
     return shlex.join(words + ["--precision", "fp32"] * (precision == "fp16"))

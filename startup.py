@@ -28,8 +28,8 @@ from config import DEMO, PRESETS, Config, flag, overridden, scheduled, sized
 from console import UserError, say, warn
 from corpus import Corpus, Selection
 from data import Plan
-from decode import warn_of_unknown
 from model import Model
+from report import warn_of_unknown
 from resume import Start
 from run import Run
 from text import Tokenizer, frames_needed, train_tokenizer

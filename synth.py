@@ -130,7 +130,7 @@ def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> t
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(description="Write the demo's synthetic speech corpus.")
+    parser = Parser("synth.py", description="Write the demo's synthetic speech corpus.")
     parser.add_argument("folder", type=Path)
     print(*make_corpus(parser.read(argv).folder), sep="\n")
 

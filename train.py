@@ -13,12 +13,11 @@ if __name__ == "__main__":
 
 import copy
 import math
-import signal
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -32,6 +31,7 @@ import memory
 import ranks
 import shards
 import startup
+import workers
 from audio import HOP_SAMPLES, frame_count
 from checkpoint import BEST, LAST, Trained
 from config import Config, parse
@@ -40,6 +40,7 @@ from decode import evaluate
 from model import Encoder, Model, log_mels, spectrogram
 from monitor import Monitor
 from muon import Muon
+from preview import announce
 from resume import Progress
 from run import Run, State
 from summary import describe_batch, summarise
@@ -197,26 +198,6 @@ def _loop(
             saved_at = time.monotonic()
 
 
-@contextmanager
-def _catching_signals() -> Iterator[threading.Event]:
-    """A signal only sets this event. The loop ends when it has saved."""
-    stop = threading.Event()
-    times: list[float] = []
-
-    def note(number: int, frame: object) -> None:
-        times.append(time.monotonic())
-        if number == signal.SIGINT and times[-1] > times[0] + 30:  # stuck, as on a dead disk
-            raise KeyboardInterrupt
-        stop.set()
-
-    before = {number: signal.signal(number, note) for number in data.STOP_SIGNALS}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 def _train(run: Run, device: torch.device) -> None:
     config, progress, model = run.config, run.progress, run.model.to(device)
     precision = _precision(config, device)
@@ -230,7 +211,7 @@ def _train(run: Run, device: torch.device) -> None:
         precision=precision,
         workers=ranks.default_workers(device) if config.workers is None else config.workers,
     )
-    augment.announce(run.plan.entries, device)
+    announce(run.plan.entries, device)
     state.most_rows = memory.most_rows(run, lambda batch: _loss(batch, state))
     summarise(run, state)
     dataset = data.Training(run.plan, run.tokenizer, model.encoder.framing, state.most_rows)
@@ -247,8 +228,8 @@ def _train(run: Run, device: torch.device) -> None:
     if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
         state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     with (
-        _catching_signals() as stop,
-        data.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
+        workers.catching_signals() as stop,
+        workers.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
         Monitor(run, state) as monitor,
     ):
         _loop(run, state, monitor.timing(map(dataset.in_parts, batches)), monitor, stop)

@@ -61,7 +61,7 @@ class _Recogniser:
     def __call__(
         self, sound: Any, rate: int | None = None, *, text: str | None = None
     ) -> Transcript:
-        """From a path, or from an array and its rate. With `text`, time that and search for none."""
+        """From a path, or an array and its rate. With `text`, time that and search for none."""
         if not isinstance(sound, str | os.PathLike):
             wave = _from_array(sound, rate)
             return self._transcribe(
@@ -78,7 +78,7 @@ class _Recogniser:
 
     def _transcribe(self, pieces: Iterator[Tensor], seconds: float, text: str | None) -> Transcript:
         samples, tokenizer = 0, self._trained.tokenizer
-        frame_seconds = self._trained.model.encoder.framing.hop_samples / SAMPLE_RATE
+        frame_seconds = self._trained.frame_seconds
 
         def counted() -> Iterator[Tensor]:
             nonlocal samples
@@ -128,9 +128,7 @@ def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
         if not found:
             raise UserError(f"{path} has no audio files. WAV, FLAC, MP3, Ogg and Opus are read.")
         if others := sorted(set(visible) - set(found)):
-            say(
-                f"passing over {len(others):,} files of {path} that are not audio, such as {others[0]}"
-            )
+            say(f"passing over {len(others):,} files of {path} with no audio, such as {others[0]}")
         yield from ((path / name, name) for name in found)
 
 
@@ -186,9 +184,9 @@ def main(argv: list[str]) -> None:
         doubtful = [word for word in transcript.words if word.confidence < 0.1]
         if text and 5 * len(doubtful) > len(transcript.words):
             warn(
-                f"{len(doubtful):,} of the {len(transcript.words):,} words of {args.align} were not "
-                f"heard, from {doubtful[0].word!r} on, so their times are guesses. See that it is "
-                "the text of this recording, with its numbers spelt out."
+                f"{len(doubtful):,} of the {len(transcript.words):,} words of {args.align} were "
+                f"not heard, such as {doubtful[0].word!r}, so their times are guesses. See that it "
+                "is the text of this recording, with its numbers spelt out."
             )
         result = formatted(transcript, path, args.format)
         if outputs:

@@ -1,4 +1,4 @@
-"""A recording of any length through a model, in windows about as long as its training utterances.
+"""A recording of any length through a model, in windows a little longer than its training utterances.
 
 Each window is kept up to its longest pause, and the next one overlaps it from there. So no word is
 cut at a seam, and every stretch begins and ends much as an utterance does. Silence is passed over:
@@ -13,14 +13,10 @@ from torch import Tensor
 
 from audio import SAMPLE_RATE
 from checkpoint import Trained
-from model import Heard
+from model import Encoder, Heard
 
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
 _STILL_DB = 3  # speech varies by more than this within a second, and hiss or hum does not
-import os
-
-_CONTEXT_SECONDS = float(os.environ.get("CTX", 1))
-_W = float(os.environ.get("W", 1))
 
 
 def _still(wave: Tensor) -> np.ndarray:
@@ -35,9 +31,9 @@ def _still(wave: Tensor) -> np.ndarray:
 
 
 def _pause(log_probs: Tensor, spellings: list[str]) -> int:
-    """The frame in the middle of the longest pause, between words if possible, and not too early."""
+    """The middle frame of the longest pause, between words if possible, and not too early."""
     best = [spellings[token] for token in log_probs.argmax(-1).tolist()]
-    earliest, latest = len(best) // 3, len(best) * 9 // 10  # the last frames lack their context
+    earliest, latest = len(best) // 4, len(best) * 9 // 10  # the last frames lack their context
     said = [frame for frame, spelling in enumerate(best) if spelling.strip()]
     pauses = [(False, 0, latest)]
     for before, after in zip([-1, *said], [*said, len(best)], strict=True):
@@ -50,36 +46,34 @@ def _pause(log_probs: Tensor, spellings: list[str]) -> int:
 
 def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Heard]]:
     """From the audio, piece by piece, to each stretch's start in seconds and the model's output."""
-    hop = trained.model.encoder.framing.hop_samples
-    window = round(min(max(trained.usual_seconds, 3), 20) * SAMPLE_RATE * _W)
-    held, start, done = torch.zeros(0), 0, 0  # `held` begins at `start`; `done` of it is context
+    model, hop = trained.model, trained.model.encoder.framing.hop_samples
+    window = round(min(max(1.3 * trained.usual_seconds, 4), 24) * SAMPLE_RATE)
+    most = window * 3 // 2  # up to this is heard whole, so one utterance fares as in decode.py
+    held, start = torch.zeros(0), 0
+
+    def hear(samples: int) -> Heard:
+        return model.hear(held[None, :samples], torch.tensor([samples]))
+
     while True:
-        while len(held) <= 2 * window and (piece := next(pieces, None)) is not None:
+        while len(held) <= most and (piece := next(pieces, None)) is not None:
             held = torch.cat([held, piece])
-        ends = len(held) <= 2 * window  # so one utterance is heard whole, as in decode.py
-        still = _still(held[: 2 * window])
+        ends, still = len(held) <= most, _still(held[:most])
         if still.all() and ends:
             return
         if still[0]:  # go on to half a second before the next sound
             blocks = len(still) - 1 if still.all() else still.argmin() + _SPAN_BLOCKS // 2
-            passed, done = int(blocks) * _BLOCK_SAMPLES, 0
+            passed = int(blocks) * _BLOCK_SAMPLES
+        elif still.any():
+            passed = int(still.argmax()) * _BLOCK_SAMPLES
+            yield start / SAMPLE_RATE, hear(passed + SAMPLE_RATE // 2)
+        elif ends:
+            yield start / SAMPLE_RATE, hear(passed := len(held))
         else:
-            silence = int(still.argmax()) * _BLOCK_SAMPLES
-            stops = silence > 0 and (ends or silence < window)
-            length = silence + SAMPLE_RATE // 2 if stops else len(held) if ends else window + done
-            log_probs, _, encoded = trained.model.hear(held[None, :length], torch.tensor([length]))
-            first, last = done // hop, log_probs.shape[1]
-            if not (stops or ends):
-                last = first + _pause(log_probs[0, first:], trained.tokenizer.spellings)
-            if first < last:
-                kept = (
-                    log_probs[:, first:last],
-                    torch.tensor([last - first]),
-                    encoded[:, first:last],
-                )
-                yield (start + done) / SAMPLE_RATE, Heard(*kept)
-            if ends and not stops:
-                return
-            done = 0 if stops else min(round(_CONTEXT_SECONDS * SAMPLE_RATE / hop), last) * hop
-            passed = silence if stops else last * hop - done
+            log_probs, _, encoded = hear(window)
+            frames = _pause(log_probs[0], trained.tokenizer.spellings)
+            heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
+            passed = frames * hop
+            # A model trained from little speech is misled by the broken-off words after the pause,
+            # and is cheap to run again without them. A pretrained one is neither.
+            yield start / SAMPLE_RATE, hear(passed) if isinstance(model.encoder, Encoder) else heard
         held, start = held[passed:], start + passed

@@ -52,8 +52,13 @@ def flashlight(spellings, arpa, beam, weight, bonus):
     lexicon = arpa.with_suffix(".lexicon")
     lexicon.write_text("".join(f"{w} {' '.join(w)} |\n" for w in words if set(w) <= set(tokens)))
     decoder = ctc_decoder(
-        str(lexicon), tokens, str(arpa), beam_size=beam, lm_weight=weight * math.log(10), word_score=bonus
-    )  # fmt: skip
+        str(lexicon),
+        tokens,
+        str(arpa),
+        beam_size=beam,
+        lm_weight=weight * math.log(10),
+        word_score=bonus,
+    )
     return lambda log_probs: " ".join(decoder(torch.from_numpy(log_probs)[None])[0][0].words)
 
 

@@ -18,7 +18,8 @@ from common import child, table
 MAKE_TEXT = """
 import sys, numpy as np
 chances = 1 / np.arange(10, 200_010)
-words = np.random.default_rng(0).choice(200_000, (int(sys.argv[2]) // 20, 20), p=chances / chances.sum())
+shape = int(sys.argv[2]) // 20, 20
+words = np.random.default_rng(0).choice(200_000, shape, p=chances / chances.sum())
 np.savetxt(sys.argv[1], words, "w%x")
 """
 

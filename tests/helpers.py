@@ -20,6 +20,7 @@ TINY = {
     "vocab_size": 8, "pad_token_id": 6,
 }  # fmt: skip
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+STRIDES = {"conv_dim": [8] * 2, "conv_kernel": [30, 8], "conv_stride": [20, 6]}
 VARIANTS = {
     "wav2vec2-base": ("Wav2Vec2", {}, True),
     "xls-r": ("Wav2Vec2", LARGE | {"conv_bias": True}, True),
@@ -27,7 +28,7 @@ VARIANTS = {
     "hubert-large": ("Hubert", LARGE | {"conv_bias": True}, True),
     "wavlm-base": ("WavLM", {"num_buckets": 16, "max_bucket_distance": 20}, False),
     "wavlm-large": ("WavLM", LARGE, True),
-    "other strides": ("Wav2Vec2", {"conv_dim": [8] * 2, "conv_kernel": [30, 8], "conv_stride": [20, 6]}, True),
+    "other strides": ("Wav2Vec2", STRIDES, True),
 }  # fmt: skip
 VOCABULARY = {"|": 0, "E": 1, "O": 2, "N": 3, "'": 4, "[UNK]": 5, "[PAD]": 6}
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import augment
 import effects
+import preview
 from console import UserError
 from effects import EFFECTS
 from model import log_mels, spectrogram
@@ -119,7 +120,7 @@ def test_entries_do_not_share_their_draws():
 
 
 def test_real_ranges_and_harm_are_announced(capsys):
-    augment.announce(
+    preview.announce(
         augment.parse(["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec", "speed", "add"]),
         CPU,
     )

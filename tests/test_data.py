@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
-import data
 from audio import Framing
 from console import UserError
 from data import Plan, Training, choose_edges, split
@@ -20,6 +19,7 @@ from model import Encoder, Model
 from summary import _waste
 from text import Normalizer, train_tokenizer
 from train import _inputs
+from workers import loading
 
 LETTERS = train_tokenizer(["a b"], "ab", "char", 0, Normalizer())
 
@@ -170,7 +170,7 @@ def test_workers_change_nothing_and_shapes_are_fixed(speech):
     plan = Plan(index, np.arange(len(index)), entries, 0, 8)
     dataset, seen = Training(plan, LETTERS, Framing(640), [2] * len(plan.edges)), []
     for workers in 0, 2:
-        with data.loading(dataset, one_epoch(plan), workers, pin=False) as batches:
+        with loading(dataset, one_epoch(plan), workers, pin=False) as batches:
             seen.append(
                 [
                     _inputs(part, torch.device("cpu"), False)[0]
@@ -191,7 +191,7 @@ def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
         pytest.skip("the worker must inherit the fault")
     plan = plan_for(tmp_path, silent([1]))
     with (
-        data.loading(
+        loading(
             Training(plan, LETTERS, Framing(640), [1]), plan.updates(0, 0), 1, pin=False
         ) as batches,
         pytest.raises(UserError, match="--shm-size"),

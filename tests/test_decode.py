@@ -238,9 +238,17 @@ def test_the_report_aligns_and_counts_confusions(capsys):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--tune", "--lm"), ("--beam 0", "from 1"), ("--lm-weight nan", "from 0"), ("--lm-weight 1", "--lm"),
-     ("--nbest 3", "--output"), ("--nbest 3 --beam 2 --output o", "Raise"), ("--lm gone", "no file gone")],
-)  # fmt: skip
+    [
+        ("--tune", "--lm"),
+        ("--beam 0", "from 1"),
+        ("--lm-weight nan", "from 0"),
+        ("--lm-weight 1", "--lm"),
+        ("--nbest 3", "--output"),
+        ("--nbest 3 --beam 2 --output o", "Raise"),
+        ("--lm gone", "no file gone"),
+        ("--row 12", "has 11 rows"),
+    ],
+)
 def test_flags_that_make_no_sense_are_refused(trained, speech, flags, message):
     with pytest.raises(UserError, match=message):
         decode.main([str(trained), str(speech[1]), *flags.split()])

@@ -54,7 +54,7 @@ VARIANTS = {
     "padded counts": lambda text: re.sub(r"ngram (\d)=", r"ngram  \1=     ", text).encode(),
     "no back-offs of 0": lambda text: text.replace("\t0\n", "\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
-    "prose": lambda text: ("beginning of data mark: \\data\\\nngram 1=nr\n\\1-grams:\np_1 wd_1\n" + text).encode(),
+    "prose": lambda text: ("it begins at \\data\\\nngram 1=nr\n\\1-grams:\n" + text).encode(),
     "no end": lambda text: text.replace("\\end\\\n", "").encode(),
     "upper-case markers": lambda text: re.sub("<.*?>", lambda m: m[0].upper(), text).encode(),
 }  # fmt: skip

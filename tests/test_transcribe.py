@@ -173,9 +173,17 @@ def test_a_text_too_long_for_its_recording_is_reported(trained, speech, tmp_path
     assert "were not heard" in printed(capsys, *flags).err
 
 
-@given(st.lists(st.tuples(st.sampled_from(["a", "-->", "<b>", "{\\an8}", "&", "end.", "x" * 60, "\x1b"]),
-                          st.floats(0, 4000), st.floats(0, 2)), max_size=40),
-       st.sampled_from(["srt", "vtt"]))  # fmt: skip
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["a", "-->", "<b>", "{\\an8}", "&", "end.", "x" * 60, "\x1b"]),
+            st.floats(0, 4000),
+            st.floats(0, 2),
+        ),
+        max_size=40,
+    ),
+    st.sampled_from(["srt", "vtt"]),
+)
 def test_any_words_make_well_formed_subtitles(drawn, kind):
     words, now = [], 0
     for word, pause, length in drawn:
