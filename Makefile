@@ -10,8 +10,9 @@ demo: .venv/requirements.done
 test: .venv/requirements-dev.done
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-docs: demo
+docs: .venv/requirements.done
 	$(BIN)/python docs/reference.py > docs/flags.md
+	$(BIN)/python train.py --epochs 1 --valid-every 10 --log-every 2
 	$(BIN)/python docs/draw.py runs/demo
 
 lint: .venv/requirements-dev.done

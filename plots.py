@@ -98,7 +98,7 @@ def search(
                 peaks.plot(times, probabilities[:, token], linewidth=1)
         for frame in np.flatnonzero((best != BLANK) & (best != np.append(BLANK, best[:-1]))):
             label = spellings[best[frame]].replace(" ", "_").translate(codes)
-            peaks.text(times[frame], probabilities[frame].max() + 0.03, label, ha="center")
+            peaks.text(times[frame], 1.04, label, ha="center")
         peaks.set(ylabel="probability", ylim=(0, 1.15))
         peaks.legend(loc="lower right")
         for frames, hypotheses in beams.items():

@@ -1,4 +1,4 @@
-"""A recording of any length through a model, in windows a little longer than its training utterances.
+"""A recording of any length through a model, in windows a little longer than it learnt from.
 
 Each window is kept up to its longest pause, and the next one overlaps it from there. So no word is
 cut at a seam, and every stretch begins and ends much as an utterance does. Silence is passed over:
