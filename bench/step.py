@@ -16,7 +16,6 @@ from common import machine, table
 from torch import Tensor, nn
 
 import model as ours
-from audio import subsampled
 from config import PRESETS
 
 VOCABULARY = 256
@@ -39,7 +38,7 @@ class WideStem(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = self.convs(features[..., None].permute(0, 3, 1, 2))  # channels last, its faster layout
-        return self.project(x.permute(0, 2, 3, 1).flatten(2)), subsampled(lengths, self.subsampling)
+        return self.project(x.permute(0, 2, 3, 1).flatten(2)), -(-lengths // self.subsampling)
 
 
 class Peer(nn.Module):
@@ -47,13 +46,13 @@ class Peer(nn.Module):
         super().__init__()
         self.stem, self.head = stem, nn.Linear(width, VOCABULARY)
         self.encoder = torchaudio.models.Conformer(
-            width, ours._head_count(width), 4 * width, layers, ours._KERNEL_FRAMES, dropout
+            width, ours.head_count(width), 4 * width, layers, ours._KERNEL_FRAMES, dropout
         )
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, lengths = self.stem(features, lengths)
+    def forward(self, inputs: tuple[Tensor, Tensor], tokens: Tensor, counts: Tensor) -> Tensor:
+        x, lengths = self.stem(*inputs)
         x, _ = self.encoder(x, lengths.to(x.device))
-        return self.head(x).float().log_softmax(-1), lengths
+        return ours.ctc_losses(self.head(x).float().log_softmax(-1), lengths, tokens, counts)
 
 
 def main() -> None:
@@ -68,14 +67,16 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     dtype = torch.float16 if on_gpu and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
     models = {
-        "plainasr": ours.Model(VOCABULARY, "conformer", layers, width, subsampling, args.dropout),
+        "plainasr": ours.Model(
+            ours.Encoder("conformer", layers, width, subsampling, args.dropout), VOCABULARY
+        ),
         "torchaudio, FastConformer's stem": Peer(
             WideStem(width, subsampling), layers, width, args.dropout
         ),
         "torchaudio, our stem": Peer(ours._Stem(width, subsampling), layers, width, args.dropout),
     }
     if on_gpu:  # as train.py does
-        for block in models["plainasr"].blocks:
+        for block in models["plainasr"].encoder.blocks:
             block.compile(dynamic=False)
     rows = max(1, round(args.batch_seconds / 12))
     features = torch.randn(rows, 1200, ours.MELS, device=device)
@@ -91,11 +92,8 @@ def main() -> None:
 
     def step(name: str) -> None:
         with torch.autocast(device.type, dtype, enabled=on_gpu):
-            outputs = models[name](features, lengths)
-        if name == "plainasr":
-            ours.training_loss(outputs, tokens, counts, torch.ones(rows, device=device)).backward()
-        else:
-            ours.ctc_losses(*outputs, tokens, counts).sum().backward()
+            losses = models[name]((features, lengths), tokens, counts)
+        losses.sum().backward()
         optimizers[name].step()
         optimizers[name].zero_grad()
 

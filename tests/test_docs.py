@@ -15,7 +15,10 @@ from helpers import ROOT, finish, metric, rows_of, saved_by_transformers, start,
 import flags
 from docs import draw, reference
 
-PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path.read_text("utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def blocks(text, kind):
@@ -27,7 +30,10 @@ def commands(text):
     for line in "".join(blocks(text, "sh")).replace("\\\n", "").splitlines():
         line = re.sub(r".*torchrun.*?(\w+\.py|cli \w+)", r"python \1", line).replace("cli ", "")
         words = shlex.split(re.sub(r" [<>[].*", "", line), comments=True)
-        if words[:1] in (["python"], ["plainasr"]) and words[1].removesuffix(".py") in flags.COMMANDS:
+        if (
+            words[:1] in (["python"], ["plainasr"])
+            and words[1].removesuffix(".py") in flags.COMMANDS
+        ):
             yield words[1].removesuffix(".py"), words[2:]
 
 
@@ -56,7 +62,9 @@ def home(speech, tmp_path, monkeypatch):
     for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
         saved_by_transformers(tmp_path / "facebook" / name)
     make = importlib.import_module("synth").make_corpus
-    monkeypatch.setattr("synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3))
+    monkeypatch.setattr(
+        "synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
+    )
     return tmp_path
 
 
@@ -72,7 +80,9 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             shutil.copytree(trained, home / "runs/mine")
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go left")))
         with contextlib.redirect_stdout(io.StringIO()) as out:
-            train(*shortened(words)) if name == "train" else importlib.import_module(name).main(words)
+            train(*shortened(words)) if name == "train" else importlib.import_module(name).main(
+                words
+            )
         assert out.getvalue() or name == "augment" or "--output" in words
     for code in blocks(text, "python"):
         exec(code, {})
@@ -98,10 +108,16 @@ def test_the_labs_exercises_apply_and_train(home, small, monkeypatch):
 
 
 def test_the_tours_names_exist_and_its_pictures_can_be_drawn(trained, tmp_path):
-    names = [name for name in re.findall(r"`(\w+(?:\.\w+)+)`", PAGES["tour.md"]) if not name.endswith(".py")]
+    names = [
+        name
+        for name in re.findall(r"`(\w+(?:\.\w+)+)`", PAGES["tour.md"])
+        if not name.endswith(".py")
+    ]
     assert len(names) > 15 and all(map(pkgutil.resolve_name, names))
     draw.main(trained, tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"pictures/(\w+\.png)", PAGES["tour.md"]))
+    assert {path.name for path in tmp_path.iterdir()} == set(
+        re.findall(r"pictures/(\w+\.png)", PAGES["tour.md"])
+    )
 
 
 def test_links_lead_somewhere():
@@ -110,7 +126,9 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             assert (path := folder / (target or page)).exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (page, anchor)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ], (page, anchor)
 
 
 def test_every_documented_flag_exists():

@@ -1,0 +1,49 @@
+"""Write the current format's kept files, from synthetic speech: python tests/kept/make.py
+
+Run it once for a new format. A released format's folder is never written again.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE.parent.parent), str(HERE.parent)]
+
+import soundfile  # noqa: E402
+from helpers import rows_of, saved_by_transformers, train, write_lines  # noqa: E402
+
+import prepare  # noqa: E402
+import synth  # noqa: E402
+from config import FORMAT  # noqa: E402
+
+
+def main(work: Path, kept: Path) -> None:
+    kept.mkdir()
+    rows = rows_of(synth.make_corpus(work / "speech", train_rows=40, valid_rows=1)[0])
+    rows = sorted((row for row in rows if " " in row["text"]), key=lambda row: row["duration"])[:3]
+    for row in rows:
+        flac = Path(row["audio_filepath"]).with_suffix(".flac")
+        soundfile.write(flac, *soundfile.read(row["audio_filepath"]))
+        row["audio_filepath"] = str(flac)
+    shutil.copy(rows[0]["audio_filepath"], kept / "speech.flac")
+    prepare.main(["shard", str(write_lines(work / "rows.jsonl", rows)), str(work / "shards")])
+    shards = shutil.copytree(work / "shards", kept / "shards", ignore=shutil.ignore_patterns(".*"))
+    common = ["--train", work / shards.name, "--valid", work / shards.name, "--device", "cpu"]
+    common += ["--augment", "none", "--dropout", 0, "--log-every", 100]
+
+    size = ["--layers", 1, "--width", 16, "--max-steps", 300]
+    train(*common, *size, "--head", "attention", "--out", work / "run")
+    left_out = shutil.ignore_patterns(".*", "previous.pt", "curves.png")
+    shutil.copytree(work / "run", kept / "run", ignore=left_out)
+
+    saved_by_transformers(work / "wav2vec2")
+    tuning = ["--pretrained", work / "wav2vec2", "--encoder-lr", 0.01, "--lr", 0.02]
+    train(*common, *tuning, "--max-steps", 800, "--head", "transducer", "--out", work / "tuned")
+    shutil.copy(work / "tuned" / "best.pt", kept / "pretrained.pt")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder), HERE / str(FORMAT))

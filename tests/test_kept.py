@@ -1,0 +1,91 @@
+"""The two promises: what a release offers stays, and what it wrote still opens.
+
+Add to these lists and folders, and never take from them. A fork may offer more than they hold.
+"""
+
+import inspect
+import json
+import shutil
+
+import pytest
+from helpers import ROOT, metric, train
+
+import console
+import decode
+import flags
+import transcribe
+from config import FORMAT
+from docs import reference
+from effects import EFFECTS
+from folders import SHARD_FORMAT
+
+KEPT = ROOT / "tests" / "kept"
+VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
+SEARCH = "mode beam lm lm-weight word-bonus device"
+FLAGS = {
+    "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
+    "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "
+    "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
+    "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
+    "workers log-every valid-every save-every save-minutes tensorboard dry-run",
+    "decode.py": f"{SEARCH} data-root output nbest tune row plot",
+    "transcribe.py": f"{SEARCH} format align output",
+    "prepare.py check": "data-root valid output",
+    "prepare.py shard": "data-root",
+    "prepare.py an4": "parts archives url",
+    "prepare.py mini-librispeech": "parts archives url",
+    "prepare.py librispeech": "parts archives url",
+    "lm.py train": "order normalize keep-chars",
+    "lm.py score": "",
+    "augment.py": "augment seed clock plot",
+}
+KEYS = (
+    "speed:factor resample:rate overlay:snr,layers reverb:delay,decay rir: codec:bitrate "
+    "volume:dbfs gaps:n,size pitch:pitch tempo:factor warp:nt,nf,wt,wf frequency_mask:n,size "
+    "time_mask:n,size dropout:rate add:stddev multiply:stddev "
+    "specaugment:bands,band_size,rate,size encoder_mask:bands,band_size,rate,size"
+)
+
+
+def test_the_flags_and_effects_still_exist():
+    parsers = {parser.prog: set(parser._option_string_actions) for parser in reference.parsers()}
+    for command, names in FLAGS.items():
+        assert {f"--{name}" for name in names.split()} <= parsers[command]
+    assert {"txt", "json", "srt", "vtt", "manifest"} <= set(flags.FORMATS)
+    for name, keys in (entry.split(":") for entry in KEYS.split()):
+        assert set(filter(None, keys.split(","))) <= set(EFFECTS[name].keys)
+
+
+def test_the_python_functions_still_exist():
+    options = dict.fromkeys(SEARCH.replace("-", "_").split())
+    inspect.signature(transcribe.load).bind(run="", **options)
+    recognise = transcribe.load(VERSIONS[0] / "run")
+    text, words, duration = recognise(sound=VERSIONS[0] / "speech.flac", rate=None, text="red red")
+    word, start, end, confidence = words[1]
+    assert (text, word) == ("red red", "red") and 0 < start < end <= duration and confidence > 0.5
+    with pytest.raises(console.UserError):
+        recognise("absent.wav")
+
+
+@pytest.mark.parametrize("kept", VERSIONS, ids=lambda path: path.name)
+class TestEachFormat:
+    @pytest.mark.parametrize(
+        "name, head",
+        [("run", "attention"), ("run/last.pt", "attention"), ("pretrained.pt", "transducer")],
+    )
+    def test_checkpoints_say_what_they_said(self, kept, name, head):
+        for mode in "ctc", head:
+            assert transcribe.load(kept / name, mode=mode)(kept / "speech.flac").text == "red red"
+
+    def test_shards_are_read(self, kept, capsys):
+        decode.main([str(kept / "run"), str(kept / "shards")])
+        scores = json.loads(capsys.readouterr().out.splitlines()[-1])
+        assert (scores["utterances"], scores["wer"]) == (3, 0)
+
+    def test_a_run_folder_goes_on(self, kept, tmp_path):
+        out = shutil.copytree(kept / "run", tmp_path / "run")
+        before, shards = metric(out, "loss"), kept / "shards"
+        moved = ["--train", shards, "--valid", shards, "--out", out]
+        train("--config", out / "config.json", *moved, "--max-steps", 302, "--log-every", 1)
+        losses = metric(out, "loss")
+        assert losses[:-2] == before and losses[-2] == pytest.approx(before[-1], rel=0.1)
