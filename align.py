@@ -12,9 +12,10 @@ import numpy as np
 
 from text import BLANK, Tokenizer, split_words
 
-_BAND_STATES = 4096
+_BAND_STATES = 8192
 _UNSETTLED_FRAMES = 3000
 _UNWRITTEN_COST = 3.0  # for a frame of speech between words, such as an introduction
+_UNSPOKEN_COST, _UNSPOKEN_STATE_COST = 100.0, 0.01  # for leaping over words, such as a footnote
 
 
 class Word(NamedTuple):
@@ -46,6 +47,7 @@ def _best_path(
     size, first = min(len(columns), _BAND_STATES), 0
     skips = np.full(len(columns), -np.inf)  # a gap may be skipped, except between equal tokens
     skips[3::2] = np.where(columns[3::2] != columns[1:-2:2], 0, -np.inf)
+    between_words, slope = columns == columns[0], _UNSPOKEN_STATE_COST * np.arange(size)
     scores, unsettled = np.append(0.0, np.full(size - 1, -np.inf)), []
     for seconds, log_probs in frames:
         shift = min(max(int(scores.argmax()) - size // 2, 0), len(columns) - size - first)
@@ -53,7 +55,14 @@ def _best_path(
         before = np.concatenate([[-np.inf] * 2, scores, np.full(shift, -np.inf)])[shift:]
         stay, step, skip = before[2:], before[1:-1], before[:-2] + skips[first : first + size]
         best = np.maximum(np.maximum(stay, step), skip)
-        moves = np.where(best == stay, 0, np.where(best == step, 1, 2)).astype(np.int8)
+        moves = np.where(best == stay, 0, np.where(best == step, 1, 2)).astype(np.int16)
+        gaps = np.flatnonzero(between_words[first : first + size])
+        leaving = stay[gaps] + slope[gaps]
+        highest = np.maximum.accumulate(leaving)  # the best gap to leap from, up to each one
+        origins = np.maximum.accumulate(np.where(leaving == highest, gaps, 0))
+        leap = highest - slope[gaps] - _UNSPOKEN_COST
+        moves[gaps] = np.where(leap > best[gaps], gaps - origins, moves[gaps])
+        best[gaps] = np.maximum(leap, best[gaps])
         scores = best + log_probs[columns[first : first + size]]
         unsettled.append(_Frame(seconds, log_probs, first, moves))
         if len(unsettled) == 2 * _UNSETTLED_FRAMES:

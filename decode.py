@@ -180,7 +180,8 @@ def searching(
         raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
     weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
     bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
-    fusion = Fusion(lm.load(arpa), weight, bonus) if arpa else None
+    cased = not trained.tokenizer.normalize.enabled
+    fusion = Fusion(lm.load(arpa), weight, bonus, cased) if arpa else None
     usual = flags.USUAL_BEAM if fusion or mode == "attention" else 0
     return Search(trained, mode, beam or usual, fusion)
 
@@ -312,7 +313,7 @@ def _decode(rows: Selection, search: Search, tune: bool, nbest: int) -> tuple[Sc
     if tune and search.fusion:
         every = math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT) or 1
         kept = list(_listen(trained, index, batches[::every], readers))
-        fusing = partial(Fusion, search.fusion.lm)
+        fusing = partial(Fusion, search.fusion.lm, cased=search.fusion.cased)
 
         def error_rate(weight: float, bonus: float) -> float:
             scores = _score(kept, index, replace(search, fusion=fusing(weight, bonus)))

@@ -32,6 +32,7 @@ from text import BLANK
 _LABEL_SMOOTHING = 0.1
 _CONTEXT_TOKENS = 3
 _WIDEST_JOINER = 512
+_MOST_TOKENS_A_FRAME = 16  # past this, greedy search is in a loop, and moves on
 _CHUNK_CELLS = {"cpu": 2**21, "cuda": 2**26}  # of the joiner's table that exist at once
 
 
@@ -213,14 +214,13 @@ class Transducer(nn.Module):
         rows = torch.arange(len(heard), device=heard.device)
         frames, counts = torch.zeros_like(rows), torch.zeros_like(rows)
         contexts, rounds = rows.new_full((len(rows), _CONTEXT_TOKENS), BLANK), [rows * 0 + BLANK]
-        # Training had a frame for each token, so a row with twice as many is in a loop.
-        while (going := (frames < lengths) & (counts < 2 * lengths)).any():
+        while (going := frames < lengths).any():
             predicted = self.predictor(self.embedding(contexts))
             best = self._join(heard[rows, frames * going], predicted).argmax(-1)
-            says = going & (best != BLANK)
+            says = going & (best != BLANK) & (counts < _MOST_TOKENS_A_FRAME)
             rounds.append(best.where(says, BLANK))
             contexts = torch.cat([contexts[:, 1:], best[:, None]], 1).where(says[:, None], contexts)
-            frames, counts = frames + ~says, counts + says
+            frames, counts = frames + ~says, (counts + 1) * says
         return [row[row != BLANK].tolist() for row in torch.stack(rounds, 1).cpu()]
 
 

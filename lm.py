@@ -85,16 +85,24 @@ class LanguageModel:
     def _first_from(self, spelling: bytes) -> int:
         return bisect_left(range(len(self._word_hashes)), spelling, key=self._spelling)
 
-    def _matches(self, word: str) -> list[tuple[str, int | None]]:
-        """The LM's words for one of a model's: itself, or those that are normalised alike."""
-        if self._place((word_hash(word),)) is not None and word[0] != "<":
-            return [(word, word_hash(word))]
+    def _matches(self, word: str, cased: bool = False) -> list[tuple[str, list[int]]]:
+        """One of a model's words as parts, each with the LM's forms of it: none if it is unknown.
+
+        From a model that writes no capitals, "paris" may be "Paris" though the LM has both.
+        """
+        if (cased or word != Normalizer()(word)) and word[0] != "<" and self._known(word):
+            return [(word, self._known(word))]
         found = []
         for part in Normalizer()(word).split():
             number = self._first_from(part.encode())
-            known = number < len(self._word_hashes) and self._spelling(number) == part.encode()
-            found.append((part, self._word_hashes[number] if known else None))
+            forms = []
+            if number < len(self._word_hashes) and self._spelling(number) == part.encode():
+                forms = [self._word_hashes[number], *self._known(part, part.capitalize())]
+            found.append((part, sorted(set(forms))))
         return found
+
+    def _known(self, *words: str) -> list[int]:
+        return [each for each in map(word_hash, words) if self._place((each,)) is not None]
 
     def _likeliest(self, beginning: str) -> float | None:
         """The best log10 probability, with no context, of the words that begin so."""
@@ -106,7 +114,7 @@ class LanguageModel:
         counts = Counter(word for text in texts for word in self.split(text))
         unknown = Counter({
             word: count for word, count in counts.items()
-            if any(match is None for _, match in self.matches(word))
+            if not all(forms for _, forms in self.matches(word))
         })  # fmt: skip
         share = unknown.total() / max(counts.total(), 1)
         examples = ", such as " + " ".join(word for word, _ in unknown.most_common(5))
@@ -135,14 +143,14 @@ class Fusion:
     it ends. Else the search would favour texts that never end a word, and so never pay.
     """
 
-    def __init__(self, lm: LanguageModel, weight: float, bonus: float) -> None:
-        self.lm, self.weight, self.bonus = lm, weight, bonus
+    def __init__(self, lm: LanguageModel, weight: float, bonus: float, cased: bool = False) -> None:
+        self.lm, self.weight, self.bonus, self.cased = lm, weight, bonus, cased
         self.start: State = lm.start, "", 0.0
         self._scale = weight * math.log(10)
         self.after = lru_cache(_REMEMBERED)(self._after)
 
-    def __reduce__(self) -> tuple[type, tuple[LanguageModel, float, float]]:
-        return Fusion, (self.lm, self.weight, self.bonus)
+    def __reduce__(self) -> tuple[type, tuple[LanguageModel, float, float, bool]]:
+        return Fusion, (self.lm, self.weight, self.bonus, self.cased)
 
     def _unknown_log10(self, word: str) -> float:
         return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + _LETTER_LOG10 * len(word)
@@ -153,11 +161,11 @@ class Fusion:
         *words, letters = self.lm.split(letters + spelling + "_")  # so the last is unfinished
         letters, change = letters[:-1], -estimate
         for word in words:
-            for part, match in self.lm.matches(word):
-                if match is None:
-                    log10, context = self._unknown_log10(part), ()
+            for part, forms in self.lm.matches(word, self.cased):
+                if forms:
+                    log10, context = max([self.lm.log10(context, form) for form in forms])
                 else:
-                    log10, context = self.lm.log10(context, match)
+                    log10, context = self._unknown_log10(part), ()
                 change += self._scale * log10 + self.bonus
         estimate = 0.0
         if letters:

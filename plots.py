@@ -46,7 +46,9 @@ def _fonts(text: str) -> tuple[list[str], dict[int, str]]:
     families: list[str] = []
     names = sorted({font.name for font in font_manager.fontManager.ttflist if font.weight == 400})
     for name in "DejaVu Sans", *(name for name in names if "Last" not in name and name[:2] != "cm"):
-        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties([name])))
+        font = font_manager.get_font(
+            font_manager.findfont(font_manager.FontProperties(family=[name]))
+        )
         if found := missing and missing & font.get_charmap().keys():
             missing, families = missing - found, [*families, name]
         if not missing:

@@ -21,6 +21,7 @@ from audio import Framing
 from model import real_mask
 
 Masking = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_MOST_FRAMES = 3000  # heard at once, outside training: memory grows with the square of this
 
 
 def _network(layout: dict[str, Any], dropout: float) -> Any:
@@ -120,6 +121,14 @@ class WaveEncoder(nn.Module):
         self, waves: Tensor, sample_lengths: Tensor, masking: Masking | None = None
     ) -> tuple[Tensor, Tensor]:
         """States (1, B, T, D), and their lengths."""
+        hop, window = self.framing
+        if not self.training and self.framing.frames(waves.shape[1]) > _MOST_FRAMES:
+            size = (_MOST_FRAMES - 1) * hop + window
+            pieces = [
+                self(waves[:, start : start + size], (sample_lengths - start).clamp(0, size))[0]
+                for start in range(0, waves.shape[1] - window + 1, _MOST_FRAMES * hop)
+            ]
+            return torch.cat(pieces, 2), self.framing.frames(sample_lengths).clamp(min=1)
         with torch.no_grad():
             x, lengths = self._convolved(waves, sample_lengths)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):

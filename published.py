@@ -54,14 +54,16 @@ def is_published(source: str) -> bool:
 def _find(source: str, *names: str) -> Path | None:
     """The first of these files that the model has. What is cached needs no network."""
     if Path(source).is_dir():
-        return next((path for name in names if (path := Path(source, name)).is_file()), None)
+        return next(filter(Path.is_file, (Path(source, name) for name in names)), None)
     import huggingface_hub as hub
 
+    name = names[0]
     try:
-        for name in names:
-            if isinstance(cached := hub.try_to_load_from_cache(source, name), str):
-                return Path(cached)
-            if cached is None:  # else the hub has said before that there is no such file
+        cached = {name: hub.try_to_load_from_cache(source, name) for name in names}
+        for name in sorted(names, key=lambda name: not isinstance(cached[name], str)):
+            if isinstance(path := cached[name], str):
+                return Path(path)
+            if path is None:  # else the hub has said before that there is no such file
                 try:
                     return Path(hub.hf_hub_download(source, name))
                 except hub.errors.RemoteEntryNotFoundError:

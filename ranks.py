@@ -24,8 +24,10 @@ _T = TypeVar("_T")
 _hosts: Any = None
 
 
-def device_named(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+def device_named(device: str | torch.device | None) -> torch.device:
+    name, _, index = str(device or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    if name not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise UserError(f"there is no device {device}. Give cpu, cuda, cuda:1 or mps.")
     if not getattr(torch, name).is_available():
         raise UserError(
             f"this torch ({torch.__version__}) finds no {name} device. Use --device cpu."
@@ -34,7 +36,9 @@ def device_named(name: str | None) -> torch.device:
         raise UserError("DDP cannot use --device mps. Run with python, not with torchrun.")
     if name != "cuda":
         return torch.device(name)
-    number = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise UserError(f"there is no device {device}. The last is cuda:{count - 1}.")
+    number = int(index or os.environ.get("LOCAL_RANK", "0")) % count
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from align import Word
 from console import printable
-from text import split_words
+from text import Normalizer, split_words
 
 _LINE_CHARACTERS, _CUE_SECONDS, _CUE_PAUSE_SECONDS = 42, 7, 1.0
 _ROW_SECONDS, _ROW_PAUSE_SECONDS = 15, 1.5
@@ -78,11 +78,13 @@ def _cues(transcript: Transcript, is_vtt: bool) -> Iterator[str]:
 
 def _rows(transcript: Transcript, path: Path) -> Iterator[dict[str, Any]]:
     for start, end, text, words in _phrases(transcript, _ROW_SECONDS, 10_000, _ROW_PAUSE_SECONDS):
-        confidence = sum(word.confidence for word in words) / len(words)
-        yield {
-            "audio_filepath": str(path.absolute()), "offset": round(start, 3),
-            "duration": round(end - start, 3), "text": text, "confidence": round(confidence, 3),
-        }  # fmt: skip
+        spoken = [word.confidence for word in words if Normalizer()(word.word)]  # a dash is not
+        if end > start:
+            yield {
+                "audio_filepath": str(path.absolute()), "offset": round(start, 3),
+                "duration": round(end - start, 3), "text": text,
+                "confidence": min(spoken, default=0.0),
+            }  # fmt: skip
 
 
 def formatted(transcript: Transcript, path: Path, kind: str) -> str:

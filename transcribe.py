@@ -43,9 +43,10 @@ def _from_array(samples: Any, rate: int | None) -> Tensor:
     samples = np.asarray(samples.detach().cpu() if isinstance(samples, Tensor) else samples)
     if not rate or not 1000 <= rate <= 768_000 or samples.ndim not in (1, 2):
         raise UserError("give samples as (S,) or (S, channels), with their rate: (samples, 16000).")
-    if samples.dtype.kind in "iu":
-        limits = np.iinfo(samples.dtype)
-        samples = (samples.astype("f4") - limits.min) / (limits.max / 2 - limits.min / 2 + 0.5) - 1
+    if samples.dtype.kind in "iu":  # a wide type may well hold 16-bit values
+        middle = np.iinfo(samples.dtype).max // 2 + 1 if samples.dtype.kind == "u" else 0
+        samples, narrow = samples.astype("f4") - float(middle), samples.itemsize == 1
+        samples /= 128 if narrow else max(32768, np.abs(samples).max(initial=0))
     if not np.isfinite(samples).all():
         raise UserError("some samples are not numbers. Replace them with 0.")
     samples = samples[:, None] if samples.ndim == 1 else samples

@@ -16,7 +16,8 @@ from checkpoint import Trained
 from model import Encoder, Heard
 
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
-_STILL_DB = 3  # speech varies by more than this within a second, and hiss or hum does not
+_SPEECH_BINS = slice(10, 170)  # 200 to 3,400 Hz
+_STILL_DEVIATION = 0.7  # of a band's power, against its mean: about 0.3 for hiss, and 0 for a hum
 
 
 def _still(wave: Tensor) -> np.ndarray:
@@ -24,10 +25,13 @@ def _still(wave: Tensor) -> np.ndarray:
     blocks = len(wave) // _BLOCK_SAMPLES
     if blocks < _SPAN_BLOCKS // 3:  # a word's middle can be level for this long
         return np.array([not wave.any()])
-    # Differences weigh rumble down, whose level wanders.
-    power = wave[: blocks * _BLOCK_SAMPLES].view(blocks, -1).diff().square().mean(1)
-    levels = 10 * (power + 1e-11).log10().unfold(0, min(blocks, _SPAN_BLOCKS), 1)
-    return (levels.amax(1) - levels.amin(1) < _STILL_DB).numpy()
+    cut = wave[: blocks * _BLOCK_SAMPLES].view(blocks, -1) * torch.hann_window(_BLOCK_SAMPLES)
+    power = torch.fft.rfft(cut).abs().square()
+    floor = 1e-7 * power.mean(1, keepdim=True) + 1e-9  # above rounding, and what a hum leaks
+    spans = (power[:, _SPEECH_BINS] + floor).unfold(0, min(blocks, _SPAN_BLOCKS), 1)
+    # Each bin counts against its own mean, so no steady noise can drown the bins that vary.
+    bands = (spans / spans.mean(2, keepdim=True)).unflatten(1, (8, -1)).mean(2)
+    return (bands.std(2).amax(1) < _STILL_DEVIATION).numpy()
 
 
 def _pause(log_probs: Tensor, spellings: list[str]) -> int:

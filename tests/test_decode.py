@@ -16,6 +16,7 @@ import lm
 import report
 from console import UserError
 from decode import Scores, beam_search, count_errors, greedy
+from manifest import Row
 from text import Normalizer
 
 
@@ -226,7 +227,7 @@ def test_the_interval_is_the_binomials_for_one_word_utterances():
 
 
 def test_the_report_aligns_and_counts_confusions(capsys):
-    row = decode.manifest.Row("m.jsonl", 7, "a.wav")
+    row = Row("m.jsonl", 7, "a.wav")
     pairs = [("the cat sat down", "the hat sat"), ("cat", "hat"), ("", "\x1b[2J"), ("", "")]
     report.describe([report.Said(row, *pair) for pair in pairs], False)
     out = capsys.readouterr().out

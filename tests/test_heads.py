@@ -124,13 +124,16 @@ def test_batched_greedy_search_is_the_plain_loop():
     transducer.head.bias.data[0] += 0.6
     found = transducer.greedy(encoded, lengths)
     for row, length in enumerate(lengths):
-        frame, said = 0, []
-        while frame < length and len(said) < 2 * length:
+        frame, said, before = 0, [], 0
+        while frame < length:
             logits = whole_logits(
                 transducer, encoded[None, row], torch.tensor([said], dtype=torch.long)
             )
             best = int(logits[0, frame, -1].argmax())
-            frame, said = frame + (best == 0), said + [best] * (best != 0)
+            if best and len(said) < before + heads._MOST_TOKENS_A_FRAME:
+                said.append(best)
+            else:
+                frame, before = frame + 1, len(said)
         assert found[row] == said
     assert any(found)
 

@@ -33,7 +33,7 @@ def test_idle_gpus(capsys, batch_seconds, warns):
 
 
 def test_a_hundredfold_rate_is_named_as_the_cause(small, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(health, "_GRACE_STEPS", 60)
+    monkeypatch.setattr(health, "plateau_steps", lambda config: 60)
     train(*small, "--out", tmp_path, "--max-steps", 120, "--valid-every", 20, "--lr", 0.7)
     assert re.search(r"warning: .*too high a rate.*--lr 0.07", capsys.readouterr().err)
 

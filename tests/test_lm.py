@@ -128,6 +128,15 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
     assert loaded(tmp_path, ARPA.replace("-1.0\t", "-3.0\t")).score("") == -3.5
 
 
+def test_a_stray_lower_case_word_does_not_hide_the_usual_one(tmp_path):
+    (tmp_path / "text").write_text("I like Paris\n" * 50 + "part i is paris\n")
+    kneser_ney.train(tmp_path / "text", tmp_path / "lm.arpa", 3, Normalizer(enabled=False))
+    model = lm.load(tmp_path / "lm.arpa")
+    for cased, written in (False, "I like Paris"), (True, "i like paris"):
+        fused = lm.Fusion(model, 1 / math.log(10), 0, cased).score("i like paris")
+        assert fused == pytest.approx(model.score(written))
+
+
 def test_a_models_words_are_matched_in_any_case_and_punctuation(tmp_path):
     fusion = lm.Fusion(loaded(tmp_path, ARPA.replace("café", "CAFE\u0301")), 1 / math.log(10), 0)
     for text in "café noir", "Café, — noir!", "café-noir":

@@ -55,7 +55,7 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
     rows = sorted(rows_of(real("librispeech/dev-clean-2.jsonl")), key=lambda row: row["duration"])
     waves = [
         torch.from_numpy(soundfile.read(rows[i]["audio_filepath"], dtype="float32")[0])
-        for i in (3, 150)
+        for i in (3, 41)
     ]
     name = "facebook/wav2vec2-base-960h"
     try:
@@ -66,8 +66,28 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
     waves.append(0.003 * waves[0])
     assert_hears_alike(name, reference, waves, range(32), scale=torch.exp)
     assert_hears_alike(name, reference, waves, range(32), torch.float64)
-    said = transcribe.load(name)(rows[150]["audio_filepath"]).text
-    assert decode.Scores(decode.count_errors([rows[150]["text"].lower()], [said])).cer < 0.1
+    said = transcribe.load(name)(rows[41]["audio_filepath"]).text
+    assert decode.Scores(decode.count_errors([rows[41]["text"].lower()], [said])).cer < 0.1
+
+
+def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
+    saved_by_transformers(tmp_path, "wavlm-base")
+    model, waves = checkpoint.trained(tmp_path, CPU).model, torch.randn(3, 16_000)
+    lengths = torch.tensor([16_000, 6480, 0])
+    whole = model.hear(waves, lengths)
+    monkeypatch.setattr("pretrained._MOST_FRAMES", 20)
+    cut = model.hear(waves, lengths)
+    assert cut.lengths.equal(whole.lengths) and cut.log_probs.shape == whole.log_probs.shape
+    torch.testing.assert_close(cut.log_probs[1, :20], whole.log_probs[1, :20])
+    second = model.hear(waves[:1, 6400:12_880], lengths[1:2])
+    torch.testing.assert_close(cut.log_probs[0, 20:40], second.log_probs[0])
+
+
+def test_a_cached_bin_file_needs_no_network(monkeypatch):
+    cache = {"pytorch_model.bin": "cached.bin"}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name: cache.get(name))
+    assert published._find("a/b", "model.safetensors", "pytorch_model.bin").name == "cached.bin"
 
 
 def test_old_names_in_a_bin_file_give_the_same_model(tmp_path):

@@ -2,6 +2,7 @@ import html
 import itertools
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,10 +65,19 @@ def test_arrays_of_any_layout_give_what_their_file_gives(recognise, joined):
         samples,
         torch.tensor(samples.T),
         soundfile.read(joined[0], dtype="int16")[0][:, 1],
+        soundfile.read(joined[0], dtype="int16")[0].astype("i8"),
+        soundfile.read(joined[0], dtype="int32")[0],
     ):
         assert recognise(array, rate)[:1] == expected[:1]
     with pytest.raises(UserError, match="rate"):
         recognise(samples)
+
+
+def test_a_device_is_named_as_in_torch(trained):
+    assert transcribe.load(trained, device=torch.device("cpu"))._trained.device.type == "cpu"
+    for name in "gpu", "cuda:x", "cuda:99":
+        with pytest.raises(UserError, match="device"):
+            transcribe.load(trained, device=name)
 
 
 def test_a_long_recording_scores_as_its_utterances_do(recognise, joined, speech):
@@ -96,6 +106,17 @@ def test_silence_gives_no_words(recognise, seconds, kind):
     hiss = 1e-3 * np.random.default_rng(0).normal(size=len(times))
     samples = {"zeros": 0 * times, "hiss": hiss, "hum": hiss + 0.1 * np.sin(2 * np.pi * 50 * times)}
     assert recognise(samples[kind], 16000) == ("", [], seconds)
+
+
+@pytest.mark.parametrize("decibels", [15, 5])
+def test_speech_in_steady_noise_is_not_taken_for_silence(real, decibels):
+    torch.manual_seed(0)
+    for row in rows_of(real("librispeech/dev-clean-2.jsonl"))[::50]:
+        wave = audio.read(audio.Clip(row["audio_filepath"]))
+        noise = torch.randn_like(wave) * wave.std() * 10 ** (-decibels / 20)
+        still = transcribe.windows._still(wave + noise)
+        energy = wave[: len(wave) // 800 * 800].view(-1, 800).square().sum(1)
+        assert not (energy.unfold(0, 21, 1).sum(1)[still] > 0.02 * energy.sum()).any()
 
 
 @pytest.mark.parametrize(
@@ -141,6 +162,28 @@ def test_a_narrow_band_follows_a_long_text_past_speech_that_it_lacks(monkeypatch
     said.insert(100, (995, peaked(*LETTERS.encode("你好" * 20))))
     timed = align.align(said, 0.1, " ".join(words), LETTERS)
     assert [word.start for word in timed] == pytest.approx([10 * n + 0.1 for n in range(300)])
+
+
+@pytest.mark.parametrize("unspoken", [10, 300])
+def test_words_that_nobody_says_are_leapt_over(unspoken):
+    words = ["".join(each) for each in np.random.default_rng(0).choice([*"ab"], (900, 5))]
+    said = [
+        (10 * n, peaked(*(t for x in LETTERS.encode(w) for t in (x, 0))))
+        for n, w in enumerate(words)
+    ]
+    text = " ".join([*words[:100], *["你好你好你"] * unspoken, *words[100:]])
+    timed = align.align(said, 0.1, text, LETTERS)
+    spoken = [word for word in timed if word.word.isascii()]
+    assert [word.start for word in spoken] == pytest.approx([10 * n + 0.2 for n in range(900)])
+    assert {word.confidence for word in timed if not word.word.isascii()} == {0}
+
+
+def test_a_row_is_as_sure_as_its_least_sure_word():
+    words = [Word("a", 0, 1, 0.9), Word("—", 1, 1, 0), Word("b", 1, 2, 0.8), Word("7", 2, 2, 0)]
+    for count, expected in (3, 0.8), (4, 0):
+        row = formatted(Transcript("a — b 7", words[:count], 2), Path("a.wav"), "manifest")
+        assert json.loads(row)["confidence"] == expected
+    assert formatted(Transcript("a", [Word("a", 0, 0, 0)], 0), Path("a.wav"), "manifest") == ""
 
 
 def test_align_cuts_a_recording_into_rows_that_can_be_scored(trained, joined, tmp_path, capsys):
