@@ -108,9 +108,8 @@ def _parse_entry(text: str, slot: int) -> Entry:
             raise UserError(f"{key} is given twice. Keep one.")
         given[key] = value
     if "domain" in given and given["domain"] not in _MOVABLE_TO:
-        raise UserError(
-            f"there is no domain {given['domain']}. {nearest(given['domain'], _MOVABLE_TO)}"
-        )
+        hint = nearest(given["domain"], _MOVABLE_TO)
+        raise UserError(f"there is no domain {given['domain']}. {hint}")
     if effect.source and not given.get("source"):
         raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
     values = {key: _parse_value(key, given.get(key, keys[key].default), keys[key]) for key in keys}
@@ -197,9 +196,8 @@ def most_frames(entries: list[Entry], samples: int) -> int:
     """The most that `final_frames` can give, whatever is drawn and at any clock."""
     stretching = [entry.values["factor"] for entry in entries if EFFECTS[entry.name].stretches]
     slowest = math.prod(min(1, round(min(v.range(0) + v.range(1)), 2)) for v in stretching)
-    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + 4 * (
-        1 + len(stretching)
-    )
+    rounding = 4 * (1 + len(stretching))
+    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + rounding
 
 
 def resized(x: Tensor, length: int) -> Tensor:
@@ -225,9 +223,8 @@ def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor
             values["source"] = effect.source(entry.source, x.device)
         places = None if chosen.all() else on(x, np.flatnonzero(chosen))
         rows = Rows(sizes[chosen], mix(draws.keys[chosen], entry.slot))
-        y = effect.function(
-            zero_padding(x if places is None else x[places], rows.lengths), rows, **values
-        )
+        y = zero_padding(x if places is None else x[places], rows.lengths)
+        y = effect.function(y, rows, **values)
         if domain == "spectrogram" and effect.movable:
             y = y.clamp_(min=0)  # noise must not leave a negative power
         if percent is not None:

@@ -47,9 +47,8 @@ def choose_edges(frames: np.ndarray, longest: int, most: int) -> np.ndarray:
     cost[cost <= 0] = np.inf
     best = cost[0]  # best[j]: the least for bins 0 to j, with the buckets so far
     starts: list[np.ndarray] = []
-    while (
-        len(starts) + 1 < min(most, len(tops)) and frames.sum() < (1 - _ENOUGH_PADDING) * best[-1]
-    ):
+    good_enough = frames.sum() / (1 - _ENOUGH_PADDING)
+    while len(starts) + 1 < min(most, len(tops)) and best[-1] > good_enough:
         choices = best[:-1, None] + cost[1:]
         best = choices.min(0)
         starts.append(choices.argmin(0))
@@ -133,12 +132,10 @@ class Plan:
         start = end = 0
         for bucket, (edge, height) in enumerate(zip(self.edges, self.heights, strict=True)):
             rows = rng.permutation(self.rows[homes == bucket])
-            members.append(
-                rows[np.argsort(self._windows(rows, epoch), kind="stable")]
-                if self.shard_window
-                else rows
-            )
-            end += len(members[-1])
+            if self.shard_window:
+                rows = rows[np.argsort(self._windows(rows, epoch), kind="stable")]
+            members.append(rows)
+            end += len(rows)
             # Leftovers spill into the next bucket, unless filler here is less padding than that.
             left = (end - start) % height
             spills = bucket + 1 < len(self.edges) and left * self.edges[bucket + 1] < height * edge
@@ -160,9 +157,8 @@ class Plan:
         """With `shard_window`, an epoch goes through the shuffled tars that many at a time."""
         if not self.shard_window:
             return np.zeros(len(rows), int)
-        return (
-            np.argsort(self._tar_order(epoch))[self.index.records["tar"][rows]] // self.shard_window
-        )
+        places = np.argsort(self._tar_order(epoch))
+        return places[self.index.records["tar"][rows]] // self.shard_window
 
     def tars_from(self, update: Update) -> list[str]:
         """The tars of this update's window and of the next."""
@@ -304,10 +300,8 @@ class Training(Dataset):
     def __getitem__(self, update: Update) -> tuple[Update, Batch]:
         edge, rows = int(self.plan.edges[update.bucket]), update.rows[self.rank :: self.ranks]
         filler = math.prod(self._split(update)) - len(rows)
-        utterances = [
-            *_read(self.plan.index, rows, self.tokenizer, strict=True),
-            *[_FILLER] * filler,
-        ]
+        utterances = list(_read(self.plan.index, rows, self.tokenizer, strict=True))
+        utterances += [_FILLER] * filler
         stand_ins = np.append(rows, np.full(filler, update.rows[0]))
         # Speeds read the clock at the epoch's start, as the plan did, and the rest read it now.
         draws = self.plan.draws(stand_ins, update.epoch, self.plan.clock(update.epoch))
@@ -328,9 +322,8 @@ class Training(Dataset):
             utterance = utterance._replace(wave=audio.resample(utterance.wave, percent, 100))
             frames = (frames - 1) * 100 // percent
         # Its loss would be infinite, and a weight of 0 would not help: NaN times 0 is NaN.
-        if frames_needed(utterance.tokens) > max(
-            self.framing.frames((frames - 1) * HOP_SAMPLES), 1
-        ):
+        output_frames = max(self.framing.frames((frames - 1) * HOP_SAMPLES), 1)
+        if frames_needed(utterance.tokens) > output_frames:
             problem = "is too short for its transcript. Check the text, or lower --subsampling"
             return _FILLER._replace(problem=problem)
         return utterance

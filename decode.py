@@ -48,9 +48,7 @@ def greedy(log_probs: Tensor, frame_lengths: Tensor) -> list[list[int]]:
     """Take the best token of each frame, merge repeats, then drop blanks."""
     best = log_probs.argmax(-1).cpu()  # (B, T); one copy, not one wait for the GPU per row
     # Merge before dropping: the blank in "l _ l" is what keeps both letters of "hello".
-    merged = (
-        row[:n].unique_consecutive() for row, n in zip(best, frame_lengths.tolist(), strict=True)
-    )
+    merged = (best[row, :n].unique_consecutive() for row, n in enumerate(frame_lengths.tolist()))
     return [row[row != BLANK].tolist() for row in merged]
 
 
@@ -297,12 +295,9 @@ def evaluate(
     trained: Trained, selection: Selection, readers: int = 0, interrupted: Callable[[], bool] = bool
 ) -> Scores:
     """Score each row once, by greedy search in float32, shared among the ranks."""
-    with closing(
-        _listen(trained, selection.index, _batches(trained, selection), readers)
-    ) as outputs:
-        return _score(
-            takewhile(lambda _: not interrupted(), outputs), selection.index, Search(trained)
-        )
+    index, batches = selection.index, _batches(trained, selection)
+    with closing(_listen(trained, index, batches, readers)) as outputs:
+        return _score(takewhile(lambda _: not interrupted(), outputs), index, Search(trained))
 
 
 def _decode(rows: Selection, search: Search, tune: bool, nbest: int) -> tuple[Scores, Search]:

@@ -32,9 +32,8 @@ def choose(argv: list[str], command: str, jobs: tuple[str, ...], about: str) -> 
     job = argv[0] if argv else ""
     if job in ("-h", "--help"):
         usage = f"%(prog)s {'|'.join(jobs)} ..."
-        Parser(command, usage=usage, description=f"{about} Each job has its own --help.").read(
-            [job]
-        )
+        about += " Each job has its own --help."
+        Parser(command, usage=usage, description=about).read([job])
     if job not in jobs:
         raise UserError(f"say what to do{f', not {job}' * bool(job)}. {nearest(job, jobs)}")
     return job
@@ -116,12 +115,9 @@ def lm(argv: list[str]) -> argparse.Namespace:
         add("text", type=Path, help="a sentence on each line, or a manifest or corpus folder")
         add("arpa", type=Path, help="the file to write, gzipped if it ends in .gz")
         add(
-            "--order",
-            type=_within(int, 1, 6),
-            default=3,
-            metavar="N",
+            "--order", type=_within(int, 1, 6), default=3, metavar="N",
             help="words in the longest n-gram (default: 3)",
-        )
+        )  # fmt: skip
         add("--normalize", choices=("on", "off"), default="on", help="as in training")
         add("--keep-chars", default="", help="as in training")
     return parser.read(argv[1:])

@@ -96,9 +96,8 @@ def head_count(width: int) -> int:
 def rotary_table(positions: Tensor, width: int) -> Tensor:
     """(T,) to (2, T, 1, D / H): the cosines and signed sines of each position's angles."""
     half = width // head_count(width) // 2
-    angles = positions[..., None, None] * 1e4 ** (
-        -torch.arange(half, device=positions.device) / half
-    )
+    rates = 1e4 ** (-torch.arange(half, device=positions.device) / half)
+    angles = positions[..., None, None] * rates
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 

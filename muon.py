@@ -21,9 +21,8 @@ def _orthogonalise(x: Tensor) -> Tensor:
         x = x.bfloat16()  # ten times slower on most CPUs
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x.float()
 
 
@@ -51,8 +50,7 @@ class Muon(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(grads)
             state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
             updates = _orthogonalise(grads.lerp_(state["momentum"], _MOMENTUM))  # Nesterov
-            # At this size an update matches AdamW's, so one rate serves both (Liu and others,
-            # 2025).
+            # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
             size = 0.2 * max(matrices[0].shape) ** 0.5
             updates = (updates * (group["lr"] * size * healthy)).contiguous()
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"] * healthy)

@@ -50,11 +50,9 @@ class Progress:
         self.validation_due = is_last or self.step % (config.valid_every or 1) == 0
 
     def share_done(self, config: Config) -> float:
-        return (
-            self.epochs_done / config.epochs
-            if config.epochs
-            else self.step / (config.max_steps or 1)
-        )
+        if config.epochs:
+            return self.epochs_done / config.epochs
+        return self.step / (config.max_steps or 1)
 
     def out_of_patience(self, config: Config) -> bool:
         return self.stale_validations >= (config.patience or math.inf)
@@ -207,11 +205,8 @@ def progress_on(corpus: Corpus, start: Start) -> Progress:
     if not (start.saved and start.saved.training):
         return Progress()
     training = start.saved.training
-    progress, then, now = (
-        Progress(**training["progress"]),
-        training["train"],
-        corpus.train.identity(),
-    )
+    progress = Progress(**training["progress"])
+    then, now = training["train"], corpus.train.identity()
     if start.continuing and now != then:
         what = next(name for name in now if now[name] != then[name])
         change = (

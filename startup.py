@@ -94,9 +94,8 @@ def _subsampling(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
 def _shaped_by(layout: dict[str, Any], config: Config, given: dict[str, Any]) -> Config:
     """The settings that a pretrained encoder decides."""
     own = {"layers": layout["num_hidden_layers"], "width": layout["hidden_size"]}
-    for name, value in (
-        own | {"preset": None, "subsampling": None, "encoder": "conformer"}
-    ).items():
+    unset = {"preset": None, "subsampling": None, "encoder": "conformer"}
+    for name, value in (own | unset).items():
         if given.get(name, value) != value:
             raise UserError(f"{config.pretrained} has its own size. Leave {flag(name)} out.")
     return replace(config, **own, augment=given.get("augment", ("speed", "encoder_mask")))
@@ -181,14 +180,8 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     if not layout:
         config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
 
-    plan = Plan(
-        corpus.train.index,
-        corpus.train.rows,
-        entries,
-        config.seed,
-        config.batch_seconds or 0,
-        config.shard_window,
-    )
+    index, rows = corpus.train.index, corpus.train.rows
+    plan = Plan(index, rows, entries, config.seed, config.batch_seconds or 0, config.shard_window)
     epoch_updates = len(plan.epoch(0).starts)
     config = scheduled(config, hours, epoch_updates)
     plan.ramp_epochs = config.augment_ramp or math.inf
@@ -200,18 +193,9 @@ def _prepare(given: dict[str, Any], out: Path, afresh: bool) -> Run:
     updates = config.max_steps or (config.epochs or 0) * epoch_updates
     training = saved.training if saved else None
     return Run(
-        config,
-        given,
-        out,
-        corpus,
-        tokenizer,
-        plan,
-        model,
-        progress,
-        training,
-        start.continuing,
+        config, given, out, corpus, tokenizer, plan, model, progress, training, start.continuing,
         updates,
-    )
+    )  # fmt: skip
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,13 +33,7 @@ def _phrases(
     for word in words:
         ends.append(text.index(word.word, ends[-1]) + len(word.word))
     # The pause before each word. One that was not timed stays with the word before it.
-    pauses = [
-        0.0,
-        *(
-            b.start - a.end if b.end > b.start else -9
-            for a, b in zip(words, words[1:], strict=False)
-        ),
-    ]
+    pauses = [0.0, *(b.start - a.end if b.end > b.start else -9 for a, b in pairwise(words))]
     first = 0
     while first < len(words):
         last = first + 1

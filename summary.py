@@ -22,23 +22,16 @@ def _waste(plan: Plan, most_rows: list[int]) -> tuple[float, float]:
     )
     sample = plan.rows[:: 1 + len(plan.rows) // 1_000_000]
     real_frames = plan.frames(sample, 0, 0).mean() * len(plan.rows)
-    return 1 - sizes.sum() / computed[buckets].sum(), 1 - real_frames / (computed * plan.edges)[
-        buckets
-    ].sum()
+    computed_frames = (computed * plan.edges)[buckets].sum()
+    return 1 - sizes.sum() / computed[buckets].sum(), 1 - real_frames / computed_frames
 
 
 def _even_batch(run: Run) -> int:
     """A larger --batch-seconds that leaves little filler, judged on a sample, or 0 if none does."""
-    plan = run.plan
+    plan, sample = run.plan, run.plan.rows[:: 1 + len(run.plan.rows) // 200_000]
     for factor in 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64:
         seconds = math.ceil(factor * (run.config.batch_seconds or 0))
-        other = Plan(
-            plan.index,
-            plan.rows[:: 1 + len(plan.rows) // 200_000],
-            plan.entries,
-            plan.seed,
-            seconds,
-        )
+        other = Plan(plan.index, sample, plan.entries, plan.seed, seconds)
         if _waste(other, other.heights.tolist())[0] < 0.08:
             return seconds
     return 0

@@ -75,10 +75,8 @@ def _optimizers(model: Model, config: Config) -> list[Any]:
     for (for_muon, pretrained, decay), weights in groups.items():
         group = {"params": weights, "pretrained": pretrained, "weight_decay": decay}
         (muon if for_muon else adamw).append(group)
-    return [
-        torch.optim.AdamW(adamw, betas=(0.9, 0.98), fused=True),
-        *([Muon(muon)] if muon else []),
-    ]
+    optimizer = torch.optim.AdamW(adamw, betas=(0.9, 0.98), fused=True)
+    return [optimizer, Muon(muon)] if muon else [optimizer]
 
 
 def _compile(model: Model, device: torch.device, shapes: int) -> None:
@@ -183,9 +181,8 @@ def _loop(
             _step(run, state, update, parts, monitor)
         if progress.validation_due:
             with monitor.paused():
-                scores = evaluate(
-                    Trained(state.average, run.tokenizer), valid, state.workers, stop.is_set
-                )
+                averaged = Trained(state.average, run.tokenizer)
+                scores = evaluate(averaged, valid, state.workers, stop.is_set)
                 if len(scores.hypotheses) == len(valid.rows) and monitor.validated(scores):
                     run.save(state, BEST)
         overdue = time.monotonic() > saved_at + 60 * config.save_minutes

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from helpers import metric, run, train
+from helpers import metric, rows_of, run, saved_by_transformers, train
+
+import transcribe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -26,31 +28,29 @@ def test_the_demo_learns_in_float16(tmp_path, capsys):
     assert metric(tmp_path, "wer")[-1] <= 0.05 and "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("head", ["attention", "transducer"])
+@pytest.mark.parametrize("variant", [None, "wav2vec2-base", "wavlm-large"])
+def test_heads_and_pretrained_encoders_train_and_transcribe(speech, tmp_path, head, variant):
+    flags = ["--train", speech[0], "--valid", speech[1], "--head", head, "--max-steps", 4]
+    flags += ["--dropout", 0, "--augment", "none", "--compile", "off", "--log-every", 1]
+    if variant:
+        saved_by_transformers(tmp_path / "model", variant)
+        flags += ["--pretrained", tmp_path / "model"]
+    for device in "cpu", "cuda":
+        train(*flags, "--device", device, "--out", tmp_path / device)
+    expected = metric(tmp_path / "cpu", "loss")
+    assert metric(tmp_path / "cuda", "loss") == pytest.approx(expected, rel=0.05)
+    recognise = transcribe.load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")
+    assert recognise(rows_of(speech[1])[0]["audio_filepath"]).duration > 0
+
+
 def test_a_real_memory_limit_is_found_and_kept(speech, tmp_path, capsys):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.9e9 / torch.cuda.mem_get_info()[1])
     try:
-        flags = [
-            "--preset",
-            "small",
-            "--subsampling",
-            2,
-            "--batch-seconds",
-            200,
-            "--compile",
-            "off",
-        ]
-        train(
-            "--train",
-            *[speech[0]] * 4,
-            "--valid",
-            speech[1],
-            "--out",
-            tmp_path,
-            "--max-steps",
-            8,
-            *flags,
-        )
+        flags = ["--train", *[speech[0]] * 4, "--valid", speech[1], "--out", tmp_path]
+        flags += ["--preset", "small", "--subsampling", 2, "--batch-seconds", 200]
+        train(*flags, "--compile", "off", "--max-steps", 8)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (
