@@ -119,9 +119,8 @@ def _load_file(path: Path) -> Checkpoint:
     except (FileNotFoundError, PermissionError):
         raise
     except Exception:  # damage takes many forms
-        raise _Damaged(
-            f"{path} is damaged, or is no checkpoint. Use another from the run."
-        ) from None
+        remedy = "Use another from the run" if path.suffix == ".pt" else "The model comes first"
+        raise _Damaged(f"{path} is damaged, or is no checkpoint. {remedy}.") from None
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
     if contents["format"] > FORMAT:
@@ -151,7 +150,8 @@ def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Ch
     found = first_whole([run / name for name in names] if run.is_dir() else [run])
     if not found:
         raise UserError(
-            f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it."
+            f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it. A "
+            "published model's name has its owner, as in facebook/wav2vec2-base-960h."
         )
     return found[0]
 

@@ -212,7 +212,7 @@ def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
     return y * (_peak(x) / _peak(y))
 
 
-@_effect("workers", bitrate=Key("3200", 6000, 256_000, whole=True))
+@_effect("workers", bitrate=Key("6000", 6000, 256_000, whole=True))
 def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
     """A real round trip through Opus, which only a CPU can make."""
     for row, bits in zip(rows.each(x), bitrate, strict=True):

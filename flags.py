@@ -35,7 +35,7 @@ def choose(argv: list[str], command: str, jobs: tuple[str, ...], about: str) -> 
         about += " Each job has its own --help."
         Parser(command, usage=usage, description=about).read([job])
     if job not in jobs:
-        raise UserError(f"say what to do{f', not {job}' * bool(job)}. {nearest(job, jobs)}")
+        raise UserError(f"the first word must say what to do. {nearest(job, jobs)}")
     return job
 
 
@@ -73,7 +73,7 @@ def decode(argv: list[str]) -> argparse.Namespace:
     add("manifest", help="a manifest or a corpus folder")
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
     add("--output", type=Path, metavar="FILE.jsonl", help="write the rows, with pred_text")
-    add("--nbest", type=_within(int, 1, 10_000), metavar="N", help="also write the N best texts")
+    add("--nbest", type=_within(int, 1, 10_000), metavar="N", help="add the N best to --output")
     add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
     add("--row", type=_within(int, 1, 2**31), metavar="N", help="score only the Nth row")
     add("--plot", type=Path, metavar="FILE.png", help="draw the first row's CTC peaks and beam")
@@ -99,6 +99,8 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
     add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
     add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
     args = parser.read(argv)
+    if args.output and args.output.suffix[1:] in (*FORMATS, "jsonl") and not args.output.is_dir():
+        raise UserError(f"--output takes a folder. For one file, write > {args.output} instead.")
     if args.align and (args.beam or args.lm or args.mode != "ctc"):
         raise UserError("--align searches for no text, so leave out --beam, --lm and --mode.")
     return args

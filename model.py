@@ -51,12 +51,15 @@ def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     """Power spectra to log-mels (B, T, 80), normalised over each utterance. Call in float32."""
     real = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
     mels = (power @ _mel_filters(power.device)) * real
+    peak = mels.amax((1, 2), keepdim=True)
+    # Digital silence, as editors and noise gates leave it, would shift the statistics of speech.
+    counted = real & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
     # A floor 80 dB under the utterance's own peak makes the recording's level irrelevant.
-    mels = (mels + 1e-8 * mels.amax((1, 2), keepdim=True) + 1e-20).log()
-    frames = real.sum(1, keepdim=True)
-    mels = (mels - (mels * real).sum(1, keepdim=True) / frames) * real
+    mels = (mels + 1e-8 * peak + 1e-20).log()
+    frames = counted.sum(1, keepdim=True)
+    mels = (mels - (mels * counted).sum(1, keepdim=True) / frames) * real
     # One deviation for all bands: one for each would blow up the empty bands of telephone audio.
-    variance = mels.square().sum((1, 2), keepdim=True) / (frames * MELS)
+    variance = (mels * counted).square().sum((1, 2), keepdim=True) / (frames * MELS)
     return mels * (variance + 1e-2).rsqrt()
 
 

@@ -18,6 +18,7 @@ _PANELS = {
     "learning rate": ("lr",),
     "seconds of audio a second": ("audio_per_second",),
 }
+_COLOURS = "blue orange green red purple brown pink teal olive navy gold magenta cyan maroon lime"
 _SHOWN_CHARACTERS = 16  # of a hypothesis, from its end
 
 
@@ -95,6 +96,7 @@ def search(
         peaks, beam = figure.subplots(2, sharex=True)
         peaks.set_title(f"reference: {reference[:120].translate(codes)}", loc="left")
         peaks.fill_between(times, probabilities[:, BLANK], color="0.88", label="blank")
+        peaks.set_prop_cycle(color=[f"xkcd:{name}" for name in _COLOURS.split()])
         for token in np.flatnonzero(probabilities.max(0) > 0.05):
             if token != BLANK:
                 peaks.plot(times, probabilities[:, token], linewidth=1)

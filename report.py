@@ -70,10 +70,11 @@ def _aligned(reference: list[str], hypothesis: list[str]) -> list[tuple[str, str
 def _side_by_side(pairs: list[tuple[str, str]]) -> list[str]:
     """Two lines, from a little before the first error, with a third that marks the errors."""
     first = next(place for place, (said, written) in enumerate(pairs) if said != written)
-    lines = ["  ref:", "  hyp:", "      "]
+    cut = " ..." * (first > 3)
+    lines = ["  ref:" + cut, "  hyp:" + cut, " " * (6 + len(cut))]
     for said, written in pairs[max(first - 3, 0) :]:
         width = max(len(said), len(written))
-        if len(lines[0]) + width > _COLUMNS and len(lines[0]) > 6:
+        if len(lines[0]) + width > _COLUMNS and len(lines[0]) > 6 + len(cut):
             return [line + " ..." for line in lines[:2]] + lines[2:]
         cells = said or _NOTHING, written or _NOTHING, "^" * width * (said != written)
         lines = [f"{line} {cell:{width}}" for line, cell in zip(lines, cells, strict=True)]

@@ -121,7 +121,9 @@ def test_entries_do_not_share_their_draws():
 
 def test_real_ranges_and_harm_are_announced(capsys):
     preview.announce(
-        augment.parse(["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec", "speed", "add"]),
+        augment.parse(
+            ["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec[bitrate=3200]", "add"]
+        ),
         CPU,
     )
     err = capsys.readouterr().err

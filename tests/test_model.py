@@ -102,6 +102,13 @@ def test_the_recordings_level_does_not_matter():
     torch.testing.assert_close(loud, quiet, atol=1e-3, rtol=0)
 
 
+def test_digital_silence_does_not_move_the_features_of_speech():
+    wave = torch.randn(1, 32_000) * torch.linspace(0.01, 1, 32_000)
+    alone = features(wave, [32_000])[0]
+    padded = features(torch.nn.functional.pad(wave, (16_000, 0)), [48_000])[0]
+    torch.testing.assert_close(padded[:, 100:], alone, atol=0.05, rtol=0)
+
+
 def test_attention_sees_distance_and_not_position():
     attention, x = model_module._Attention(32), torch.randn(1, 6, 32)
     table, real = (
