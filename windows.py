@@ -1,20 +1,22 @@
 """A recording of any length through a model, in windows a little longer than it learnt from.
 
-Each window is kept up to its longest pause, and the next one overlaps it from there. So no word is
-cut at a seam, and every stretch begins and ends much as an utterance does. Silence is passed over:
-a model that normalises its input would hear words in it.
+Each window ends a little after a pause and is kept up to it, and the next one overlaps it from
+there. So no word is cut at a seam, and every stretch begins and ends much as an utterance does.
+Silence is passed over: a model that normalises its input would hear words in it.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from audio import SAMPLE_RATE
+from audio import HOP_SAMPLES, SAMPLE_RATE
 from checkpoint import Trained
 from model import Encoder, Heard
 
+_OVERLAP_SAMPLES, _PAUSE_HOPS, _WORD_FRAMES = 3 * SAMPLE_RATE // 2, 50, 15
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
 _SPEECH_BINS = slice(10, 170)  # 200 to 3,400 Hz
 _STILL_DEVIATION = 0.7  # of a band's power, against its mean: about 0.3 for hiss, and 0 for a hum
@@ -34,18 +36,26 @@ def _still(wave: Tensor) -> np.ndarray:
     return (bands.std(2).amax(1) < _STILL_DEVIATION).numpy()
 
 
-def _pause(log_probs: Tensor, spellings: list[str]) -> int:
-    """The middle frame of the longest pause, between words if possible, and not too early."""
+def _pause(wave: Tensor, earliest: int) -> int:
+    """The sample in the middle of the first pause that is nearly as quiet as any."""
+    # Differences weigh rumble down, and the hiss of an "s" up.
+    levels = wave.unfold(0, HOP_SAMPLES, HOP_SAMPLES).diff().std(1)
+    quiet = levels[earliest // HOP_SAMPLES :].unfold(0, _PAUSE_HOPS, 1).mean(1)
+    first = int((quiet <= 2 * quiet.min()).int().argmax())
+    quietest = first + int(quiet[first : first + _PAUSE_HOPS].argmin())
+    return earliest + (quietest + _PAUSE_HOPS // 2) * HOP_SAMPLES
+
+
+def _between_words(log_probs: Tensor, spellings: list[str], wanted: int) -> int:
+    """The frame nearest to `wanted` that parts two words, or failing that two tokens."""
     best = [spellings[token] for token in log_probs.argmax(-1).tolist()]
-    earliest, latest = len(best) // 4, len(best) * 9 // 10  # the last frames lack their context
     said = [frame for frame, spelling in enumerate(best) if spelling.strip()]
-    pauses = [(False, 0, latest)]
-    for before, after in zip([-1, *said], [*said, len(best)], strict=True):
-        if after > earliest and before < latest:
-            parts_words = after == len(best) or " " in "".join(best[before + 1 : after + 1])
-            middle = min(max((before + after + 1) // 2, earliest), latest)
-            pauses.append((parts_words, min(after, latest) - before, middle))
-    return max(pauses)[2]
+    choices = []
+    for before, after in pairwise([-1, *said, len(best)]):
+        frame = min(max(wanted, before + 1), after)
+        in_word = after < len(best) and " " not in "".join(best[before + 1 : after + 1])
+        choices += [(abs(frame - wanted) + _WORD_FRAMES * in_word, frame)] * (frame > 0)
+    return min(choices)[1]
 
 
 def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Heard]]:
@@ -53,6 +63,9 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
     window = round(min(max(1.3 * trained.usual_seconds, 4), 24) * SAMPLE_RATE)
     most = window * 3 // 2  # up to this is heard whole, so one utterance fares as in decode.py
+    # A model that was trained from nothing does best on single utterances, so it is cut sooner, and
+    # hears each stretch again without the broken-off words of the overlap.
+    is_small = isinstance(model.encoder, Encoder)
     held, start = torch.zeros(0), 0
 
     def hear(samples: int) -> Heard:
@@ -73,11 +86,10 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
         elif ends:
             yield start / SAMPLE_RATE, hear(passed := len(held))
         else:
-            log_probs, _, encoded = hear(window)
-            frames = _pause(log_probs[0], trained.tokenizer.spellings)
+            pause = _pause(held[:window], window // 9 if is_small else window // 2)
+            log_probs, _, encoded = hear(pause + _OVERLAP_SAMPLES)
+            frames = _between_words(log_probs[0], trained.tokenizer.spellings, pause // hop)
             heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
             passed = frames * hop
-            # A model trained from little speech is misled by the broken-off words after the pause,
-            # and is cheap to run again without them. A pretrained one is neither.
-            yield start / SAMPLE_RATE, hear(passed) if isinstance(model.encoder, Encoder) else heard
+            yield start / SAMPLE_RATE, hear(passed) if is_small else heard
         held, start = held[passed:], start + passed
