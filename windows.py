@@ -86,7 +86,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
         elif ends:
             yield start / SAMPLE_RATE, hear(passed := len(held))
         else:
-            pause = _pause(held[:window], window // 9 if is_small else window // 2)
+            pause = _pause(held[:window], window // 18 if is_small else window // 2)
             log_probs, _, encoded = hear(pause + _OVERLAP_SAMPLES)
             frames = _between_words(log_probs[0], trained.tokenizer.spellings, pause // hop)
             heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
