@@ -19,7 +19,7 @@ from console import ProgressBar, UserError, warn
 from text import Normalizer, split_words
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-_VERSION = 1  # of the cache
+_VERSION = 2  # of the cache
 _MOST_NGRAMS, _HIGHEST_ORDER = 500_000_000, 20
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _COUNT = re.compile(r"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,18})\s*", re.I)
@@ -37,6 +37,11 @@ def ngram_hash(word_hashes: Iterable[int]) -> int:
     for each in word_hashes:
         key = (key * _MULTIPLIER + each) & _MASK
     return key
+
+
+def head(spelling: bytes) -> int:
+    """The first eight bytes, as a number that sorts as they do."""
+    return int.from_bytes(spelling[:8].ljust(8, b"\0"))
 
 
 class _Hashes(dict[bytes, int]):
@@ -125,6 +130,7 @@ def _build(path: Path, folder: Path) -> None:
         "backoffs": pairs[ranks, 1].clip(min=-1000),
         "letters": np.frombuffer(b"".join(spellings), "u1"),
         "starts": np.cumsum([0, *map(len, spellings)], dtype="u4"),
+        "heads": np.array([head(each) for each in spellings], "u8"),
         "word_log10s": np.array([lexicon[each][0] for each in spellings], "f4"),
         "word_hashes": np.array([lexicon[each][1] for each in spellings], "u8"),
     }

@@ -64,7 +64,7 @@ def _candidates(log_probs: np.ndarray, beam: int) -> Iterator[list[tuple[int, fl
     rule the blank, changes nothing after its first, so the rest are skipped.
     """
     relative = log_probs - log_probs.max(1, keepdims=True)
-    likely = relative > -math.log(100 * beam)
+    likely = relative > -math.log(4 * beam)  # held-out speech gained nothing from less likely ones
     sure = np.where(likely.sum(1) == 1, relative.argmax(1), -1)
     likely[1:][(sure[1:] == sure[:-1]) & (sure[1:] >= 0)] = False
     frames, tokens = likely.nonzero()
@@ -83,7 +83,7 @@ def beam_search(
     A prefix is a text with its last token. It has two probabilities: of the paths that are now in
     a blank, and of those still in that token. Only after a blank is the same token a new one.
     """
-    margin = 6 + 1.5 * math.log(beam)  # all pruning widens with the beam, so a wide one is exact
+    margin = 3 + math.log(beam)  # all pruning widens with the beam, so a wide one is exact
     # For each prefix: its two probabilities, the LM's score so far, and the LM's state.
     start: list[Any] = [1.0, 0.0, 0.0, fusion and fusion.start]
     kept = [(0.0, (" ", BLANK), start)]  # with their scores, best first

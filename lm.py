@@ -7,7 +7,7 @@ Try: python lm.py train train.jsonl lm.arpa
 import json
 import math
 import sys
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -29,6 +29,10 @@ _RAREST_UNKNOWN_LOG10, _LETTER_LOG10 = -7.0, -0.6
 _REMEMBERED = 2**16
 
 
+def _normalized(word: str) -> str:
+    return word.lower() if word.isascii() and word.isalpha() else Normalizer()(word)
+
+
 class LanguageModel:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -40,7 +44,7 @@ class LanguageModel:
         self._keys, self._log10s, self._backoffs = (
             views[x] for x in ("keys", "log10s", "backoffs")
         )
-        self._letters, self._starts = views["letters"], views["starts"]
+        self._letters, self._starts, self._heads = views["letters"], views["starts"], views["heads"]
         self._word_hashes, self._word_log10s = views["word_hashes"], np.array(views["word_log10s"])
         self.start, self._end = (word_hash(START),)[: self.order - 1], word_hash(END)
         self.unknown_log10 = self.log10((), word_hash(UNKNOWN))[0]
@@ -83,17 +87,21 @@ class LanguageModel:
         return self._letters[self._starts[number] : self._starts[number + 1]].tobytes()
 
     def _first_from(self, spelling: bytes) -> int:
-        return bisect_left(range(len(self._word_hashes)), spelling, key=self._spelling)
+        first = bisect_left(self._heads, head := arpa.head(spelling))
+        if len(spelling) <= 8:
+            return first
+        last = bisect_right(self._heads, head, first)
+        return bisect_left(range(last), spelling, first, key=self._spelling)
 
     def _matches(self, word: str, cased: bool = False) -> list[tuple[str, list[int]]]:
         """One of a model's words as parts, each with the LM's forms of it: none if it is unknown.
 
         From a model that writes no capitals, "paris" may be "Paris" though the LM has both.
         """
-        if (cased or word != Normalizer()(word)) and word[0] != "<" and self._known(word):
+        if (cased or word != _normalized(word)) and word[0] != "<" and self._known(word):
             return [(word, self._known(word))]
         found = []
-        for part in Normalizer()(word).split():
+        for part in _normalized(word).split():
             number = self._first_from(part.encode())
             forms = []
             if number < len(self._word_hashes) and self._spelling(number) == part.encode():
@@ -106,7 +114,7 @@ class LanguageModel:
 
     def _likeliest(self, beginning: str) -> float | None:
         """The best log10 probability, with no context, of the words that begin so."""
-        spelling = Normalizer()(beginning).rpartition(" ")[2].encode()
+        spelling = _normalized(beginning).rpartition(" ")[2].encode()
         first, last = self._first_from(spelling), self._first_from(spelling + b"\xff")
         return float(self._word_log10s[first:last].max()) if first < last else None
 
@@ -158,7 +166,8 @@ class Fusion:
     def _after(self, state: State, spelling: str) -> tuple[State, float]:
         """The state once these letters are added, and the change in the score."""
         context, letters, estimate = state
-        *words, letters = self.lm.split(letters + spelling + "_")  # so the last is unfinished
+        split = str.split if spelling.isascii() else self.lm.split  # the same there, and faster
+        *words, letters = split(letters + spelling + "_")  # so the last is unfinished
         letters, change = letters[:-1], -estimate
         for word in words:
             for part, forms in self.lm.matches(word, self.cased):
