@@ -96,7 +96,7 @@ class Config:
         None, "audio on one GPU at once; tried", above=0, free=True
     )
     compile: str = _setting(
-        "auto", "the blocks, on a GPU", choices=("auto", "on", "off"), free=True
+        "auto", "the blocks; auto: in a long GPU run", choices=("auto", "on", "off"), free=True
     )
     workers: int | None = _setting(None, "reading processes a rank; by cores", least=0, free=True)
 

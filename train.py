@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import augment
+import compiling
 import data
 import memory
 import ranks
@@ -77,20 +78,6 @@ def _optimizers(model: Model, config: Config) -> list[Any]:
         (muon if for_muon else adamw).append(group)
     optimizer = torch.optim.AdamW(adamw, betas=(0.9, 0.98), fused=True)
     return [optimizer, Muon(muon)] if muon else [optimizer]
-
-
-def _compile(model: Model, device: torch.device, shapes: int) -> None:
-    """Compile each block. They share their code, so the compiler works once for each shape."""
-    try:
-        trial = torch.ones(8, device=device, requires_grad=True)
-        torch.compile(lambda x: (x.sin() * x).sum())(trial).backward()
-    except Exception as error:  # no C compiler, no Triton, too old a card...
-        reason = str(error).strip().partition("\n")[0][:120]
-        return say(f"the compiler cannot run here ({reason}), so training goes on without it.")
-    torch._dynamo.config.recompile_limit = 2 * shapes + 8  # past this, shapes run uncompiled
-    torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
-    for block in model.encoder.blocks:
-        block.compile(dynamic=False)
 
 
 def _learning_rate(config: Config, progress: Progress, pretrained: bool = False) -> float:
@@ -219,9 +206,6 @@ def _train(run: Run, device: torch.device) -> None:
     run.begin(state)
     if config.shard_window:
         updates = shards.reading_ahead(run.plan, updates)
-    pays = device.type == "cuda" and not config.pretrained  # whose time is in large products
-    if config.compile == "on" or (config.compile == "auto" and pays):
-        _compile(model, device, len(run.plan.edges))
     if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
         state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     with (
@@ -229,7 +213,8 @@ def _train(run: Run, device: torch.device) -> None:
         workers.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
         Monitor(run, state) as monitor,
     ):
-        _loop(run, state, monitor.timing(map(dataset.in_parts, batches)), monitor, stop)
+        timed = monitor.timing(map(dataset.in_parts, batches))
+        _loop(run, state, compiling.when_it_pays(timed, run, device), monitor, stop)
 
 
 def main(argv: list[str]) -> None:

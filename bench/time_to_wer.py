@@ -1,0 +1,206 @@
+"""WER against time: our defaults, and a SpeechBrain Conformer-CTC of our size, for equal minutes.
+
+    python bench/time_to_wer.py MANIFEST [--minutes 10] [--peer RATE,WARMUP ...] [--plot FILE.png]
+
+Both train on the same rows and are scored greedily on the same held-out speakers. The clocks stop
+for validation. The peer is built from SpeechBrain's own parts as its LibriSpeech CTC recipe has
+them, and gets one full run for each rate and warm-up, of which the best counts. It is spared its
+`Brain` class and the reading of files, and has as much audio in an update as we do.
+"""
+
+import argparse
+import copy
+import itertools
+import random
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import jiwer
+import peers
+import torch
+from common import machine, table
+from speechbrain.augment.augmenter import Augmenter
+from speechbrain.augment.time_domain import DropChunk, DropFreq, SpeedPerturb
+from speechbrain.lobes.features import Fbank
+from speechbrain.nnet.schedulers import LinearNoamScheduler
+from speechbrain.processing.features import InputNormalization
+from speechbrain.utils.checkpoints import average_state_dicts
+from torch.nn.utils.rnn import pad_sequence
+
+import audio
+import plots
+import resume
+import startup
+import train
+from decode import greedy
+from model import Model
+from run import Run
+from text import train_tokenizer
+
+VALIDATIONS = 10
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Curve = list[tuple[float, float]]  # minutes and WER
+
+
+def ours(manifest: str, folder: str, minutes: float) -> Curve:
+    """`train.py` as it is, but for a schedule that follows the clock in place of the epochs."""
+    curve: Curve = []
+    step, evaluate = train._step, train.evaluate
+    trained, mark = 0.0, None
+
+    def timed_step(run, *arguments):
+        nonlocal trained, mark
+        mark = mark or time.perf_counter()
+        advance = run.progress.advance
+
+        def advance_by_clock(*arguments):
+            nonlocal trained, mark
+            trained, mark = trained + time.perf_counter() - mark, time.perf_counter()
+            advance(*arguments)
+            run.progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
+
+        with patch.object(run.progress, "advance", advance_by_clock):
+            step(run, *arguments)
+
+    def timed_evaluate(*arguments):
+        nonlocal mark
+        scores, mark = evaluate(*arguments), None
+        curve.append((trained / 60, scores.wer))
+        return scores
+
+    with (
+        patch.object(resume.Progress, "share_done", lambda *_: trained / 60 / minutes),
+        patch.multiple(train, _step=timed_step, evaluate=timed_evaluate),
+    ):
+        train.main(["--train", manifest, "--out", folder])
+    return curve
+
+
+def batches(selection, tokenizer, most_seconds: float) -> list[tuple]:
+    """Rows of like length, in batches that stay fixed, as the recipe's sampler makes them."""
+    groups: list[list] = [[]]
+    for row in sorted(selection.sample(len(selection.rows)), key=lambda row: row.duration):
+        if groups[-1] and (len(groups[-1]) + 1) * row.duration > most_seconds:
+            groups.append([])
+        groups[-1].append(row)
+    made = []
+    for rows in groups:
+        waves = [audio.read(row.clip) for row in rows]
+        tokens = [torch.tensor(tokenizer.encode(row.text), dtype=torch.long) for row in rows]
+        shares = torch.tensor([len(wave) for wave in waves]) / max(map(len, waves))
+        counts = torch.tensor([len(each) for each in tokens])
+        texts = [tokenizer.normalize(row.text) for row in rows]
+        made.append((pad_sequence(waves, True), shares, pad_sequence(tokens, True), counts, texts))
+    return made
+
+
+class Peer:
+    def __init__(self, run: Run) -> None:
+        self.config, corpus = run.config, run.corpus
+        texts = [row.text for row in corpus.train.sample(50_000)]
+        characters, normalize = corpus.train.index.characters, run.tokenizer.normalize
+        self.tokenizer = train_tokenizer(texts, characters, "char", 0, normalize)
+        # The recipe joins each batch with an augmented copy of itself.
+        self.train = batches(corpus.train, self.tokenizer, self.config.batch_seconds / 2)
+        self.valid = batches(corpus.valid, self.tokenizer, 60)
+        self.fbank = Fbank(n_fft=512, n_mels=80).to(DEVICE)
+        self.augmenter = Augmenter(
+            concat_original=True,
+            min_augmentations=3,
+            max_augmentations=3,
+            augmentations=[
+                SpeedPerturb(audio.SAMPLE_RATE, [95, 100, 105]),
+                DropFreq(0, 1, 1, 3, 0.05),
+                DropChunk(1000, 2000, 1, 5),
+            ],
+        )
+
+    def inputs(self, waves: torch.Tensor, shares: torch.Tensor, epoch: int) -> tuple:
+        features = self.normalise(self.fbank(waves.to(DEVICE)), shares.to(DEVICE), epoch=epoch)
+        return features, (shares.cpu() * features.shape[1]).round().long()
+
+    @torch.no_grad()
+    def wer(self, model: Model) -> float:
+        model.eval(), self.normalise.eval()
+        said, heard = [], []
+        for waves, shares, _, _, texts in self.valid:
+            states, lengths = model.encoder(*self.inputs(waves, shares, 0))
+            heard += map(self.tokenizer.decode, greedy(model.head(states[0]), lengths))
+            said += texts
+        model.train(), self.normalise.train()
+        return jiwer.wer(said, heard)
+
+    def run(self, rate: float, warmup: int, minutes: float) -> Curve:
+        random.seed(0), torch.manual_seed(0)
+        size = self.config.layers, self.config.width, 4, 0.1
+        model = Model(peers.SpeechBrain("RelPosMHAXL", *size), len(self.tokenizer)).to(DEVICE)
+        self.normalise = InputNormalization(norm_type="global", update_until_epoch=4)
+        optimizer = torch.optim.AdamW(model.parameters(), 0, (0.9, 0.98), 1e-9, 5e-4, fused=True)
+        schedule = LinearNoamScheduler(rate, warmup, round(4.8 * warmup))  # the recipe's ratio
+        shuffled = (
+            (epoch, batch)
+            for epoch in itertools.count(1)
+            for batch in random.sample(self.train, len(self.train))
+        )
+        curve: Curve = []
+        kept, trained = [], 0.0
+        while len(curve) < VALIDATIONS:
+            began = time.perf_counter()
+            epoch, (waves, shares, tokens, counts, _) = next(shuffled)
+            inputs = self.inputs(*self.augmenter(waves.to(DEVICE), shares.to(DEVICE)), epoch)
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
+                losses = model(inputs, tokens.repeat(2, 1).to(DEVICE), counts.repeat(2))
+            losses.mean().backward()
+            schedule(optimizer)
+            if torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0).isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+            trained += time.perf_counter() - began
+            if trained / 60 / minutes * VALIDATIONS >= len(curve) + 1:
+                curve.append((trained / 60, self.wer(model)))
+                kept.append((curve[-1][1], copy.deepcopy(model.state_dict())))
+        # The recipe ends by averaging its best checkpoints. The peer gets that only if it helps.
+        best = sorted(kept, key=lambda each: each[0])[:3]
+        model.load_state_dict(average_state_dicts([weights for _, weights in best]))
+        curve[-1] = trained / 60, min(self.wer(model), best[0][0])
+        return curve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument(
+        "--peer", nargs="+", default=["1e-3,200", "1e-3,800", "3e-3,200", "3e-3,800"]
+    )
+    parser.add_argument("--plot", type=Path, default=Path("time_to_wer.png"))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        curves = {"plainasr": ours(args.manifest, f"{folder}/ours", args.minutes)}
+        with startup.opened({"train": (args.manifest,), "out": f"{folder}/peer"}) as run:
+            peer = Peer(run)
+    for setting in args.peer:
+        rate, warmup = setting.split(",")
+        name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
+        curves[name] = peer.run(float(rate), int(warmup), args.minutes)
+
+    print(f"{args.minutes:g} minutes, {torch.get_num_threads()} threads; {machine()}")
+    table(
+        ["WER in %, at minute", *(f"{at:.1f}" for at, _ in curves["plainasr"])],
+        ([name, *(f"{100 * wer:.1f}" for _, wer in curve)] for name, curve in curves.items()),
+    )
+    goal = min(curve[-1][1] for name, curve in curves.items() if name != "plainasr")
+    reached = [f"by minute {at:.1f}" for at, wer in curves["plainasr"] if wer <= goal]
+    print(f"\nThe peer's best is {goal:.1%}. plainasr reaches it {[*reached, 'never'][0]}.")
+    with plots.drawing(args.plot, (7, 4)) as figure:
+        axes = figure.subplots()
+        for name, curve in curves.items():
+            axes.plot(*zip(*((at, 100 * wer) for at, wer in curve), strict=True), ".-", label=name)
+        axes.set(xlabel="minutes of training", ylabel="WER on held-out speakers, %", ylim=(0, 102))
+        axes.legend()
+
+
+if __name__ == "__main__":
+    main()
