@@ -233,8 +233,8 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         layers, width, _, _ = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=layers, width=width, optimizer="muon")
     # Pieces need enough text to be seen often, or the model learns each by heart.
-    tokens = config.tokens or ("bpe" if config.vocab_size or characters > 500_000 else "char")
-    pieces = 256 if characters < 3e6 else 512 if characters < 2e7 else 1024
+    tokens = config.tokens or ("bpe" if config.vocab_size or characters > 100_000 else "char")
+    pieces = 128 << sum(characters > more for more in (1e6, 3e6, 2e7))
     lr = 7e-3 * (96 / max(config.width or 0, 96)) * (1 if config.optimizer == "muon" else 0.5)
     return _filled(
         config,

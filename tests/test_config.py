@@ -114,6 +114,15 @@ def test_defaults_follow_the_corpus():
     assert large.lr < small.lr
 
 
+@pytest.mark.parametrize(
+    ("characters", "pieces"),
+    [(18_000, None), (280_000, 128), (2_000_000, 256), (5_000_000, 512), (50_000_000, 1024)],
+)
+def test_more_text_gets_more_pieces(characters, pieces):
+    config = sized(Config(), 5, characters)
+    assert (config.tokens, config.vocab_size) == ("bpe" if pieces else "char", pieces)
+
+
 def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     usual, patient = (
         scheduled(Config(), 5, 200),
