@@ -12,6 +12,7 @@ import sys
 import pytest
 from helpers import ROOT, finish, metric, rows_of, saved_by_transformers, start, train, write_lines
 
+import config
 import flags
 from docs import draw, reference
 
@@ -86,6 +87,28 @@ def test_the_commands_run(page, home, trained, monkeypatch):
         assert out.getvalue() or name == "augment" or "--output" in words
     for code in blocks(text, "python"):
         exec(code, {})
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.stem)
+def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, home):
+    listed = "".join(re.findall(r"^#   (.*\n)", recipe.read_text("utf-8"), re.M))
+    rows = (home / "train.jsonl").read_text()
+    shutil.copytree(recipe.parent, home / "recipes")
+    settings = config.parse(["--config", str(recipe)])
+    size = [] if "pretrained" in settings else ["--layers", 1, "--width", 16]
+    for name, words in commands(f"```sh\n{listed}```"):
+        args = flags.COMMANDS[name](words)
+        if name == "prepare":  # in place of the download
+            known = {"an4": ["train", "test"], "mini-librispeech": ["train-clean-5", "dev-clean-2"]}
+            (home / words[1]).mkdir(parents=True, exist_ok=True)
+            for part in known.get(words[0]) or args.parts:
+                (home / words[1] / f"{part}.jsonl").write_text(rows)
+        elif name == "train":
+            assert words == ["--config", f"recipes/{recipe.name}"]
+            train(*words, "--max-steps", 2, *size)
+        else:
+            importlib.import_module(name).main(words)
+    assert name == "decode" and words[0].startswith(settings["out"])
 
 
 def test_the_labs_exercises_apply_and_train(home, small, monkeypatch):
