@@ -34,6 +34,7 @@ import plots
 import resume
 import startup
 import train
+from console import say
 from decode import greedy
 from model import Model
 from run import Run
@@ -160,6 +161,7 @@ class Peer:
             trained += time.perf_counter() - began
             if trained / 60 / minutes * VALIDATIONS >= len(curve) + 1:
                 curve.append((trained / 60, self.wer(model)))
+                say(f"peer: update {schedule.n_steps}, epoch {epoch}, WER {curve[-1][1]:.1%}")
                 kept.append((curve[-1][1], copy.deepcopy(model.state_dict())))
         # The recipe ends by averaging its best checkpoints. The peer gets that only if it helps.
         best = sorted(kept, key=lambda each: each[0])[:3]
@@ -177,14 +179,15 @@ def main() -> None:
     )
     parser.add_argument("--plot", type=Path, default=Path("time_to_wer.png"))
     args = parser.parse_args()
+    curves = {}
     with tempfile.TemporaryDirectory() as folder:
-        curves = {"plainasr": ours(args.manifest, f"{folder}/ours", args.minutes)}
         with startup.opened({"train": (args.manifest,), "out": f"{folder}/peer"}) as run:
             peer = Peer(run)
-    for setting in args.peer:
-        rate, warmup = setting.split(",")
-        name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
-        curves[name] = peer.run(float(rate), int(warmup), args.minutes)
+        for setting in args.peer:
+            rate, warmup = setting.split(",")
+            name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
+            curves[name] = peer.run(float(rate), int(warmup), args.minutes)
+        curves = {"plainasr": ours(args.manifest, f"{folder}/ours", args.minutes), **curves}
 
     print(f"{args.minutes:g} minutes, {torch.get_num_threads()} threads; {machine()}")
     table(
