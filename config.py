@@ -31,6 +31,7 @@ PRESETS = {
     "medium": Preset(layers=12, width=320, subsampling=8, under_hours=800),
     "large": Preset(layers=19, width=512, subsampling=8, under_hours=math.inf),
 }
+_PIECES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}  # for up to so many characters of text
 DEMO = {"layers": 3, "width": 64, "epochs": 8, "batch_seconds": 16.0}
 
 
@@ -234,7 +235,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         config = _filled(config, preset=fitting, layers=layers, width=width, optimizer="muon")
     # Pieces need enough text to be seen often, or the model learns each by heart.
     tokens = config.tokens or ("bpe" if config.vocab_size or characters > 100_000 else "char")
-    pieces = 128 << sum(characters > more for more in (1e6, 3e6, 2e7))
+    pieces = next(count for count, most in _PIECES.items() if characters <= most)
     lr = 7e-3 * (96 / max(config.width or 0, 96)) * (1 if config.optimizer == "muon" else 0.5)
     return _filled(
         config,
