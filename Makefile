@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test seeds lint docs
 
 demo: .venv/requirements.done
 	$(BIN)/torchrun --standalone train.py
@@ -9,6 +9,9 @@ demo: .venv/requirements.done
 
 test: .venv/requirements-dev.done
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+seeds: .venv/requirements-dev.done
+	for seed in 1 2 3 4 5; do PLAINASR_TEST_SEED=$$seed $(BIN)/python -m pytest -n 2 -m learning || exit; done
 
 docs: .venv/requirements.done
 	$(BIN)/python docs/reference.py > docs/flags.md
@@ -18,7 +21,7 @@ docs: .venv/requirements.done
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py
+	$(BIN)/mypy *.py runtime corpus training $(wildcard extras) tools
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: plainasr needs Python 3.11 or later. Try: make PYTHON=python3.11")'

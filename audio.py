@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -69,17 +69,22 @@ def file_bytes(clip: Clip) -> bytes:
         return file.read(clip.byte_size or -1)
 
 
+def _source(clip: Clip | BinaryIO) -> str | BinaryIO:
+    if not isinstance(clip, Clip):
+        clip.seek(0)
+        return clip
+    status = os.stat(clip.path)
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
+        raise BadAudio("is not a regular file")
+    if status.st_size < max(1, clip.byte_offset + clip.byte_size):
+        raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
+    return io.BytesIO(file_bytes(clip)) if clip.byte_size else clip.path
+
+
 @contextmanager
-def _opened(clip: Clip) -> Iterator[soundfile.SoundFile]:
+def _opened(clip: Clip | BinaryIO) -> Iterator[soundfile.SoundFile]:
     try:
-        status = os.stat(clip.path)
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
-            raise BadAudio("is not a regular file")
-        if status.st_size < max(1, clip.byte_offset + clip.byte_size):
-            raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
-        with soundfile.SoundFile(
-            io.BytesIO(file_bytes(clip)) if clip.byte_size else clip.path
-        ) as file:
+        with soundfile.SoundFile(_source(clip), "r") as file:
             # libsndfile only logs a WAV that ends early. Streamed ones claim 2 GB or more.
             sizes = re.search(r"data : (\d+) \(should be (\d+)\)", file.extra_info)
             if sizes and int(sizes[2]) + 4096 < int(sizes[1]) < 0x7FFF0000:
@@ -107,8 +112,8 @@ def measure(clip: Clip) -> float:
     return seconds
 
 
-def header_seconds(path: str) -> float:
-    with _opened(Clip(path)) as file:
+def header_seconds(path: str | BinaryIO) -> float:
+    with _opened(Clip(path) if isinstance(path, str) else path) as file:
         return file.frames / file.samplerate
 
 
@@ -179,9 +184,9 @@ def read(clip: Clip) -> Tensor:
     return convert(*decode(clip))
 
 
-def stream(path: str) -> Iterator[Tensor]:
+def stream(path: str | BinaryIO) -> Iterator[Tensor]:
     """What `read` would give, ten seconds at a time, for a file of any length."""
-    with _opened(Clip(path)) as file:
+    with _opened(Clip(path) if isinstance(path, str) else path) as file:
         take, give = _ratio(file.samplerate)
         blocks = math.ceil(filter_margin(min(1, give / take)) / take)  # that the filter reaches
         held = torch.zeros(blocks * take)

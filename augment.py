@@ -1,130 +1,184 @@
-"""The augmentation language, such as `speed[p=0.5,factor=1~0.1]`. The effects are in `effects.py`.
+"""Augmentation: random changes to the audio, so that the model never hears a row the same twice.
 
-Every random draw is a hash of the seed, the epoch, the utterance and the entry. So there is no
-generator to save, and ranks, workers and micro-batches cannot change what a row gets. Draws are
-made on the CPU, and effects run batched on the training device, which is never waited for.
+This file has the default effects, then the language that asks for effects, such as
+`speed[p=0.5,factor=1~0.1]`, then drawing and applying them. `extras/augmentation` has 15 more.
 
-Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' pitch --plot seen.png
+Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
+on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Two are special:
+"workers" is the waveform while it is read, and "encoder" is inside a pretrained encoder.
 
-Shapes: B rows, S samples, T frames, F bins.
+Every random draw is a hash of the seed, the epoch, the row and the effect. So there is no generator
+to save, and a row gets the same draws in any batch, on any machine. Draws are made on the CPU, and
+the effects run on whole batches on the GPU.
+
+Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' speed --plot seen.png
+
+Shapes: B rows, S samples, T frames, F frequency bins. `x` is (B, S) or (B, T, F).
 """
 
-import flags
+from console import UserError, command, nearest, say, warn
+from runtime import flags
 
 if __name__ == "__main__":
-    flags.answer_early("augment")
+    command(flags.augment)  # --help and mistakes end here, before torch takes seconds to load
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor
 
-import preview
-from audio import frame_count
+from audio import FRAME_RATE, frame_count
 from config import Config
-from console import UserError, command, nearest
-from effects import EFFECTS, Key, Rows, mix, on, uniform, zero_padding
+from runtime.effects import Effect, Key, Rows, on, resampled, zero_bands, zero_padding, zero_times
+from runtime.hashing import mix, uniform
+from runtime.hashing import row_keys as row_keys
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
 _DOMAINS = ("workers", *_MOVABLE_TO, "encoder")  # in the order in which they apply
-_OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}
-_CHANCE = Key("1", 0, 1)
-_SLOWEST, _FASTEST = 50, 200  # percent, for all the entries that change length together
+_OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
+_CHANCE = Key("1", 0, 1)  # `p`, which every effect has
+_SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
 
 
+# The default effects. Each gets the rows chosen for it, which it may overwrite, and an array of B
+# drawn values for each of its keys. Any further randomness comes from `rows.uniform`.
+
+
+def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
+    """Play faster or slower, pitch and all, which sounds like another speaker (Ko et al., 2015)."""
+    takes = np.rint(100 * factor).astype(int)  # at 1.1, every 110 samples become 100
+    kept_band = np.minimum(1, 1 / factor)  # what would rise above the top frequency must go
+    return resampled(x, rows, takes, kept_band)
+
+
+def _specaugment(
+    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
+) -> Tensor:
+    """SpecAugment (Park et al., 2019): hide parts of the features, so that no one cue is relied on.
+
+    It hides `bands` bands of up to `band_size` mels, and `rate` stretches a second of up to `size`
+    ms. What is hidden becomes 0, which is the mean of the features.
+    """
+    band_sizes = rows.uniform(bands.max()) * (band_size[:, None] + 1)  # (B, bands)
+    x = zero_bands(x, rows, bands, band_sizes)
+
+    # Adding a uniform draw before rounding down makes 1.3 stretches 1 or 2, and 1.3 on average.
+    counts = (rate * rows.lengths / FRAME_RATE + rows.uniform(1)[:, 0]).astype(int)
+    longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # never a short word whole
+    sizes = rows.uniform(counts.max()) * (longest[:, None] + 1)  # (B, stretches), in frames
+    return zero_times(x, rows, counts, sizes)
+
+
+def _encoder_mask(
+    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
+) -> Tensor:
+    """The same inside a pretrained encoder, on its channels and its frames of 20 ms."""
+    band_size = np.minimum(band_size, x.shape[2] // 8)
+    return _specaugment(x, rows, bands, band_size, 2 * rate, size / 2)
+
+
+# A key has a default, and the least and the most that it can be. `harms` is for a warning.
+EFFECTS = {
+    "speed": Effect(
+        _speed,
+        domain="signal",
+        keys={"factor": Key("1~0.1", 0.5, 2)},
+        stretches=True,
+        harms=lambda drawn: not 0.6 < drawn.factor < 1.6,
+    ),
+    "specaugment": Effect(
+        _specaugment,
+        domain="features",
+        keys={
+            "bands": Key("2", 0, 20, whole=True),
+            "band_size": Key("10", 0, 80, whole=True),
+            "rate": Key("0.5", 0, 20),
+            "size": Key("100", 0, 2000),
+        },
+        harms=lambda drawn: drawn.bands * drawn.band_size > 120 or drawn.rate * drawn.size > 1500,
+    ),
+    "encoder_mask": Effect(
+        _encoder_mask,
+        domain="encoder",
+        keys={
+            "bands": Key("2", 0, 20, whole=True),
+            "band_size": Key("64", 0, 1024, whole=True),
+            "rate": Key("0.5", 0, 20),
+            "size": Key("200", 0, 2000),
+        },
+        harms=lambda drawn: drawn.rate * drawn.size > 1500,
+    ),
+}
+
+
+def _effect_named(name: str) -> Effect:
+    if name in EFFECTS:
+        return EFFECTS[name]
+    from extras.augmentation import effects
+
+    if name not in effects.EFFECTS:
+        raise UserError(f"there is no effect {name}. {nearest(name, EFFECTS | effects.EFFECTS)}")
+    return effects.EFFECTS[name]
+
+
+# The language, which is DeepSpeech's. An entry is `name[key=value,...]`.
+
+
 class _Value(NamedTuple):
-    """`start:end~radius`: a centre that moves with the clock, and a uniform draw around it."""
+    """`start:end~radius`: a uniform draw around a centre that moves from `start` to `end`.
+
+    It moves with the clock, which runs from 0 to 1 over the training.
+    """
 
     start: float
     end: float
     radius: float
     key: Key
 
-    def at(self, clock: float, uniforms: np.ndarray) -> np.ndarray:
+    def at(self, clock: float, uniforms: ndarray) -> ndarray:
         centre = self.start + clock * (self.end - self.start)
         drawn = np.clip(centre + self.radius * (2 * uniforms - 1), self.key.low, self.key.high)
         return np.rint(drawn).astype(int) if self.key.whole else drawn
 
     def range(self, clock: float) -> list[float]:
+        """The least and the most that can be drawn."""
         return self.at(clock, np.array([0, 1])).tolist()
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One word of `--augment`: an effect, with a value for each of its keys."""
+
     name: str
     slot: int  # its place in the list, which gives it draws of its own
     domain: str
     values: dict[str, _Value]
-    source: str = ""
+    source: str = ""  # of noises or room responses, for the effects that need one
 
-    def draw(self, keys: np.ndarray, clock: float) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Which rows this entry applies to, and its parameters for every row."""
-        keys = mix(keys, self.slot)
-        drawn = {
-            name: value.at(clock, uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys)))
-            for salt, (name, value) in enumerate(self.values.items(), 2)
-        }
-        return uniform(mix(keys, 1)) < drawn.pop("p"), drawn
+    @property
+    def effect(self) -> Effect:
+        return _effect_named(self.name)
 
-
-def _parse_value(name: str, text: str, key: Key) -> _Value:
-    number = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
-    match = re.fullmatch(f"{number}(?::{number})?(?:~{number})?", text)
-    if not match:
-        raise UserError(f"{name}={text} is not a value. Write v, v~radius, a:b or a:b~radius.")
-    start, end, radius = float(match[1]), float(match[2] or match[1]), float(match[3] or 0)
-    if radius < 0 or not math.isfinite(end - start + radius):
-        raise UserError(f"{name}={text} needs finite numbers, and a radius of 0 or more.")
-    if key.whole and not (start.is_integer() and end.is_integer()):
-        raise UserError(f"{name}={text} must be a whole number.")
-    if name == "p" and not (0 <= start <= 1 and 0 <= end <= 1):
-        raise UserError(f"p={text} is a chance, and must be from 0 to 1.")
-    return _Value(start, end, radius, key)
-
-
-def _parse_entry(text: str, slot: int) -> Entry:
-    match = re.fullmatch(r"\s*(\w+)\s*(?:\[([^][]*)\])?\s*", text)
-    if not match:
-        raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
-    name, settings = match[1], (match[2] or "").split(",")
-    if name not in EFFECTS:
-        raise UserError(f"there is no effect {name}. {nearest(name, EFFECTS)}")
-    effect = EFFECTS[name]
-    keys = {"p": _CHANCE, **effect.keys}
-    known = [*keys] + ["domain"] * effect.movable + ["source"] * bool(effect.source)
-    given: dict[str, str] = {}
-    for setting in filter(str.strip, settings):
-        typed, _, value = (part.strip() for part in setting.partition("="))
-        if (key := _OTHER_SPELLINGS.get(typed, typed)) not in known:
-            raise UserError(f"{name} has no key {typed}. {nearest(typed, known)}")
-        if key in given:
-            raise UserError(f"{key} is given twice. Keep one.")
-        given[key] = value
-    if "domain" in given and given["domain"] not in _MOVABLE_TO:
-        hint = nearest(given["domain"], _MOVABLE_TO)
-        raise UserError(f"there is no domain {given['domain']}. {hint}")
-    if effect.source and not given.get("source"):
-        raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
-    values = {key: _parse_value(key, given.get(key, keys[key].default), keys[key]) for key in keys}
-    return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
-
-
-def _check_domain(entry: Entry, pretrained: bool) -> None:
-    if entry.domain == "encoder" and not pretrained:
-        raise UserError(f"{entry.name} is for training with --pretrained. Use specaugment.")
-    if entry.domain in ("spectrogram", "features") and pretrained:
-        remedy = "Add domain=signal" if EFFECTS[entry.name].movable else "Use speed or encoder_mask"
-        raise UserError(
-            f"{entry.name} works on the {entry.domain}, and a pretrained encoder hears the "
-            f"waveform. {remedy}, or leave it out."
-        )
+    def draw(self, keys: ndarray, clock: float) -> tuple[ndarray, dict[str, ndarray]]:
+        """From each row's hash key: whether this entry applies to it, and the values for it."""
+        keys = mix(keys, self.slot)  # mixing in another number gives other, unrelated keys
+        drawn = {}
+        for salt, (name, value) in enumerate(self.values.items(), 2):
+            uniforms = uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys))
+            drawn[name] = value.at(clock, uniforms)
+        chosen = uniform(mix(keys, 1)) < drawn.pop("p")
+        return chosen, drawn
 
 
 def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
@@ -143,17 +197,107 @@ def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
 
 
-def row_keys(seed: int, epoch: int, rows: int | np.ndarray) -> np.ndarray:
-    return mix(mix(mix(np.zeros(1, np.uint64), seed), epoch), rows)
+def _parse_entry(text: str, slot: int) -> Entry:
+    match = re.fullmatch(r"\s*(?P<name>\w+)\s*(\[(?P<inside>[^][]*)\])?\s*", text)
+    if not match:
+        raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
+    name, effect = match["name"], _effect_named(match["name"])
+    keys = {"p": _CHANCE, **effect.keys}
+    known = list(keys)
+    if effect.movable:
+        known.append("domain")
+    if effect.source:
+        known.append("source")
+
+    given: dict[str, str] = {}
+    for setting in filter(str.strip, (match["inside"] or "").split(",")):
+        typed, _, value = (part.strip() for part in setting.partition("="))
+        key = _OTHER_SPELLINGS.get(typed, typed)
+        if key not in known:
+            raise UserError(f"{name} has no key {typed}. {nearest(typed, known)}")
+        if key in given:
+            raise UserError(f"{key} is given twice. Keep one.")
+        given[key] = value
+    if "domain" in given and given["domain"] not in _MOVABLE_TO:
+        hint = nearest(given["domain"], _MOVABLE_TO)
+        raise UserError(f"there is no domain {given['domain']}. {hint}")
+    if effect.source and not given.get("source"):
+        raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
+    values = {key: _parse_value(key, given.get(key, keys[key].default), keys[key]) for key in keys}
+    return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
+
+
+def _parse_value(name: str, text: str, key: Key) -> _Value:
+    number = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
+    match = re.fullmatch(f"{number}(?::{number})?(?:~{number})?", text)
+    if not match:
+        raise UserError(f"{name}={text} is not a value. Write v, v~radius, a:b or a:b~radius.")
+    start, end, radius = float(match[1]), float(match[2] or match[1]), float(match[3] or 0)
+    if radius < 0 or not math.isfinite(end - start + radius):
+        raise UserError(f"{name}={text} needs finite numbers, and a radius of 0 or more.")
+    if key.whole and not (start.is_integer() and end.is_integer()):
+        raise UserError(f"{name}={text} must be a whole number.")
+    if name == "p" and not (0 <= start <= 1 and 0 <= end <= 1):
+        raise UserError(f"p={text} is a chance, and must be from 0 to 1.")
+    return _Value(start, end, radius, key)
+
+
+def _check_domain(entry: Entry, pretrained: bool) -> None:
+    if entry.domain == "encoder" and not pretrained:
+        raise UserError(f"{entry.name} is for training with --pretrained. Use specaugment.")
+    if entry.domain in ("spectrogram", "features") and pretrained:
+        remedy = "Add domain=signal" if entry.effect.movable else "Use speed or encoder_mask"
+        raise UserError(
+            f"{entry.name} works on the {entry.domain}, and a pretrained encoder hears the "
+            f"waveform. {remedy}, or leave it out."
+        )
+
+
+def announce(entries: list[Entry], device: torch.device) -> None:
+    """Print what each entry will really draw, warn of harm, and load the sources."""
+    for entry in entries:
+        first, last = _ranges(entry, clock=0), _ranges(entry, clock=1)
+        shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
+        say(f"augment  {entry.name} ({entry.domain}): {shown}")
+        for name, (start, end, _, key) in entry.values.items():
+            if min(start, end) < key.low or max(start, end) > key.high:
+                say(f"         {name} can only be {key.low:g} to {key.high:g}, and is held to that")
+        if _can_harm(entry, clock=0) or _can_harm(entry, clock=1):
+            warn(
+                f"{entry.name} can destroy the speech at an end of its range ({shown}). Narrow it: "
+                "v~r reaches r to each side of v. `python augment.py` lets you hear it."
+            )
+        if entry.effect.source:
+            entry.effect.source(entry.source, device)
+
+
+def _ranges(entry: Entry, clock: float) -> str:
+    shown = []
+    for name, value in entry.values.items():
+        least, most = value.range(clock)
+        shown.append(f"{name} {least:g}" if least == most else f"{name} {least:g} to {most:g}")
+    return ", ".join(shown)
+
+
+def _can_harm(entry: Entry, clock: float) -> bool:
+    """Try each value at both ends of its range, in every combination."""
+    for ends in itertools.product(*(value.range(clock) for value in entry.values.values())):
+        drawn = SimpleNamespace(domain=entry.domain, **dict(zip(entry.values, ends, strict=True)))
+        if drawn.p > 0 and entry.effect.harms(drawn):
+            return True
+    return False
+
+
+# Drawing and applying. Speeds are drawn ahead of the rest, as the plan needs each row's length.
 
 
 class Draws(NamedTuple):
     """All that decides the augmentation of one batch."""
 
     entries: list[Entry]
-    keys: np.ndarray  # (B,)
+    keys: ndarray  # (B,), from `row_keys`
     clock: float
-    speeds: dict[int, np.ndarray]  # (B,) in percent, by the slot of each entry that changes length
+    speeds: dict[int, ndarray]  # (B,) in percent, by the slot of each entry that changes length
 
     def part(self, rows: slice) -> "Draws":
         speeds = {slot: percent[rows] for slot, percent in self.speeds.items()}
@@ -161,85 +305,109 @@ class Draws(NamedTuple):
 
 
 def draw(
-    entries: list[Entry], keys: np.ndarray, clock: float, characters_a_second: Any = 0
+    entries: list[Entry], keys: ndarray, clock: float, characters_a_second: ndarray | float = 0
 ) -> Draws:
-    """The plan calls this, so that buckets see final lengths. Fast speech is sped up less."""
+    """Draw each row's speeds. Speech that is fast already is sped up less, or not at all."""
     fastest = 100 * _FASTEST_CHARACTERS_A_SECOND / np.maximum(characters_a_second, 1)
     fastest = np.clip(fastest, 100, _FASTEST)
-    speeds, so_far = {}, np.ones(len(keys))
+    speeds = {}
+    factor_so_far = np.ones(len(keys))  # the limits are for all the entries together
     for entry in entries:
-        if EFFECTS[entry.name].stretches:
+        if entry.effect.stretches:
             chosen, drawn = entry.draw(keys, clock)
-            percent = np.where(chosen, np.rint(100 * drawn["factor"]), 100)
-            percent = percent.clip(np.ceil(_SLOWEST / so_far), np.floor(fastest / so_far + 1e-6))
+            least = np.ceil(_SLOWEST / factor_so_far)
+            most = np.floor(fastest / factor_so_far + 1e-6)
+            percent = np.where(chosen, np.rint(100 * drawn["factor"]), 100).clip(least, most)
             speeds[entry.slot] = percent.astype(int)
-            so_far *= percent / 100
+            factor_so_far *= percent / 100
     return Draws(entries, keys, clock, speeds)
 
 
-def _stretched(lengths: np.ndarray, percent: np.ndarray) -> np.ndarray:
-    return (lengths * 100 + percent - 1) // percent
+def _stretched(lengths: ndarray, percent: ndarray) -> ndarray:
+    return (lengths * 100 + percent - 1) // percent  # rounded up
 
 
-def final_frames(draws: Draws, samples: np.ndarray) -> np.ndarray:
-    """How many frames will be left of so many samples."""
-    lengths = samples
-    for domain in "signal", "spectrogram":
-        for entry in draws.entries:
-            if entry.domain == domain and entry.slot in draws.speeds:
-                lengths = _stretched(lengths, draws.speeds[entry.slot])
-        lengths = frame_count(lengths) if domain == "signal" else lengths
-    return lengths
+def final_frames(draws: Draws, samples: ndarray) -> ndarray:
+    """How many frames rows of so many samples will have, once these draws are applied."""
+    stretching = [entry for entry in draws.entries if entry.slot in draws.speeds]
+    for entry in stretching:
+        if entry.domain == "signal":
+            samples = _stretched(samples, draws.speeds[entry.slot])
+    frames = frame_count(samples)
+    for entry in stretching:
+        if entry.domain == "spectrogram":
+            frames = _stretched(frames, draws.speeds[entry.slot])
+    return frames
 
 
 def most_frames(entries: list[Entry], samples: int) -> int:
     """The most that `final_frames` can give, whatever is drawn and at any clock."""
-    stretching = [entry.values["factor"] for entry in entries if EFFECTS[entry.name].stretches]
-    slowest = math.prod(min(1, round(min(v.range(0) + v.range(1)), 2)) for v in stretching)
-    rounding = 4 * (1 + len(stretching))
-    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + rounding
+    slowest, rounding_frames = 1.0, 4
+    for entry in entries:
+        if entry.effect.stretches:
+            factor = entry.values["factor"]
+            least = min(factor.range(clock=0) + factor.range(clock=1))
+            slowest *= min(1, round(least, 2))
+            rounding_frames += 4
+    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + rounding_frames
 
 
 def resized(x: Tensor, length: int) -> Tensor:
     """Pad or trim the time axis."""
     if x.shape[1] >= length:
         return x[:, :length]
-    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, length - x.shape[1]))
+    missing = length - x.shape[1]
+    return F.pad(x, (0, missing) if x.ndim == 2 else (0, 0, 0, missing))
 
 
 def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    """Run the entries of one domain, each on the rows chosen for it. `x` may be overwritten."""
+    """Run the entries of one domain, and give the result and its lengths. It may overwrite `x`."""
     sizes = lengths.numpy()
-    for entry in (entry for entry in draws.entries if entry.domain == domain):
-        effect, percent = EFFECTS[entry.name], draws.speeds.get(entry.slot)
-        chosen, drawn = entry.draw(draws.keys, draws.clock)
-        if percent is not None:
-            chosen, drawn = percent != 100, {"factor": percent / 100}
-        chosen &= sizes > 0
-        if not chosen.any():
-            continue
-        values: dict[str, Any] = {name: each[chosen] for name, each in drawn.items()}
-        if effect.source:
-            values["source"] = effect.source(entry.source, x.device)
-        places = None if chosen.all() else on(x, np.flatnonzero(chosen))
-        rows = Rows(sizes[chosen], mix(draws.keys[chosen], entry.slot))
-        y = zero_padding(x if places is None else x[places], rows.lengths)
-        y = effect.function(y, rows, **values)
-        if domain == "spectrogram" and effect.movable:
-            y = y.clamp_(min=0)  # noise must not leave a negative power
-        if percent is not None:
-            sizes = _stretched(sizes, percent)
-        width = max(x.shape[1], sizes.max())
-        y = zero_padding(resized(y, width), sizes[chosen])
-        x = y if places is None else resized(x, width).index_copy_(0, places, y)
+    for entry in draws.entries:
+        if entry.domain == domain:
+            x, sizes = _applied(entry, x, sizes, draws)
     return x, torch.from_numpy(sizes)
 
 
+def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[Tensor, ndarray]:
+    """Take out the rows that are chosen for this entry, run its effect, and put them back."""
+    effect = entry.effect
+    chosen, drawn = entry.draw(draws.keys, draws.clock)
+    new_lengths = lengths
+    if effect.stretches:  # keep to the speeds for which the buckets were planned
+        percent = draws.speeds[entry.slot]
+        chosen, drawn = percent != 100, {"factor": percent / 100}
+        new_lengths = _stretched(lengths, percent)
+    chosen &= lengths > 0
+    if not chosen.any():
+        return x, lengths
+
+    values: dict[str, ndarray | Tensor] = {name: each[chosen] for name, each in drawn.items()}
+    if effect.source:
+        values["source"] = effect.source(entry.source, x.device)
+    rows = Rows(lengths[chosen], mix(draws.keys[chosen], entry.slot))
+    places = None if chosen.all() else on(x, np.flatnonzero(chosen))  # None: nothing to copy
+    taken = x if places is None else x[places]
+    changed = effect.function(zero_padding(taken, rows.lengths), rows, **values)
+    if entry.domain == "spectrogram" and effect.movable:
+        changed = changed.clamp_(min=0)  # noise must not leave a negative power
+
+    longest = max(x.shape[1], new_lengths.max())
+    changed = zero_padding(resized(changed, longest), new_lengths[chosen])
+    if places is None:
+        return changed, new_lengths
+    return resized(x, longest).index_copy_(0, places, changed), new_lengths
+
+
 def main(argv: list[str]) -> None:
+    from extras.augmentation import preview
+
     args = flags.augment(argv)
     config = Config(seed=args.seed, augment=args.augment or Config.augment)
-    draws = draw(parse(config.augment), row_keys(config.seed, 0, 0), args.clock)
-    preview.show(args, draws, apply)
+    entries = parse(config.augment)
+    announce(entries, torch.device("cpu"))
+    draws = draw(entries, row_keys(config.seed, 0, 0), args.clock)
+    preview.show(args.input, args.output, args.plot, partial(apply, draws=draws))
 
 
 if __name__ == "__main__":

@@ -5,22 +5,20 @@ and `previous.pt` before it, add `training`: the raw weights, the optimizers and
 """
 
 import pickle
+import re
 import shutil
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-import files
-import published
 from audio import SAMPLE_RATE
-from config import FORMAT, Config
+from config import FORMAT, Config, Settings, settled
 from console import UserError, nearest, warn
-from heads import AttentionDecoder, Transducer
-from model import BLOCKS, Encoder, Model
-from pretrained import WaveEncoder
+from model import BLOCKS, AnyEncoder, Decoder, Encoder, Model
+from runtime import files
 from text import Normalizer, Tokenizer
 
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
@@ -30,14 +28,28 @@ class _Damaged(UserError):
     pass
 
 
+class Resumable(TypedDict):
+    """What it takes to go on training, beyond what decoding needs."""
+
+    weights: dict[str, torch.Tensor]  # as the optimizers left them
+    optimizers: list[dict[str, Any]]
+    scaler: dict[str, Any]
+    progress: dict[str, Any]
+    given: dict[str, Any]  # the settings that the user asked for
+    train: dict[str, str]  # what each corpus is known by
+    valid: dict[str, str]
+    machine: str
+    most_rows: list[int]
+
+
 @dataclass
 class Checkpoint:
-    config: Config
+    config: Settings
     tokenizer: Tokenizer
     weights: dict[str, torch.Tensor]  # the moving average
     layout: dict[str, Any] | None  # of a pretrained encoder
     usual_seconds: float  # few of the utterances that it learnt from were longer
-    training: dict[str, Any] | None = None
+    training: Resumable | None = None
 
 
 class Trained(NamedTuple):
@@ -68,18 +80,29 @@ def check_encoder(config: Config) -> None:
 
 
 def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | None) -> Model:
+    """An untrained model. `layout` describes a pretrained encoder."""
     check_encoder(config)
-    layers, width, dropout = config.layers or 0, config.width or 0, config.dropout
-    encoder = (
-        WaveEncoder(layout, dropout)
-        if layout
-        else Encoder(config.encoder, layers, width, config.subsampling or 0, dropout)
-    )
-    decoder: torch.nn.Module | None = None
+    assert config.layers and config.width, "config.sized chooses these"
+    encoder: AnyEncoder
+    if layout:
+        from extras.pretrained.wav2vec2 import WaveEncoder
+
+        encoder = WaveEncoder(layout, config.dropout)
+    else:
+        assert config.subsampling
+        size = config.layers, config.width, config.subsampling
+        encoder = Encoder(config.encoder, *size, config.dropout)
+
+    decoder: Decoder | None = None
     if config.head == "attention":
-        decoder = AttentionDecoder(len(tokenizer), width, min(max(layers // 3, 2), 6), dropout)
+        from extras.heads.attention import AttentionDecoder
+
+        layers = min(max(config.layers // 3, 2), 6)
+        decoder = AttentionDecoder(len(tokenizer), config.width, layers, config.dropout)
     elif config.head == "transducer":
-        decoder = Transducer(len(tokenizer), width, dropout)
+        from extras.heads.transducer import Transducer
+
+        decoder = Transducer(len(tokenizer), config.width, config.dropout)
     return Model(encoder, len(tokenizer), decoder)
 
 
@@ -127,7 +150,7 @@ def _load_file(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {contents['format']}, from a later plainasr. Update this one."
         )
-    config = Config(**contents["config"])
+    config = settled(Config(**contents["config"]))
     tokenizer = Tokenizer(contents["tokenizer"], normalizer(config))
     rest = (contents[name] for name in ("weights", "layout", "usual_seconds", "training"))
     return Checkpoint(config, tokenizer, *rest)
@@ -156,9 +179,20 @@ def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Ch
     return found[0]
 
 
+def is_published(source: str) -> bool:
+    """Is it a folder that transformers has saved, or no path and shaped like a name on the hub?"""
+    config = Path(source, "config.json")
+    if config.is_file():
+        return b'"model_type"' in config.read_bytes()
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(".pt")
+    return bool(is_name) and not Path(source).parent.exists()
+
+
 def trained(source: str | Path, device: torch.device) -> Trained:
     """The model of a run folder or a checkpoint, or one that was published with a CTC head."""
-    if published.is_published(str(source)):
+    if is_published(str(source)):
+        from extras.pretrained import published
+
         model, tokenizer = published.recogniser(str(source))
         return Trained(model.to(device), tokenizer)
     saved = load(source)

@@ -1,71 +1,96 @@
-"""Buckets, the plan of batches, and the loader.
+"""From a corpus to batches: buckets, the plan of each epoch, the dataset and the `DataLoader`.
 
-The plan is a pure function of the corpus, the seed, `batch_seconds` and the augmentations that
-change length. Every rank plans the same epoch and takes its slice, so ranks, workers and memory
-change only the speed, and a position in a run is two integers: the epoch and the update in it.
+A row is one utterance with its transcript. `corpus/` reads people's manifests into an `Index`, in
+which a row is known by its number. This file decides which rows go together, and reads them.
 
-An update is a fixed number of rows from one bucket, padded to that bucket's edge. With so few
-shapes, peak memory is known before step 1 and the compiler has little to compile.
+Utterances differ in length, and a batch is padded to its longest. So rows are sorted into buckets
+by length, and an update takes a fixed number of rows from one bucket, padded to that bucket's edge
+(its greatest length). With so few shapes, the peak of memory is known before step 1.
 
-Shapes: B rows, S samples, U tokens. Lengths and edges are in frames of 10 ms.
+The plan depends only on the corpus, the seed, `batch_seconds` and the augmentations that change
+length. Every rank (one process of the job, as a rule with a GPU of its own) makes the same plan
+and reads its own share. So more ranks change only the speed, and a position in a run is two
+integers: the epoch, and the update within it.
+
+Try: python train.py --dry-run
+
+Shapes: B rows, S samples, U tokens. Edges and lengths are in frames of 10 ms.
 """
 
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 import audio
 import augment
-from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
-from index import Index
-from manifest import Row
-from ranks import COUNT, RANK
-from text import Tokenizer, frames_needed
+from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count
+from corpus.index import Index
+from corpus.manifest import Row
+from runtime import workers
+from runtime.ranks import COUNT, RANK
+from text import BLANK, Tokenizer, frames_needed
 
 _MOST_BUCKETS = 32
 _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shape to compile
 _READS_IN_FLIGHT = 16
 
 
+# The plan: which rows make up each update.
+
+
+def _rounded_up(x: Any, multiple: int) -> Any:
+    return (x + multiple - 1) // multiple * multiple
+
+
 def choose_edges(frames: np.ndarray, longest: int, most: int) -> np.ndarray:
-    """The edges of at most `most` buckets that leave the least padding, by dynamic programming."""
-    grid = 8 * math.ceil(longest / 8 / 1000)  # edges suit any subsampling, and bins stay few
-    tops, counts = np.unique(-(-np.append(frames, longest) // grid) * grid, return_counts=True)
-    below = np.append(0, counts.cumsum())
-    # cost[i, j]: the padded frames of one bucket that holds bins i to j.
-    cost = (below[None, 1:] - below[:-1, None]) * tops.astype(float)
-    cost[cost <= 0] = np.inf
-    best = cost[0]  # best[j]: the least for bins 0 to j, with the buckets so far
-    starts: list[np.ndarray] = []
+    """The edges of at most `most` buckets that leave rows of these lengths the least padding."""
+    # Count the rows in about a thousand bins of length. A multiple of 8 suits any subsampling.
+    bin_frames = 8 * math.ceil(longest / 8 / 1000)
+    tops, counts = np.unique(
+        _rounded_up(np.append(frames, longest), bin_frames), return_counts=True
+    )
+    rows_below = np.append(0, counts.cumsum())
+    # cost[i, j]: the frames, padding and all, of one bucket that holds bins i to j.
+    cost = (rows_below[None, 1:] - rows_below[:-1, None]) * tops.astype(float)
+    cost[cost <= 0] = np.inf  # where j is before i
+
+    # Dynamic programming. best[j] is the least cost of bins 0 to j, and each round allows one
+    # more bucket: the best of the bins up to some i, and then a new bucket from i + 1 to j.
+    best = cost[0]
+    previous_ends: list[np.ndarray] = []  # for each round and each j, that i
     good_enough = frames.sum() / (1 - _ENOUGH_PADDING)
-    while len(starts) + 1 < min(most, len(tops)) and best[-1] > good_enough:
+    while len(previous_ends) + 1 < min(most, len(tops)) and best[-1] > good_enough:
         choices = best[:-1, None] + cost[1:]
         best = choices.min(0)
-        starts.append(choices.argmin(0))
-    ends = [len(tops) - 1]
-    for previous_end in reversed(starts):
+        previous_ends.append(choices.argmin(0))
+
+    ends = [len(tops) - 1]  # walk back from the last bin, to find where each bucket ended
+    for previous_end in reversed(previous_ends):
         ends.append(previous_end[ends[-1]])
     return tops[ends[::-1]]
 
 
 class Update(NamedTuple):
+    """The rows from which one step learns, over all ranks."""
+
     epoch: int
     number: int  # within the epoch
-    epoch_updates: int
+    epoch_updates: int  # how many this epoch has
     bucket: int
-    rows: np.ndarray  # at most the bucket's height; filler makes up the rest
-    seconds: float  # planned, over all ranks: what the loss is divided by
-    window: int  # of tars, under `shard_window`
+    rows: np.ndarray  # at most the bucket's batch size; silent filler makes up the rest
+    seconds: float  # of audio in these rows: what the loss is divided by
+    window: int  # of tars, and 0 without --shard-window
 
     @property
     def epochs_done(self) -> float:
@@ -73,7 +98,10 @@ class Update(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    """Update `i` takes `sizes[i]` rows of `order`, from `starts[i]` on, padded for `buckets[i]`."""
+    """Update `i` takes `sizes[i]` rows of `order`, from `starts[i]` on, padded for `buckets[i]`.
+
+    These are arrays, as a list of millions of `Update`s would take gigabytes.
+    """
 
     order: np.ndarray
     starts: np.ndarray
@@ -83,156 +111,231 @@ class Epoch(NamedTuple):
 
 
 class Plan:
+    """The buckets of a run, and the updates of any of its epochs. `entries` are `--augment`'s."""
+
     def __init__(
         self, index: Index, rows: np.ndarray, entries: list[augment.Entry], seed: int,
         batch_seconds: float, shard_window: int | None = None,
     ) -> None:  # fmt: skip
         self.index, self.rows, self.entries, self.seed = index, rows, entries, seed
         self.shard_window = shard_window
-        self.ramp_epochs = math.inf  # known once the run's length is, which needs the first epoch
+        self.ramp_epochs = math.inf  # --augment-ramp: set later, as its default needs an epoch
         self._latest: tuple[int, Epoch] | None = None
-        sample = rows[:: 1 + len(rows) // 100_000]
-        frames = np.concatenate([self.frames(sample, end, clock=end) for end in (0, 1)])
-        durations = index.records["duration"][rows]
-        longest = augment.most_frames(entries, round(durations.max() * SAMPLE_RATE))
-        most = min(_MOST_BUCKETS, int(durations.sum() / batch_seconds / 4))
-        self.edges = choose_edges(frames, longest, most)
-        heights = np.clip(batch_seconds * FRAME_RATE // self.edges, 1, len(rows))
+        self.edges = self._edges(batch_seconds)
+        self.batch_sizes = self._batch_sizes(batch_seconds)
+
+    def _edges(self, batch_seconds: float) -> np.ndarray:
+        # The buckets must suit the lengths at both ends of the run, as augmentation may change.
+        sample = self.rows[:: 1 + len(self.rows) // 100_000]
+        at_start, at_end = self.frames(sample, 0, clock=0), self.frames(sample, 1, clock=1)
+        durations = self.index.records["duration"][self.rows]
+        longest = augment.most_frames(self.entries, round(durations.max() * SAMPLE_RATE))
+        epoch_updates = durations.sum() / batch_seconds
+        most_buckets = min(_MOST_BUCKETS, int(epoch_updates / 4))
+        return choose_edges(np.concatenate([at_start, at_end]), longest, most_buckets)
+
+    def _batch_sizes(self, batch_seconds: float) -> np.ndarray:
+        """The rows in an update, for each bucket: many short ones, or a few long ones."""
+        sizes = np.clip(batch_seconds * FRAME_RATE // self.edges, 1, len(self.rows))
         # A multiple of 8 divides evenly among the usual numbers of GPUs.
-        self.heights = np.where(heights < 16, heights, np.rint(heights / 8) * 8).astype(int)
-        if len(self.edges) == 1:  # share a tiny corpus evenly, or its last update is mostly filler
-            self.heights[0] = math.ceil(len(rows) / math.ceil(len(rows) / self.heights[0]))
+        sizes = np.where(sizes < 16, sizes, np.rint(sizes / 8) * 8).astype(int)
+        if len(sizes) == 1:  # share a tiny corpus evenly, or its last update is mostly filler
+            updates = math.ceil(len(self.rows) / sizes[0])
+            sizes[0] = math.ceil(len(self.rows) / updates)
+        return sizes
+
+    @property
+    def heights(self) -> np.ndarray:
+        """Another name for `batch_sizes`."""
+        return self.batch_sizes
 
     def clock(self, epochs_done: float) -> float:
+        """From 0 to 1 over the run, for augmentation that grows or fades."""
         return min(1.0, epochs_done / self.ramp_epochs)
 
     def draws(self, rows: np.ndarray, epoch: int, clock: float) -> augment.Draws:
+        """How these rows will be augmented in this epoch."""
         records = self.index.records
         keys = augment.row_keys(self.seed, epoch, rows)
-        pace = records["characters"][rows] / records["duration"][rows]
-        return augment.draw(self.entries, keys, clock, pace)
+        characters_a_second = records["characters"][rows] / records["duration"][rows]
+        return augment.draw(self.entries, keys, clock, characters_a_second)
 
     def frames(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """Each row's length in this epoch, after any change of speed."""
         samples = np.rint(self.index.records["duration"][rows] * SAMPLE_RATE).astype(int)
         return augment.final_frames(self.draws(rows, epoch, clock), samples)
 
-    def epoch(self, epoch: int) -> Epoch:
-        if self._latest is None or self._latest[0] != epoch:
-            self._latest = None  # free it before making the next
-            self._latest = epoch, self._planned(epoch)
-        return self._latest[1]
-
-    def _planned(self, epoch: int) -> Epoch:
-        rng = np.random.default_rng([self.seed, epoch])
-        chunks = np.array_split(self.rows, 1 + len(self.rows) // 32_768)  # each stays in the cache
-        lengths = (self.frames(rows, epoch, self.clock(epoch)) for rows in chunks)
-        homes = np.concatenate([self.edges.searchsorted(each).astype(np.uint8) for each in lengths])
-        members, starts, sizes, buckets = [], [], [], []
-        start = end = 0
-        for bucket, (edge, height) in enumerate(zip(self.edges, self.heights, strict=True)):
-            rows = rng.permutation(self.rows[homes == bucket])
-            if self.shard_window:
-                rows = rows[np.argsort(self._windows(rows, epoch), kind="stable")]
-            members.append(rows)
-            end += len(rows)
-            # Leftovers spill into the next bucket, unless filler here is less padding than that.
-            left = (end - start) % height
-            spills = bucket + 1 < len(self.edges) and left * self.edges[bucket + 1] < height * edge
-            stop = end - left if spills else end
-            starts.append(np.arange(start, stop, height))
-            sizes.append(np.minimum(height, stop - starts[-1]))
-            buckets.append(np.full(len(starts[-1]), bucket))
-            start = stop
-        updates = np.stack([np.concatenate(column) for column in (starts, sizes, buckets)])
-        order, updates = np.concatenate(members), rng.permutation(updates, axis=1)
-        windows = self._windows(order[updates[0] + updates[1] - 1], epoch)  # of each last row
-        in_turn = np.argsort(windows, kind="stable")
-        return Epoch._make([order, *updates[:, in_turn], windows[in_turn]])
-
-    def _tar_order(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.index.tars))
-
-    def _windows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        """With `shard_window`, an epoch goes through the shuffled tars that many at a time."""
-        if not self.shard_window:
-            return np.zeros(len(rows), int)
-        places = np.argsort(self._tar_order(epoch))
-        return places[self.index.records["tar"][rows]] // self.shard_window
-
-    def tars_from(self, update: Update) -> list[str]:
-        """The tars of this update's window and of the next."""
-        count = self.shard_window or 0
-        order = np.append(self._tar_order(update.epoch), self._tar_order(update.epoch + 1))
-        return [self.index.tars[tar] for tar in order[update.window * count :][: 2 * count]]
-
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""
         for epoch in itertools.count(first_epoch):
             order, starts, sizes, buckets, windows = self.epoch(epoch)
             for number in range(first_number if epoch == first_epoch else 0, len(starts)):
-                rows = order[starts[number] :][: sizes[number]].copy()
+                rows = order[starts[number] : starts[number] + sizes[number]].copy()
                 seconds = float(self.frames(rows, epoch, self.clock(epoch)).sum()) / FRAME_RATE
                 bucket, window = int(buckets[number]), int(windows[number])
                 yield Update(epoch, number, len(starts), bucket, rows, seconds, window)
 
+    def epoch(self, epoch: int) -> Epoch:
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = None  # free the last one before making the next
+            self._latest = epoch, self._planned(epoch)
+        return self._latest[1]
+
+    def _planned(self, epoch: int) -> Epoch:
+        """Shuffle the rows within each bucket, cut them into updates, and shuffle the updates."""
+        rng = np.random.default_rng([self.seed, epoch])
+        bucket_of_row = self._bucket_of_row(epoch)
+        by_bucket = []
+        for bucket in range(len(self.edges)):
+            rows = rng.permutation(self.rows[bucket_of_row == bucket])
+            if self.shard_window:
+                rows = rows[np.argsort(self._windows(rows, epoch), kind="stable")]
+            by_bucket.append(rows)
+        order = np.concatenate(by_bucket)
+
+        starts, sizes, buckets = self._cut([len(rows) for rows in by_bucket])
+        windows = self._windows(order[starts + sizes - 1], epoch)  # by each update's last row
+        turns = rng.permutation(len(starts))
+        if self.shard_window:
+            turns = turns[np.argsort(windows[turns], kind="stable")]
+        return Epoch(order, starts[turns], sizes[turns], buckets[turns], windows[turns])
+
+    def _bucket_of_row(self, epoch: int) -> np.ndarray:
+        """The first bucket that is long enough for each row."""
+        buckets = []
+        for rows in np.array_split(self.rows, 1 + len(self.rows) // 32_768):  # in the CPU's cache
+            frames = self.frames(rows, epoch, self.clock(epoch))
+            buckets.append(self.edges.searchsorted(frames).astype(np.uint8))
+        return np.concatenate(buckets)
+
+    def _cut(self, row_counts: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The start, size and bucket of each update, with the buckets' rows laid end to end."""
+        starts, sizes, buckets = [], [], []
+        start = 0
+        for bucket, end in enumerate(itertools.accumulate(row_counts)):
+            batch_size = self.batch_sizes[bucket]
+            # The rows that are left over join the next bucket, if that pads them less than
+            # filler would pad a last, short update here.
+            left_over = (end - start) % batch_size
+            has_next = bucket + 1 < len(self.edges)
+            if has_next and left_over * self.edges[bucket + 1] < batch_size * self.edges[bucket]:
+                end -= left_over
+            firsts = np.arange(start, end, batch_size)
+            starts.append(firsts)
+            sizes.append(np.minimum(batch_size, end - firsts))
+            buckets.append(np.full(len(firsts), bucket))
+            start = end
+        return np.concatenate(starts), np.concatenate(sizes), np.concatenate(buckets)
+
+    # The rest of the class is for --shard-window, and a first reading can skip it. A large corpus
+    # may be packed into tar files. To spare a slow disk, an epoch then takes the tars in a
+    # shuffled order, a window of a few at a time.
+
+    def _tar_order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.index.tars))
+
+    def _windows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        if not self.shard_window:
+            return np.zeros(len(rows), int)
+        place_of_tar = np.argsort(self._tar_order(epoch))
+        return place_of_tar[self.index.records["tar"][rows]] // self.shard_window
+
+    def tars_from(self, update: Update) -> list[str]:
+        """The tars of this update's window and of the next."""
+        if not self.shard_window:
+            return []
+        order = np.append(self._tar_order(update.epoch), self._tar_order(update.epoch + 1))
+        first = update.window * self.shard_window
+        return [self.index.tars[tar] for tar in order[first : first + 2 * self.shard_window]]
+
 
 def split(height: int, ranks: int, most_rows: int) -> tuple[int, int]:
-    """The parts that each rank runs in an update, and their rows: the fewest that fit, equal."""
-    parts = math.ceil(height / (ranks * most_rows))
-    return parts, math.ceil(height / (ranks * parts))
+    """Share a batch of `height` rows among the ranks, each of which holds `most_rows` at a time.
+
+    Gives how many micro-batches each rank runs, the fewest that fit, and the rows in each.
+    """
+    count = math.ceil(height / (ranks * most_rows))
+    return count, math.ceil(height / (ranks * count))
+
+
+# Reading: from the numbers of rows to tensors.
+
+
+class Utterance(NamedTuple):
+    wave: Tensor  # (S,)
+    tokens: list[int]
+    weight: float = 1.0  # of its loss
+    problem: str = ""  # what is wrong with its row, if anything
+
+
+# It keeps a batch at its fixed shape, and stands in for a row that cannot be used.
+_FILLER = Utterance(torch.zeros(HOP_SAMPLES), [], weight=0.0)
 
 
 class Batch(NamedTuple):
-    waves: Tensor  # (B, S)
+    waves: Tensor  # (B, S), padded with zeros
     sample_lengths: Tensor  # (B,)
-    tokens: Tensor  # (B, U)
+    tokens: Tensor  # (B, U), padded with blanks
     token_lengths: Tensor  # (B,)
-    weights: Tensor  # (B,): 0 for filler, and for a row that was set aside
-    rows: np.ndarray  # those of the index, which come before the filler
-    problems: dict[int, str]
-    draws: augment.Draws | None = None
+    weights: Tensor  # (B,): 1, or 0 for filler
+    rows: np.ndarray  # their numbers in the index. Any filler comes after them.
+    problems: dict[int, str]  # by row
+    draws: augment.Draws | None = None  # only in training, as are the next two
     edge: int = 0
-    codec_seconds: float = 0.0
+    codec_seconds: float = 0.0  # spent on the `codec` augmentation, for a warning if it is slow
 
     def parts(self, height: int) -> list["Batch"]:
-        """Equal parts, as views. Cut late, since each tensor from a worker holds a file open."""
+        """Cut into micro-batches of `height` rows each, which copies nothing."""
         assert self.draws
-        parts = []
+        micro_batches = []
         for start in range(0, len(self.waves), height):
             share = slice(start, start + height)
-            *tensors, rows = (field[share] for field in self[:6])
-            problems = {row: self.problems[row] for row in rows.tolist() if row in self.problems}
-            draws, seconds = self.draws.part(share), self.codec_seconds * (start == 0)
-            parts.append(Batch._make([*tensors, rows, problems, draws, self.edge, seconds]))
-        return parts
+            fields: dict[str, Any] = {
+                name: value[share]
+                for name, value in self._asdict().items()
+                if isinstance(value, Tensor | np.ndarray)
+            }
+            fields["draws"] = self.draws.part(share)
+            fields["problems"] = {
+                row: problem for row, problem in self.problems.items() if row in fields["rows"]
+            }
+            fields["codec_seconds"] = self.codec_seconds if start == 0 else 0.0
+            micro_batches.append(self._replace(**fields))
+        return micro_batches
+
+    def augmented(self, domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """What the encoder calls on its way to the features. It also gives the bucket's shape."""
+        assert self.draws
+        x, lengths = augment.apply(domain, x, lengths, self.draws)
+        if domain == "signal":
+            # `tempo` shortens a row only later, so it may still be longer than its bucket.
+            # Then grow by half buckets, so that the shapes stay few.
+            longest = frame_count(int(lengths.max()))
+            frames = max(self.edge, _rounded_up(longest, self.edge // 2))
+            x = augment.resized(x, frames * HOP_SAMPLES - 1)  # one more would begin a new frame
+        elif domain == "spectrogram":
+            x = augment.resized(x, self.edge)
+        return x, lengths
 
 
-class _Utterance(NamedTuple):
-    wave: Tensor
-    tokens: list[int]
-    weight: float = 1.0
-    problem: str = ""
-
-
-_FILLER = _Utterance(torch.zeros(HOP_SAMPLES), [], weight=0.0)
-
-
-def _collate(utterances: list[_Utterance], rows: np.ndarray) -> Batch:
-    waves, tokens, weights, problems = zip(*utterances, strict=True)
+def collate(utterances: list[Utterance], rows: np.ndarray) -> Batch:
+    """Pad the utterances to the longest, and stack them."""
+    # One blank more, so that even a batch of empty transcripts has a column of tokens.
+    tokens = [torch.tensor([*each.tokens, BLANK]) for each in utterances]
+    numbered = zip(rows.tolist(), utterances, strict=False)  # filler has no number
     return Batch(
-        pad_sequence(list(waves), batch_first=True),
-        torch.tensor([len(wave) for wave in waves]),
-        pad_sequence([torch.tensor([*row, 0]) for row in tokens], batch_first=True),
-        torch.tensor([len(row) for row in tokens]),
-        torch.tensor(weights),
-        rows,
-        {int(row): problem for row, problem in zip(rows, problems, strict=False) if problem},
+        waves=pad_sequence([each.wave for each in utterances], batch_first=True),
+        sample_lengths=torch.tensor([len(each.wave) for each in utterances]),
+        tokens=pad_sequence(tokens, batch_first=True, padding_value=BLANK),
+        token_lengths=torch.tensor([len(each.tokens) for each in utterances]),
+        weights=torch.tensor([each.weight for each in utterances]),
+        rows=rows,
+        problems={row: each.problem for row, each in numbered if each.problem},
     )
 
 
-def _decode(row: Row, strict: bool) -> tuple[tuple[np.ndarray, int] | None, str]:
-    """A row's samples and rate, and its problem. Unless strict, a wrong duration is only noted."""
+def _sound(row: Row, strict: bool) -> tuple[tuple[np.ndarray, int] | None, str]:
+    """A row's samples and rate, or None, and its problem. Strict: its duration must be right."""
     if row.problem:
         return None, row.problem
     try:
@@ -244,29 +347,87 @@ def _decode(row: Row, strict: bool) -> tuple[tuple[np.ndarray, int] | None, str]
         return None, str(error)
 
 
-def _read(
-    index: Index, rows: np.ndarray, tokenizer: Tokenizer, strict: bool
-) -> Iterator[_Utterance]:
-    """Several reads at a time, as a network disk answers each one slowly."""
-    listed = [index[row] for row in rows]
-    with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
-        decoded = pool.map(_decode, listed, itertools.repeat(strict))
-        for row, (sound, problem) in zip(listed, decoded, strict=True):
-            if sound is None:
-                yield _FILLER._replace(problem=problem)
-            else:
-                yield _Utterance(audio.convert(*sound), tokenizer.encode(row.text), 1.0, problem)
+def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, strict: bool) -> list[Utterance]:
+    """One bad file must not end a run, so it becomes filler that carries the reason."""
+    rows, utterances = [index[number] for number in numbers], []
+    with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:  # a network disk answers each read slowly
+        sounds = pool.map(_sound, rows, itertools.repeat(strict))
+        for row, (sound, problem) in zip(rows, sounds, strict=True):
+            utterance = _FILLER
+            if sound:
+                utterance = Utterance(audio.convert(*sound), tokenizer.encode(row.text))
+            utterances.append(utterance._replace(problem=problem))
+    return utterances
+
+
+@dataclass
+class Training(Dataset):
+    """`dataset[update]` reads this rank's share of a whole update."""
+
+    plan: Plan
+    tokenizer: Tokenizer
+    framing: audio.Framing  # how many frames the encoder makes of so many samples
+    most_rows: list[int]  # that fit in memory at a time, for each bucket
+    rank: int = RANK
+    ranks: int = COUNT
+
+    def __getitem__(self, update: Update) -> tuple[Update, Batch]:
+        plan, rows = self.plan, update.rows[self.rank :: self.ranks]
+        edge = int(plan.edges[update.bucket])
+        count, micro_batch_size = self._split(update)
+        filler = count * micro_batch_size - len(rows)
+        utterances = _read(plan.index, rows, self.tokenizer, strict=True) + [_FILLER] * filler
+
+        # Filler borrows a real row's draws. Speeds go by the clock at the epoch's start, as they
+        # did when the plan chose the buckets, and the other effects by the clock of this update.
+        drawn_for = np.append(rows, np.full(filler, update.rows[0]))
+        draws = plan.draws(drawn_for, update.epoch, plan.clock(update.epoch))
+        draws = draws._replace(clock=plan.clock(update.epochs_done))
+        frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
+        for place, length in enumerate(frames.tolist()):
+            utterances[place] = self._fitted(utterances[place], length, edge)
+        batch = collate(utterances, rows)
+
+        # Augmentation runs later, on the GPU, but for an effect that only a CPU can make.
+        began = time.perf_counter()
+        waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
+        spent = time.perf_counter() - began
+        return update, batch._replace(waves=waves, draws=draws, edge=edge, codec_seconds=spent)
+
+    def _fitted(self, utterance: Utterance, frames: int, edge: int) -> Utterance:
+        """Make sure that the audio fits its bucket, and that the transcript fits the audio."""
+        if frames > edge:  # its manifest rounded the duration down: play it faster, never cut it
+            percent = math.ceil(100 * frames / (edge - 4))  # 4 frames to spare, for rounding
+            utterance = utterance._replace(wave=audio.resample(utterance.wave, percent, 100))
+            frames = (frames - 1) * 100 // percent
+        # CTC writes at most one token in a frame. With too few frames the loss is infinite, and
+        # a weight of 0 would not help, as infinity times 0 is not a number.
+        encoder_frames = max(self.framing.frames((frames - 1) * HOP_SAMPLES), 1)
+        if frames_needed(utterance.tokens) > encoder_frames:
+            problem = "is too short for its transcript. Check the text, or lower --subsampling"
+            return _FILLER._replace(problem=problem)
+        return utterance
+
+    def _split(self, update: Update) -> tuple[int, int]:
+        bucket = update.bucket
+        return split(self.plan.batch_sizes[bucket], self.ranks, self.most_rows[bucket])
+
+    def in_parts(self, loaded: tuple[Update, Batch]) -> tuple[Update, list[Batch]]:
+        """Cut into micro-batches. A worker does not, as each tensor it sends holds a file open."""
+        update, batch = loaded
+        _, micro_batch_size = self._split(update)
+        return update, batch.parts(micro_batch_size)
 
 
 @dataclass
 class Scoring(Dataset):
-    """Reads the batches of `scoring_batches`: whole rows, with no augmentation."""
+    """`dataset[rows]` reads one of the `scoring_batches`, with no augmentation and no filler."""
 
     index: Index
     tokenizer: Tokenizer
 
     def __getitem__(self, rows: np.ndarray) -> Batch:
-        return _collate(list(_read(self.index, rows, self.tokenizer, strict=False)), rows)
+        return collate(_read(self.index, rows, self.tokenizer, strict=False), rows)
 
 
 def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[np.ndarray]:
@@ -279,51 +440,17 @@ def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[
         rows = rows[count:]
 
 
-@dataclass
-class Training(Dataset):
-    """Reads one rank's share of an update, filled up to equal parts of the bucket's fixed shape."""
-
-    plan: Plan
-    tokenizer: Tokenizer
-    framing: audio.Framing  # the encoder's
-    most_rows: list[int]  # that fit in memory at once, for each bucket
-    rank: int = RANK
-    ranks: int = COUNT
-
-    def _split(self, update: Update) -> tuple[int, int]:
-        return split(self.plan.heights[update.bucket], self.ranks, self.most_rows[update.bucket])
-
-    def in_parts(self, loaded: tuple[Update, Batch]) -> tuple[Update, list[Batch]]:
-        update, batch = loaded
-        return update, batch.parts(self._split(update)[1])
-
-    def __getitem__(self, update: Update) -> tuple[Update, Batch]:
-        edge, rows = int(self.plan.edges[update.bucket]), update.rows[self.rank :: self.ranks]
-        filler = math.prod(self._split(update)) - len(rows)
-        utterances = list(_read(self.plan.index, rows, self.tokenizer, strict=True))
-        utterances += [_FILLER] * filler
-        stand_ins = np.append(rows, np.full(filler, update.rows[0]))
-        # Speeds read the clock at the epoch's start, as the plan did, and the rest read it now.
-        draws = self.plan.draws(stand_ins, update.epoch, self.plan.clock(update.epoch))
-        draws = draws._replace(clock=self.plan.clock(update.epochs_done))
-        frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
-        fitted = [
-            self._fitted(*pair, edge) for pair in zip(utterances, frames.tolist(), strict=True)
-        ]
-        batch, began = _collate(fitted, rows), time.perf_counter()
-        waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
-        return update, batch._replace(
-            waves=waves, draws=draws, edge=edge, codec_seconds=time.perf_counter() - began
-        )
-
-    def _fitted(self, utterance: _Utterance, frames: int, edge: int) -> _Utterance:
-        if frames > edge:  # its duration was rounded down: play it a little faster, never cut it
-            percent = math.ceil(100 * frames / (edge - 4))
-            utterance = utterance._replace(wave=audio.resample(utterance.wave, percent, 100))
-            frames = (frames - 1) * 100 // percent
-        # Its loss would be infinite, and a weight of 0 would not help: NaN times 0 is NaN.
-        output_frames = max(self.framing.frames((frames - 1) * HOP_SAMPLES), 1)
-        if frames_needed(utterance.tokens) > output_frames:
-            problem = "is too short for its transcript. Check the text, or lower --subsampling"
-            return _FILLER._replace(problem=problem)
-        return utterance
+def loading(
+    dataset: Dataset, jobs: Iterable[Any], worker_count: int, device: torch.device
+) -> AbstractContextManager[Iterator[Any]]:
+    """In a `with`, gives `dataset[job]` for each job in order, read ahead by worker processes."""
+    loader = DataLoader(
+        dataset,
+        sampler=jobs,
+        batch_size=None,  # each job is a whole batch already
+        num_workers=worker_count,
+        pin_memory=device.type == "cuda",  # so that the copy to the GPU need not be waited for
+        collate_fn=workers.shared,
+        worker_init_fn=workers.ignore_signals,
+    )
+    return workers.supervised(loader)

@@ -1,14 +1,23 @@
 """From log-probabilities to text, by greedy or beam search, and from text to error rates.
 
+Greedy search takes the best path. Many paths spell one text, though, so that may not be the best
+text. Beam search keeps the best few texts so far, each with the sum over its paths, and can add the
+opinion of a language model (LM).
+
+The word error rate (WER) is the fewest words to substitute, delete and insert to turn the reference
+into what the model wrote, divided by the words of the reference. The character error rate (CER) is
+the same for characters.
+
 Try: python decode.py runs/demo runs/demo/valid.jsonl --beam 16
 
 Shapes: B rows, T frames, V vocabulary.
 """
 
-import flags
+from console import ProgressBar, UserError, command, say
+from runtime import flags
 
 if __name__ == "__main__":
-    flags.answer_early("decode")
+    command(flags.decode)  # --help and mistakes end here, before torch takes seconds to load
 
 import math
 from collections import Counter, deque
@@ -17,8 +26,9 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jiwer
 import numpy as np
@@ -26,22 +36,23 @@ from torch import Tensor
 
 import checkpoint
 import data
-import heads
-import lm
-import ranks
-import report
-import workers
 from audio import SAMPLE_RATE
 from checkpoint import Trained
-from console import ProgressBar, UserError, command
-from corpus import Selection
-from index import Index
-from lm import Fusion
+from corpus import report
+from corpus.index import Index
+from corpus.selection import Selection
 from model import Heard, ctc_losses
+from runtime import ranks, workers
 from text import BLANK, is_unspaced
 
+if TYPE_CHECKING:
+    from lm import Fusion, State
+
 _LONGEST_SECONDS = 120  # for a loss, and so for rescoring: its table grows with the square of this
-_TUNING_HOURS = 3  # whose output is kept in memory
+_TUNING_HOURS = 3  # of audio, for which --tune keeps the model's output in memory
+
+
+# Searching.
 
 
 def greedy(log_probs: Tensor, frame_lengths: Tensor) -> list[list[int]]:
@@ -57,69 +68,131 @@ class Hypothesis(NamedTuple):
     score: float = 0.0  # a natural log-probability, with what an LM adds
 
 
-def _candidates(log_probs: np.ndarray, beam: int) -> Iterator[list[tuple[int, float, float]]]:
-    """Each frame's likely tokens, best first, with their log-probabilities and probabilities.
+@dataclass(slots=True)
+class _Prefix:
+    """The beginning of a text, with the probability of all the paths so far that spell it.
 
-    Both are relative to the frame's best. A run of frames with one and the same candidate, as a
-    rule the blank, changes nothing after its first, so the rest are skipped.
+    That is kept as two sums, since the last token, heard again, means two things. After a blank it
+    is a new letter, as in "l _ l". Straight after itself it is the same one still, as in "l l".
     """
-    relative = log_probs - log_probs.max(1, keepdims=True)
-    likely = relative > -math.log(4 * beam)  # held-out speech gained nothing from less likely ones
-    sure = np.where(likely.sum(1) == 1, relative.argmax(1), -1)
-    likely[1:][(sure[1:] == sure[:-1]) & (sure[1:] >= 0)] = False
-    frames, tokens = likely.nonzero()
-    logs = relative[frames, tokens].astype(float)
-    order = np.lexsort((-logs, frames))
-    flat = list(zip(*(x[order].tolist() for x in (tokens, logs, np.exp(logs))), strict=True))
-    ends = likely.sum(1).cumsum().tolist()
-    return (flat[start:end] for start, end in zip([0, *ends], ends, strict=False) if start < end)
+
+    text: str
+    last_token: int
+    lm_score: float  # what the LM has added for this text
+    lm_state: "State | None"
+    ending_in_blank: float = 0.0
+    ending_in_token: float = 0.0
+    score: float = 0.0  # the log of both sums together, plus `lm_score`
+
+
+_Frame = list[tuple[int, float, float]]  # tokens, each with its log-probability and probability
 
 
 def beam_search(
-    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: Fusion | None = None
+    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: "Fusion | None" = None
 ) -> list[Hypothesis]:
-    """The likeliest texts for (T, V), each summed over its alignments (Hannun and others, 2014).
+    """The likeliest texts for (T, V), best first, by prefix beam search (Hannun et al., 2014).
 
-    A prefix is a text with its last token. It has two probabilities: of the paths that are now in
-    a blank, and of those still in that token. Only after a blank is the same token a new one.
+    `spellings` has what each token adds to a text, and `fusion` is an LM with its weights.
     """
-    margin = 3 + math.log(beam)  # all pruning widens with the beam, so a wide one is exact
-    # For each prefix: its two probabilities, the LM's score so far, and the LM's state.
-    start: list[Any] = [1.0, 0.0, 0.0, fusion and fusion.start]
-    kept = [(0.0, (" ", BLANK), start)]  # with their scores, best first
-    scale = float(log_probs.max(1).sum())  # the log of what the probabilities were divided by
-    for frame in _candidates(log_probs, beam):
-        floor = max(kept[0][0] - margin, kept[-1][0] if len(kept) == beam else -math.inf) - 1
-        grown = {prefix: [0.0, 0.0, *values[2:]] for _, prefix, values in kept}
-        size = kept[0][2][0] + kept[0][2][1]  # dividing by it keeps long products from vanishing
-        scale += math.log(size)
-        for score, prefix, (in_blank, in_token, lm_score, state) in kept:
-            (text, last), same = prefix, grown[prefix]
-            in_blank, in_token = in_blank / size, in_token / size
-            for token, log_p, p in frame:
-                if token == BLANK:
-                    same[0] += (in_blank + in_token) * p
-                    continue
-                reaching = (in_blank + in_token) * p
-                if token == last:
-                    same[1] += in_token * p
-                    reaching = in_blank * p
-                if score + log_p < floor or not reaching:
-                    continue
-                spelling = spellings[token].lstrip(" ") if text[-1] == " " else spellings[token]
-                if longer := grown.get(key := (text + spelling, token)):
-                    longer[1] += reaching  # another way to a prefix that is already there
-                else:
-                    after, change = fusion.after(state, spelling) if fusion else (None, 0.0)
-                    grown[key] = [0.0, reaching, lm_score + change, after]
-        kept = [(math.log(v[0] + v[1]) + v[2], key, v) for key, v in grown.items() if v[0] or v[1]]
-        kept.sort(reverse=True)
-        kept = [each for each in kept[:beam] if each[0] > kept[0][0] - margin]
-    texts: dict[str, float] = {}
-    for score, (text, _), values in kept:
-        score += scale + (fusion.ending(values[3]) if fusion else 0.0)
-        texts[text.strip()] = float(np.logaddexp(texts.get(text.strip(), -math.inf), score))
-    return sorted(map(Hypothesis._make, texts.items()), key=lambda each: -each.score)
+    # Every text begins after a space, as a word does.
+    prefixes = [_Prefix(" ", BLANK, 0.0, fusion.start if fusion else None, ending_in_blank=1.0)]
+    # A product of many probabilities would round to 0. So they are kept relative to the best, both
+    # the tokens' and the prefixes', and this is the log of all that they have been divided by.
+    log_divisor = float(log_probs.max(1).sum())
+    margin = 3 + math.log(beam)  # drop what is this far behind. A wide beam thus drops nothing.
+
+    for frame in _likely_tokens(log_probs, beam):
+        score_to_beat = prefixes[-1].score if len(prefixes) == beam else prefixes[0].score - margin
+        divisor = prefixes[0].ending_in_blank + prefixes[0].ending_in_token
+        log_divisor += math.log(divisor)
+        # Allow 1 more, as several paths may add up to one prefix, and an LM may give a bonus.
+        grown = _grown(prefixes, frame, divisor, score_to_beat - 1, spellings, fusion)
+        prefixes = _best(grown, beam, margin)
+
+    scores: dict[str, float] = {}
+    for prefix in prefixes:  # several may spell one text, with different last tokens
+        text, score = prefix.text.strip(), prefix.score + log_divisor
+        if fusion and prefix.lm_state:
+            score += fusion.ending(prefix.lm_state)
+        scores[text] = float(np.logaddexp(scores.get(text, -math.inf), score))
+    hypotheses = [Hypothesis(text, score) for text, score in scores.items()]
+    return sorted(hypotheses, key=attrgetter("score"), reverse=True)
+
+
+def _grown(
+    prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float,
+    spellings: list[str], fusion: "Fusion | None",
+) -> Iterable[_Prefix]:  # fmt: skip
+    """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it."""
+    grown = {
+        (each.text, each.last_token): _Prefix(
+            each.text, each.last_token, each.lm_score, each.lm_state
+        )
+        for each in prefixes
+    }
+    for prefix in prefixes:
+        text, last_token = prefix.text, prefix.last_token
+        same = grown[text, last_token]
+        after_blank = prefix.ending_in_blank / divisor
+        after_token = prefix.ending_in_token / divisor
+        for token, log_probability, probability in frame:
+            if token == BLANK:
+                same.ending_in_blank += (after_blank + after_token) * probability
+                continue
+            if token == last_token:
+                same.ending_in_token += after_token * probability
+                lengthening = after_blank * probability
+            else:
+                lengthening = (after_blank + after_token) * probability
+            if lengthening == 0 or prefix.score + log_probability < least_score:
+                continue
+
+            spelling = spellings[token]
+            if text[-1] == " ":
+                spelling = spelling.lstrip(" ")  # two spaces are one
+            key = text + spelling, token
+            if key not in grown:  # else this is another way to a prefix that is there already
+                lm_state, lm_change = None, 0.0
+                if fusion:
+                    lm_state, lm_change = fusion.after(prefix.lm_state, spelling)
+                grown[key] = _Prefix(text + spelling, token, prefix.lm_score + lm_change, lm_state)
+            grown[key].ending_in_token += lengthening
+    return grown.values()
+
+
+def _best(prefixes: Iterable[_Prefix], beam: int, margin: float) -> list[_Prefix]:
+    """At most `beam` of them, best first, and none that is over `margin` behind the best."""
+    possible = []
+    for prefix in prefixes:
+        probability = prefix.ending_in_blank + prefix.ending_in_token
+        if probability > 0:
+            prefix.score = math.log(probability) + prefix.lm_score
+            possible.append(prefix)
+    possible.sort(key=attrgetter("score"), reverse=True)
+    least_score = possible[0].score - margin
+    return [prefix for prefix in possible[:beam] if prefix.score > least_score]
+
+
+def _likely_tokens(log_probs: np.ndarray, beam: int) -> Iterator[_Frame]:
+    """For each frame, the few tokens that are worth trying, relative to the frame's best."""
+    relative = log_probs - log_probs.max(1, keepdims=True)
+    likely = relative > -math.log(4 * beam)  # held-out speech gained nothing from less likely ones
+
+    # Most frames have only one, as a rule the blank. A run of such frames with the same token
+    # changes nothing after its first, so the rest are skipped.
+    only_token = np.where(likely.sum(1) == 1, relative.argmax(1), -1)
+    repeats = (only_token[1:] == only_token[:-1]) & (only_token[1:] >= 0)
+    likely[1:][repeats] = False
+
+    frames, tokens = likely.nonzero()
+    logs = relative[frames, tokens].astype(float)
+    candidates = list(zip(tokens.tolist(), logs.tolist(), np.exp(logs).tolist(), strict=True))
+    start = 0
+    for count in likely.sum(1).tolist():
+        if count:
+            yield candidates[start : start + count]
+            start += count
 
 
 @dataclass(frozen=True)
@@ -127,65 +200,83 @@ class Search:
     """A model, and how its output becomes text. With no beam, the search is greedy."""
 
     trained: Trained
-    mode: str = "ctc"
+    mode: str = "ctc"  # or the name of the model's second head
     beam: int = 0
-    fusion: Fusion | None = None
-    mapping: Callable[..., Iterator[Any]] = map  # or a pool's, which starts work at once
+    fusion: "Fusion | None" = None
+    mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
 
     def __call__(self, heard: Heard) -> Iterator[list[Hypothesis]]:
         """Each row's hypotheses, best first."""
-        model, tokenizer = self.trained.model, self.trained.tokenizer
-        if self.mode == "transducer":
-            best = model.decoder.greedy(heard.encoded, heard.lengths)
+        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer
+        if decoder and self.mode == "transducer":
+            best = decoder.greedy(heard.encoded, heard.lengths)
         else:
             best = greedy(heard.log_probs, heard.lengths)
+        greedy_texts = [tokenizer.decode(tokens) for tokens in best]
         if not self.beam:
-            return ([Hypothesis(tokenizer.decode(tokens))] for tokens in best)
-        rows = [x[:n] for x, n in zip(heard.log_probs.cpu().numpy(), heard.lengths, strict=True)]
+            return ([Hypothesis(text)] for text in greedy_texts)
+
+        log_probs = heard.log_probs.cpu().numpy()
+        rows = [log_probs[row, :length] for row, length in enumerate(heard.lengths.tolist())]
         search = partial(
             beam_search, spellings=tokenizer.spellings, beam=self.beam, fusion=self.fusion
         )
         found = self.mapping(search, rows)
         if self.mode == "ctc":
             return found
-        return map(partial(self._rescored, heard), range(len(rows)), found, best)
+        return (
+            self._rescored(heard, row, hypotheses, greedy_texts[row])
+            for row, hypotheses in enumerate(found)
+        )
 
     def _rescored(
-        self, heard: Heard, row: int, found: list[Hypothesis], best: list[int]
+        self, heard: Heard, row: int, found: list[Hypothesis], greedy_text: str
     ) -> list[Hypothesis]:
-        """The other head only chooses among whole texts, so it cannot loop or stop early."""
-        if not heard.lengths[row]:
+        """The same texts, and the greedy one, in the order that both heads together prefer."""
+        from extras.heads.rescoring import rescore
+
+        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer
+        if not decoder or heard.lengths[row] == 0:
             return found
-        model, tokenizer = self.trained.model, self.trained.tokenizer
-        texts = list(dict.fromkeys([*(each.text for each in found), tokenizer.decode(best)]))
-        scores = heads.rescore(model.decoder, heard, row, list(map(tokenizer.encode, texts)))
+        texts = [hypothesis.text for hypothesis in found]
+        if greedy_text not in texts:
+            texts.append(greedy_text)
+        scores = rescore(decoder, heard, row, [tokenizer.encode(text) for text in texts])
         rescored = [
             Hypothesis(text, score + (self.fusion.score(text) if self.fusion else 0.0))
             for text, score in zip(texts, scores, strict=True)
             if score > -math.inf
         ]
-        return sorted(rescored, key=lambda each: -each.score) or found
+        return sorted(rescored, key=attrgetter("score"), reverse=True) or found
 
 
 def searching(
     trained: Trained, mode: str, beam: int | None, arpa: str | Path | None,
     lm_weight: float | None, word_bonus: float | None,
 ) -> Search:  # fmt: skip
-    """The search that these flags ask for."""
+    """The search that these flags ask for. `arpa` is the file of an LM."""
     if mode not in ("ctc", trained.head):
         raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
-    if not arpa and (lm_weight, word_bonus) != (None, None):
+    fusion = None
+    if arpa:
+        import lm
+
+        weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
+        bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
+        cased = not trained.tokenizer.normalize.enabled
+        fusion = lm.Fusion(lm.load(arpa), weight, bonus, cased)
+    elif lm_weight is not None or word_bonus is not None:
         raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
-    weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
-    bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
-    cased = not trained.tokenizer.normalize.enabled
-    fusion = Fusion(lm.load(arpa), weight, bonus, cased) if arpa else None
-    usual = flags.USUAL_BEAM if fusion or mode == "attention" else 0
-    return Search(trained, mode, beam or usual, fusion)
+    if not beam:
+        beam = flags.USUAL_BEAM if fusion or mode == "attention" else 0
+    return Search(trained, mode, beam, fusion)
+
+
+# Counting errors.
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
-    """Counts, which can be summed over batches and ranks, where rates could not."""
+    """Counts, which can be summed over batches and ranks. A mean of rates would be wrong."""
     words = jiwer.process_words(references, hypotheses)
     characters = jiwer.process_characters(references, hypotheses)
     return Counter(
@@ -201,15 +292,17 @@ def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
 
 @dataclass
 class Scores:
+    """How a model did on some rows."""
+
     counts: Counter[str] = field(default_factory=Counter)
     hypotheses: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by row of the index
     problems: dict[int, str] = field(default_factory=dict)
     loss_sum: float = 0.0
-    loss_seconds: float = 0.0
+    loss_seconds: float = 0.0  # of the audio that has a loss
 
     @property
     def wer(self) -> float:
-        errors = sum(self.counts[kind] for kind in ("substitutions", "deletions", "insertions"))
+        errors = self.counts["substitutions"] + self.counts["deletions"] + self.counts["insertions"]
         return errors / max(self.counts["words"], 1)
 
     @property
@@ -218,6 +311,7 @@ class Scores:
 
     @property
     def loss(self) -> float:
+        """CTC's, for a second of audio."""
         return self.loss_sum / max(self.loss_seconds, 1e-9)
 
     def add(self, other: "Scores") -> None:
@@ -228,8 +322,11 @@ class Scores:
         self.loss_seconds += other.loss_seconds
 
     def rates(self, cer_first: bool) -> str:
-        rates = [f"WER {self.wer:.2%}", f"CER {self.cer:.2%}"]
-        return "  ".join(reversed(rates) if cer_first else rates)
+        wer, cer = f"WER {self.wer:.2%}", f"CER {self.cer:.2%}"
+        return f"{cer}  {wer}" if cer_first else f"{wer}  {cer}"
+
+
+# Scoring a corpus: the model listens to each batch, and then its output is searched and counted.
 
 
 class _Output(NamedTuple):
@@ -237,102 +334,150 @@ class _Output(NamedTuple):
 
     rows: list[int]
     heard: Heard
-    scores: Scores  # its loss and its problems
+    scores: Scores  # so far only its loss and its problems
 
 
-def _listen(trained: Trained, index: Index, batches: list[Any], readers: int) -> Generator[_Output]:
-    device = trained.device
-    dataset = data.Scoring(index, trained.tokenizer)
+def evaluate(
+    trained: Trained, selection: Selection, readers: int = 0,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Scores:  # fmt: skip
+    """Training's validation: every row by greedy search, with `readers` worker processes."""
+    with closing(_listen(trained, selection, readers)) as outputs:
+        until_interrupted = takewhile(lambda _: not interrupted(), outputs)
+        return _score(until_interrupted, selection.index, Search(trained))
+
+
+def _listen(
+    trained: Trained, selection: Selection, readers: int, every: int = 1
+) -> Generator[_Output]:
+    """Run the model on this rank's share of the batches, or on one in `every` of those."""
+    seconds = 240 if trained.device.type == "cuda" else 40
+    # The batches are cut with no regard to the ranks, so that any number of them scores the same.
+    batches = list(data.scoring_batches(selection.index, selection.rows, seconds))
+    batches = batches[ranks.RANK :: ranks.COUNT][::every]
+    dataset = data.Scoring(selection.index, trained.tokenizer)
     with (
-        workers.loading(dataset, batches, readers, device.type == "cuda") as loaded,
+        data.loading(dataset, batches, readers, trained.device) as loaded,
         ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
     ):
         for batch in loaded:
             heard = trained.model.hear(batch.waves, batch.sample_lengths)
-            scores = Scores(problems=batch.problems)
-            if batch.sample_lengths.max() <= _LONGEST_SECONDS * SAMPLE_RATE:
-                losses = ctc_losses(*heard[:2], batch.tokens.to(device), batch.token_lengths).cpu()
-                counted = batch.weights.bool() & ~losses.isinf()  # a text may not fit its frames
-                scores.loss_sum = losses[counted].sum().item()
-                scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
-            # An unreadable row says nothing, so its words count as deletions.
+            scores = _losses(heard, batch)
+            # A row that could not be read has no frames, so its words count as deletions.
             heard = heard._replace(lengths=heard.lengths * batch.weights.long())
             yield _Output(batch.rows.tolist(), heard, scores)
             bar.update()
 
 
-def _batches(trained: Trained, selection: Selection) -> list[Any]:
-    """This rank's. They are cut with no regard to the ranks, so any number counts the same."""
-    seconds = 240 if trained.device.type == "cuda" else 40
-    batches = data.scoring_batches(selection.index, selection.rows, seconds)
-    return list(batches)[ranks.RANK :: ranks.COUNT]
+def _losses(heard: Heard, batch: data.Batch) -> Scores:
+    scores = Scores(problems=batch.problems)
+    if batch.sample_lengths.max() <= _LONGEST_SECONDS * SAMPLE_RATE:
+        tokens = batch.tokens.to(heard.log_probs.device)
+        losses = ctc_losses(heard.log_probs, heard.lengths, tokens, batch.token_lengths).cpu()
+        counted = batch.weights.bool() & ~losses.isinf()  # a text may not fit its frames
+        scores.loss_sum = losses[counted].sum().item()
+        scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
+    return scores
 
 
 def _score(outputs: Iterable[_Output], index: Index, search: Search, nbest: int = 1) -> Scores:
-    """Search and count on this rank, and give all the ranks the sum."""
-    mine, total = Scores(), Scores()
-    waiting: deque[tuple[_Output, Iterator[list[Hypothesis]]]] = deque()
-
-    def count_oldest() -> None:
-        (rows, _, scores), found = waiting.popleft()
+    """Search and count on this rank, then give every rank the sum of all."""
+    normalize, mine = search.trained.tokenizer.normalize, Scores()
+    for (rows, _, scores), found in _searched(outputs, search):
         said = {row: hypotheses[:nbest] for row, hypotheses in zip(rows, found, strict=True)}
-        references = [search.trained.tokenizer.normalize(index[row].text) for row in rows]
+        references = [normalize(index[row].text) for row in rows]
         counts = count_errors(references, [said[row][0].text for row in rows])
         mine.add(replace(scores, counts=counts, hypotheses=said))
-
-    for output in outputs:
-        waiting.append((output, search(output.heard)))
-        if len(waiting) > (ranks.cores() if search.beam else 0):  # enough to keep a pool busy
-            count_oldest()
-    while waiting:
-        count_oldest()
+    total = Scores()
     for scores in ranks.gather(mine):
         total.add(scores)
     return total
 
 
-def evaluate(
-    trained: Trained, selection: Selection, readers: int = 0, interrupted: Callable[[], bool] = bool
-) -> Scores:
-    """Score each row once, by greedy search in float32, shared among the ranks."""
-    index, batches = selection.index, _batches(trained, selection)
-    with closing(_listen(trained, index, batches, readers)) as outputs:
-        return _score(takewhile(lambda _: not interrupted(), outputs), index, Search(trained))
+def _searched(
+    outputs: Iterable[_Output], search: Search
+) -> Iterator[tuple[_Output, Iterator[list[Hypothesis]]]]:
+    """Each output with its search, begun a few batches ahead so that a pool always has work."""
+    batches_ahead = ranks.cores() if search.beam else 0
+    begun: deque[tuple[_Output, Iterator[list[Hypothesis]]]] = deque()
+    for output in outputs:
+        begun.append((output, search(output.heard)))
+        if len(begun) > batches_ahead:
+            yield begun.popleft()
+    yield from begun
+
+
+# The command.
+
+
+def _tuned(search: Search, rows: Selection, outputs: list[_Output]) -> Search:
+    """--tune: the same search, with the LM's weights that make the fewest errors here."""
+    from extras.ngrams.tuning import tune
+
+    def weighted(weight: float, bonus: float) -> Search:
+        assert search.fusion
+        return replace(search, fusion=search.fusion.weighted(weight, bonus))
+
+    def error_rate(weight: float, bonus: float) -> float:
+        scores = _score(outputs, rows.index, weighted(weight, bonus))
+        return scores.cer if is_unspaced(rows.index.characters) else scores.wer
+
+    return weighted(*tune(error_rate))
 
 
 def _decode(rows: Selection, search: Search, tune: bool, nbest: int) -> tuple[Scores, Search]:
-    """The scores, and the search that gave them, whose LM weights may have been tuned."""
-    trained, index = search.trained, rows.index
-    batches, readers = _batches(trained, rows), ranks.default_workers(trained.device)
-    outputs: Iterable[_Output] = _listen(trained, index, batches, readers)
-    if tune and search.fusion:
-        every = math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT) or 1
-        kept = list(_listen(trained, index, batches[::every], readers))
-        fusing = partial(Fusion, search.fusion.lm, cased=search.fusion.cased)
+    """The scores, and the search that gave them."""
+    readers = ranks.default_workers(search.trained.device)
+    outputs: Iterable[_Output] = _listen(search.trained, rows, readers)
+    if tune:
+        every = max(1, math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT))
+        kept = list(_listen(search.trained, rows, readers, every))
+        search = _tuned(search, rows, kept)
+        if every == 1:  # they are all there, so the model need not listen again
+            outputs = kept
+    return _score(outputs, rows.index, search, nbest), search
 
-        def error_rate(weight: float, bonus: float) -> float:
-            scores = _score(kept, index, replace(search, fusion=fusing(weight, bonus)))
-            return scores.cer if is_unspaced(index.characters) else scores.wer
 
-        search = replace(search, fusion=fusing(*report.tune(error_rate)))
-        outputs = kept if every == 1 else outputs
-    return _score(outputs, index, search, nbest), search
+def _check_search(search: Search, rows: Selection, name: str) -> None:
+    """Say or refuse all that can be known before the model runs."""
+    tokenizer = search.trained.tokenizer
+    if search.mode != "ctc" and search.beam and rows.longest_seconds > _LONGEST_SECONDS:
+        problem = f"is over the {_LONGEST_SECONDS} s that a second head can rescore"
+        raise UserError(f"{rows.longest.named(problem)}. Use --mode ctc, or transcribe.py.")
+    if search.mode != search.trained.head:
+        say(f"decoding with CTC. This model also has --mode {search.trained.head}.")
+    report.warn_of_unknown(tokenizer, rows.index.characters)
+    if search.fusion:
+        texts = (tokenizer.normalize(row.text) for row in rows.sample(10_000))
+        search.fusion.lm.report_unknown(texts, name)
 
 
 def main(argv: list[str]) -> None:
     args = flags.decode(argv)
-    with ranks.joined(args.device) as device:
+    device = ranks.device_named(args.device)
+    with ranks.connected():
         trained = checkpoint.trained(args.run, device)
         search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
-        rows = report.introduce(args, search, _LONGEST_SECONDS)
-        # Beam search is plain Python, so it takes processes to use the cores.
+        rows = report.rows_to_score(args)
+        _check_search(search, rows, args.manifest)
+        # Beam search is plain Python, so it takes processes to use several cores.
         with workers.mapping(ranks.cores() if search.beam else 1) as mapping:
             search = replace(search, mapping=mapping)
             scores, search = _decode(rows, search, args.tune, args.nbest or 1)
-    if ranks.RANK == 0:
-        if args.plot:
-            report.plot(args.plot, rows.index[rows.rows[0]], search, beam_search)
-        report.conclude(args, rows.index, scores, search)
+    if ranks.RANK != 0:
+        return
+
+    if args.plot:
+        from extras.pictures.search import draw
+
+        spellings, beam = trained.tokenizer.spellings, search.beam or flags.USUAL_BEAM
+        searcher = partial(beam_search, spellings=spellings, beam=beam, fusion=search.fusion)
+        draw(args.plot, rows.index[rows.rows[0]], trained, searcher)
+    said = report.utterances(rows.index, trained.tokenizer, scores.hypotheses, scores.problems)
+    result = {"wer": scores.wer, "cer": scores.cer, **scores.counts}
+    if search.fusion:
+        result |= {"lm_weight": search.fusion.weight, "word_bonus": search.fusion.bonus}
+    report.conclude(args, said, result, by_character=is_unspaced(rows.index.characters))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-import arpa
-import flags
-from arpa import END, START, UNKNOWN, ngram_hash, word_hash
 from console import UserError, command, say, warn
+from extras.ngrams import arpa
+from extras.ngrams.arpa import END, START, UNKNOWN, ngram_hash, word_hash
+from runtime import flags
 from text import Normalizer, split_words
 
 Context = tuple[int, ...]  # the hashes of the last few words
@@ -160,6 +160,9 @@ class Fusion:
     def __reduce__(self) -> tuple[type, tuple[LanguageModel, float, float, bool]]:
         return Fusion, (self.lm, self.weight, self.bonus, self.cased)
 
+    def weighted(self, weight: float, bonus: float) -> "Fusion":
+        return Fusion(self.lm, weight, bonus, self.cased)
+
     def _unknown_log10(self, word: str) -> float:
         return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + _LETTER_LOG10 * len(word)
 
@@ -195,7 +198,7 @@ class Fusion:
 def main(argv: list[str]) -> None:
     args = flags.lm(argv)
     if args.job == "train":
-        import kneser_ney  # it reads manifests, which takes torch and seconds
+        from extras.ngrams import kneser_ney  # it reads manifests, which takes torch and seconds
 
         normalize = Normalizer(args.normalize == "on", args.keep_chars)
         return kneser_ney.train(args.text, args.arpa, args.order, normalize)

@@ -1,12 +1,22 @@
-"""The recogniser: log-mels, convolutional subsampling, an encoder and a CTC head.
+"""The recogniser: from waveforms to log-mels, through an encoder, to a CTC head and its loss.
 
-Padding never changes a result: each normalisation, convolution and attention respects the
-lengths, and nothing mixes rows (there is no BatchNorm). Lengths stay on the CPU, where reading
-them does not wait for the GPU.
+    waveform (B, S) -> spectrogram (B, T, F) -> log-mels (B, T, 80), with a frame every 10 ms
+    -> stem, which keeps one frame in 4 or 8 -> blocks (B, T, D) -> head (B, T, V)
+
+The head scores every token for every frame, but nobody has said in which frame each token is
+spoken. Connectionist temporal classification (CTC; Graves et al., 2006) gets round that. There is
+one more token, the blank, which writes nothing. A path has one token for each frame, and spells a
+text once its repeats are merged and its blanks dropped: "c c _ a t _" spells "cat". A text's
+probability is the sum over all the paths that spell it. docs/tour.md works through an example.
+
+Padding never changes a result: each normalisation, convolution and attention respects the rows'
+lengths, and nothing mixes rows (there is no BatchNorm). Lengths stay on the CPU, where reading them
+does not wait for the GPU.
 
 Shapes: B rows, S samples, T frames, F frequency bins, D width, H heads, U tokens, V vocabulary.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,72 +28,98 @@ from torch import Tensor, nn
 from audio import HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count
 from text import BLANK
 
+WINDOW_SAMPLES = 400  # 25 ms, over which speech hardly changes
 FFT_SAMPLES = 512
-WINDOW_SAMPLES = 400
 MELS = 80
 _STEM_CHANNELS = 32
 _KERNEL_FRAMES = 15
-_INTERMEDIATE_WEIGHT = 0.3
-DECODER_WEIGHT = 0.5  # of the attention decoder or the transducer, against CTC
+DECODER_WEIGHT = 0.5  # of a second decoder's loss, against CTC's
+
+# Training's way in: given a domain's name, a tensor and its lengths, it returns them augmented.
+Augment = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def unaugmented(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    return x, lengths
 
 
 def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
-    """(B, size): true within each row's length, false in its padding."""
+    """(B, size): true within each row's length, and false in its padding."""
     return torch.arange(size, device=device) < lengths.to(device, non_blocking=True)[:, None]
 
 
+# The features, which have nothing to learn.
+
+
 def spectrogram(waves: Tensor, sample_lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Waveforms (B, S) to power spectra (B, T, F), 100 a second, and their lengths."""
+    """Waveforms (B, S) to the power at each frequency (B, T, F), every 10 ms, and the lengths."""
     waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
-    frames = F.pad(waves, (WINDOW_SAMPLES // 2,) * 2).unfold(1, WINDOW_SAMPLES, HOP_SAMPLES)
-    window = torch.hann_window(WINDOW_SAMPLES, device=waves.device)
+    centred = F.pad(waves, (WINDOW_SAMPLES // 2, WINDOW_SAMPLES // 2))
+    frames = centred.unfold(1, WINDOW_SAMPLES, HOP_SAMPLES)  # (B, T, 400), overlapping
+    window = torch.hann_window(WINDOW_SAMPLES, device=waves.device)  # fades each in and out
     spectra = torch.fft.rfft(frames * window, FFT_SAMPLES)
     return spectra.real.square() + spectra.imag.square(), frame_count(sample_lengths)
 
 
 @cache
 def _mel_filters(device: torch.device) -> Tensor:
+    """(F, 80): bands that widen with frequency, as those of the ear do. That is the mel scale."""
     bins, top_hz = FFT_SAMPLES // 2 + 1, SAMPLE_RATE / 2
     return torchaudio.functional.melscale_fbanks(bins, 20, top_hz, MELS, SAMPLE_RATE).to(device)
 
 
 def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
-    """Power spectra to log-mels (B, T, 80), normalised over each utterance. Call in float32."""
-    real = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
-    mels = (power @ _mel_filters(power.device)) * real
+    """The log of the power in each mel band (B, T, 80), normalised over each utterance."""
+    mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
+    mels = (power @ _mel_filters(power.device)) * mask
     peak = mels.amax((1, 2), keepdim=True)
-    # Digital silence, as editors and noise gates leave it, would shift the statistics of speech.
-    counted = real & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
     # A floor 80 dB under the utterance's own peak makes the recording's level irrelevant.
-    mels = (mels + 1e-8 * peak + 1e-20).log()
-    frames = counted.sum(1, keepdim=True)
-    mels = (mels - (mels * counted).sum(1, keepdim=True) / frames) * real
-    # One deviation for all bands: one for each would blow up the empty bands of telephone audio.
-    variance = (mels * counted).square().sum((1, 2), keepdim=True) / (frames * MELS)
-    return mels * (variance + 1e-2).rsqrt()
+    logs = (mels + 1e-8 * peak + 1e-20).log()
+
+    # Digital silence, as editors and noise gates leave it, must not count in the statistics.
+    counted = mask & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
+    count = counted.sum(1, keepdim=True)
+    # A microphone multiplies each band by a constant. In logs, taking out the mean undoes that.
+    band_means = (logs * counted).sum(1, keepdim=True) / count
+    centred = (logs - band_means) * mask
+    # One variance for all bands: one for each would blow up the empty bands of telephone audio.
+    variance = (centred * counted).square().sum((1, 2), keepdim=True) / (count * MELS)
+    return centred * (variance + 1e-2).rsqrt()
+
+
+# The encoder's parts.
 
 
 class _Stem(nn.Module):
-    """Strided convolutions over time and frequency, which leave one frame in `subsampling`."""
+    """Strided convolutions over time and frequency, which leave one frame in `subsampling`.
+
+    Speech has far fewer tokens than frames of 10 ms, and the blocks cost more for each frame.
+    """
 
     def __init__(self, width: int, subsampling: int) -> None:
         super().__init__()
         self.subsampling = subsampling
-        time_strides = {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]
-        self.convs = nn.ModuleList(
-            nn.Conv2d(_STEM_CHANNELS if i else 1, _STEM_CHANNELS, 3, (stride, 2), padding=(2, 1))
-            for i, stride in enumerate(time_strides)
-        )
-        self.project = nn.Linear(_STEM_CHANNELS * MELS // 2 ** len(time_strides), width)
+        self.convs = nn.ModuleList()
+        channels, bands = 1, MELS
+        for time_stride in {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]:
+            # With 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
+            # so it never sees what follows the end of a row.
+            conv = nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), padding=(2, 1))
+            self.convs.append(conv)
+            channels, bands = _STEM_CHANNELS, bands // 2
+        self.project = nn.Linear(channels * bands, width)
+
+    def _shortened(self, frames: Any) -> Any:
+        return (frames + self.subsampling - 1) // self.subsampling  # rounded up
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x = features[..., None].permute(0, 3, 1, 2)  # (B, 1, T, F), with channels last in memory
+        # (B, 1, T, 80), as an image whose channels lie last in memory, which is the fast layout.
+        x = features[..., None].permute(0, 3, 1, 2)
         for conv in self.convs:
-            # Padded by two, each kernel ends on its own frame and never reaches a row's padding.
             x = F.relu(conv(x), inplace=True)
-        x = x[:, :, : -(-features.shape[1] // self.subsampling)]
-        x = self.project(x.permute(0, 2, 3, 1).flatten(2))  # (B, T, D)
-        return x, -(-lengths // self.subsampling)
+        x = x[:, :, : self._shortened(features.shape[1])]  # the padding added frames at the end
+        x = x.permute(0, 2, 3, 1).flatten(2)  # (B, T, bands * channels)
+        return self.project(x), self._shortened(lengths)
 
 
 def feed_forward(width: int) -> nn.Module:
@@ -93,26 +129,36 @@ def feed_forward(width: int) -> nn.Module:
 
 
 def head_count(width: int) -> int:
+    """Attention's heads, which have nothing to do with the CTC head."""
     return width // 64 if width >= 256 and width % 64 == 0 else 4
 
 
 def rotary_table(positions: Tensor, width: int) -> Tensor:
-    """(T,) to (2, T, 1, D / H): the cosines and signed sines of each position's angles."""
-    half = width // head_count(width) // 2
-    rates = 1e4 ** (-torch.arange(half, device=positions.device) / half)
+    """Rotary positions (Su et al., 2021), from (T,) to the (2, T, 1, D / H) that `rotated` needs.
+
+    Channel i of a head's first half and channel i of its second are a point in a plane. Each such
+    pair is turned by an angle that grows with the position, each at its own rate.
+    """
+    pairs = width // head_count(width) // 2
+    rates = 1e4 ** (-torch.arange(pairs, device=positions.device) / pairs)
     angles = positions[..., None, None] * rates
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
 
 def rotated(x: Tensor, rotary: Tensor) -> Tensor:
-    """Turning a query and a key by their angles leaves only their distance in their product."""
-    cos, sin = rotary
-    return (x * cos + x.roll(x.shape[-1] // 2, -1) * sin).to(x.dtype)
+    """Turn each pair (a, b) to (a cos - b sin, b cos + a sin).
+
+    The product of a turned query and a turned key then depends on how far apart they are, and not
+    on where they are.
+    """
+    cos, signed_sin = rotary
+    halves_swapped = x.roll(x.shape[-1] // 2, -1)
+    return (x * cos + halves_swapped * signed_sin).to(x.dtype)
 
 
 class _Attention(nn.Module):
-    """Self-attention with rotary positions (Su and others, 2021)."""
+    """Self-attention, by which a frame gathers from the whole utterance."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -121,16 +167,16 @@ class _Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, rotary: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
-        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)
-        q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # (B, H, T, D / H)
-        x = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), real[:, None, None, :])
+        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # q and k are turned in one go
+        q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # each (B, H, T, D / H)
+        x = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), mask[:, None, None, :])
         return self.out(x.transpose(1, 2).flatten(2))
 
 
 class _Convolution(nn.Module):
-    """A gated depthwise convolution over time, which sees what is near."""
+    """A convolution over time, of each channel by itself, by which a frame sees its neighbours."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -140,15 +186,18 @@ class _Convolution(nn.Module):
         )
         self.out = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
 
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        x = self.gate(x) * real[..., None]
-        # (B, T, D) is a channels-last image one pixel wide, so these views copy nothing.
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = self.gate(x) * mask[..., None]
+        # Conv1d would need a copy. Seen as an image one pixel wide, (B, D, T, 1), it needs none.
         x = self.depthwise(x[:, :, None].permute(0, 3, 1, 2))
         return self.out(x.permute(0, 2, 3, 1).squeeze(2))
 
 
 class TransformerBlock(nn.Module):
-    """Attention, then a feed-forward layer, each normalised first and added to its input."""
+    """Attention, then a feed-forward layer, each normalised first and added to its input.
+
+    `x` is (B, T, D), `real` is the mask from `real_mask`, and `rotary` is from `rotary_table`.
+    """
 
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
@@ -162,7 +211,7 @@ class TransformerBlock(nn.Module):
 
 
 class ConformerBlock(TransformerBlock):
-    """The same with a convolution, between two half feed-forwards (Gulati and others, 2020)."""
+    """The same with a convolution, between two halved feed-forwards (Gulati et al., 2020)."""
 
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__(width, dropout)
@@ -171,19 +220,45 @@ class ConformerBlock(TransformerBlock):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
-        x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
+        x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)  # x + 0.5 * ..., in one go
         x = x + self.dropout(self.attention(x, real, rotary))
         x = x + self.dropout(self.convolution(x, real))
         x = x.add(self.dropout(self.feed_forward(x)), alpha=0.5)
         return self.norm(x)
 
 
-# A new block is a class with this constructor and this forward, and an entry here. `real` is
-# (B, T) and false in the padding. `--encoder` and the model's tests then pick it up.
+# A new block is a class with the same constructor and forward, and an entry here. `--encoder` and
+# the model's tests then pick it up.
 BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer": TransformerBlock}
 
 
-class Encoder(nn.Module):
+class AnyEncoder(nn.Module):
+    """All that the rest of the project knows of an encoder. `extras/pretrained` has another."""
+
+    width: int
+    framing: Framing  # where its frames lie in the audio
+    blocks: nn.ModuleList  # whose matrices Muon steps, and which may be compiled
+    layout: dict[str, Any] | None = None  # what a checkpoint needs, beyond the config, to build it
+    frozen = False  # the loop sets this while the pretrained weights wait for the head
+    takes_fragments = False  # does it do as well on speech that begins or ends in mid-sentence?
+
+    def features(
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, ...]:
+        """From waveforms (B, S) to the arguments of `forward`, in float32. Nothing here learns."""
+        raise NotImplementedError
+
+    # forward(*features) gives states (depths, B, T, D), and their lengths (B,). The first depth is
+    # the encoder's output. A second, from half-way, gets a CTC loss of its own.
+
+    def pretrained_weights(self) -> list[nn.Parameter]:
+        """Those that learn at --encoder-lr, after --freeze-steps. The others learn at --lr."""
+        return []
+
+
+class Encoder(AnyEncoder):
+    """Log-mels, the stem, and `layers` blocks."""
+
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
     ) -> None:
@@ -194,57 +269,118 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @staticmethod
+    def features(
+        waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, Tensor]:
+        """Log-mels (B, T, 80) and their lengths, with a chance to augment at each stage."""
+        waves, sample_lengths = augment("signal", waves, sample_lengths)
+        power, frame_lengths = spectrogram(waves, sample_lengths)
+        power, frame_lengths = augment("spectrogram", power, frame_lengths)
+        mels = log_mels(power, frame_lengths)
+        return augment("features", mels, frame_lengths)
+
     def forward(self, features: Tensor, frame_lengths: Tensor) -> tuple[Tensor, Tensor]:
         """States (2, B, T, D) after the last block and after the middle one, and their lengths."""
         x, lengths = self.stem(features, frame_lengths)
-        x = middle = x.float()  # the sum that runs through the blocks keeps full precision
-        real = real_mask(lengths, x.shape[1], x.device)
+        x = x.float()  # under autocast too, the sum that runs through the blocks stays precise
+        mask = real_mask(lengths, x.shape[1], x.device)
         rotary = rotary_table(torch.arange(x.shape[1], device=x.device), self.width)
+        middle = x
         for depth, block in enumerate(self.blocks, 1):
-            x = block(x, real, rotary)
+            x = block(x, mask, rotary)
             if depth == (len(self.blocks) + 1) // 2:
                 middle = x
         return self.norm(torch.stack([x, middle])), lengths
 
 
-def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
-    """(B,): each row's negative log-likelihood. The loader has set aside rows that cannot fit."""
-    return F.ctc_loss(log_probs.transpose(0, 1), tokens, lengths, token_lengths, BLANK, "none")
+# The whole model.
+
+
+class Decoder(nn.Module):
+    """What `--head attention` or `--head transducer` adds beside CTC. See `extras/heads`."""
+
+    blocks: nn.ModuleList  # whose matrices Muon steps
+    embedding: nn.Embedding  # this and the next have a row for each token
+    head: nn.Linear
+
+    def losses(
+        self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
+    ) -> Tensor:
+        """(B,): minus the log-probability of each row's tokens."""
+        raise NotImplementedError
+
+    def greedy(self, encoded: Tensor, lengths: Tensor) -> list[list[int]]:
+        """Each row's tokens, for a decoder that can search by itself."""
+        raise NotImplementedError
 
 
 class Heard(NamedTuple):
     log_probs: Tensor  # (B, T, V)
     lengths: Tensor  # (B,)
-    encoded: Tensor  # (B, T, D)
+    encoded: Tensor  # (B, T, D), for a second decoder
 
 
 class Model(nn.Module):
-    """An encoder and a CTC head. `pretrained.py` has another encoder, and `heads.py` decoders."""
+    """An encoder and a CTC head, and perhaps a second decoder."""
 
-    def __init__(self, encoder: Any, vocab_size: int, decoder: Any = None) -> None:
+    def __init__(
+        self, encoder: AnyEncoder, vocab_size: int, decoder: Decoder | None = None
+    ) -> None:
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
         self.head = nn.Linear(encoder.width, vocab_size)
 
-    def forward(self, inputs: tuple[Any, ...], tokens: Tensor, token_lengths: Tensor) -> Tensor:
-        """Training's loss (B,): CTC, and CTC at the middle block (Lee and Watanabe, 2021)."""
+    def forward(self, inputs: tuple[Tensor, ...], tokens: Tensor, token_lengths: Tensor) -> Tensor:
+        """Each row's loss (B,) in training. `inputs` is what `encoder.features` gave."""
         states, lengths = self.encoder(*inputs)
-        log_probs = self.head(states).float().log_softmax(-1).flatten(0, 1)
-        # One call for both, as each call waits for the GPU.
-        both = (torch.cat([x] * len(states)) for x in (lengths, tokens, token_lengths))
-        losses = ctc_losses(log_probs, *both).view(len(states), -1)
-        losses = losses[0].lerp(losses[-1], _INTERMEDIATE_WEIGHT)
+        log_probs = self.head(states).float().log_softmax(-1)  # (depths, B, T, V)
+        by_depth = _ctc_at_each_depth(log_probs, lengths, tokens, token_lengths)
+        # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
+        final, middle = by_depth[0], by_depth[-1]
+        losses = 0.7 * final + 0.3 * middle
         if self.decoder:
-            decoded = self.decoder.losses(states[0], lengths, tokens, token_lengths)
-            losses = losses.lerp(decoded, DECODER_WEIGHT)
+            decoder_losses = self.decoder.losses(states[0], lengths, tokens, token_lengths)
+            losses = (1 - DECODER_WEIGHT) * losses + DECODER_WEIGHT * decoder_losses
         return losses
 
     @torch.inference_mode()
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
-        """From waveforms (B, S), with no augmentation."""
-        x = waves.to(self.head.weight.device, non_blocking=True)
-        if isinstance(self.encoder, Encoder):  # a pretrained one takes the waveforms themselves
-            power, lengths = spectrogram(x, lengths)
-            x = log_mels(power, lengths)
-        states, lengths = self.encoder(x, lengths)
-        return Heard(self.head(states[0]).log_softmax(-1), lengths, states[0])
+        """What decoding starts from, for waveforms (B, S) of these lengths."""
+        waves = waves.to(self.head.weight.device, non_blocking=True)
+        states, frame_lengths = self.encoder(*self.encoder.features(waves, lengths))
+        return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
+
+    def block_matrices(self) -> list[nn.Parameter]:
+        """The weights that suit Muon: the matrices inside the blocks."""
+        blocks = list(self.encoder.blocks)
+        if self.decoder:
+            blocks += self.decoder.blocks
+        return [weight for block in blocks for weight in block.parameters() if weight.ndim == 2]
+
+    def token_weights(self) -> list[nn.Parameter]:
+        """The weights that have a row for each token, and so change with the tokenizer."""
+        layers: list[nn.Module] = [self.head]
+        if self.decoder:
+            layers += [self.decoder.embedding, self.decoder.head]
+        return [weight for layer in layers for weight in layer.parameters()]
+
+
+def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
+    """(B,): minus the log of the summed probability of all the paths that spell a row's tokens."""
+    time_first = log_probs.transpose(0, 1)  # (T, B, V)
+    return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
+
+
+def _ctc_at_each_depth(
+    log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
+) -> Tensor:
+    """(depths, B), as one larger batch, since each call of `ctc_loss` waits for the GPU."""
+    depths = len(log_probs)
+    losses = ctc_losses(
+        log_probs.flatten(0, 1),
+        lengths.repeat(depths),
+        tokens.repeat(depths, 1),
+        token_lengths.repeat(depths),
+    )
+    return losses.view(depths, -1)

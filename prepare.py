@@ -3,18 +3,17 @@
 Try: python prepare.py check train.jsonl
 """
 
-import flags
+from console import UserError, command
+from runtime import flags
 
 if __name__ == "__main__":
-    flags.answer_early("prepare")
+    command(flags.prepare)  # --help and mistakes end here, before torch takes seconds to load
 
-import corpus
-import manifest
-import shards
-from check import check
-from console import command
-from download import CORPORA, download
-from index import open_index
+from corpus import manifest, selection
+from corpus.index import open_index
+from extras.corpus_tools import shards
+from extras.corpus_tools.check import check
+from extras.corpus_tools.download import CORPORA, download
 
 
 def main(argv: list[str]) -> None:
@@ -26,7 +25,8 @@ def main(argv: list[str]) -> None:
         if args.output:
             manifest.check_output(args.output, [args.manifest, *(args.valid or ()), *index.sources])
         return check(index, args.valid and open_index(args.valid, args.data_root), args.output)
-    corpus.probe(index)
+    if problem := selection.probe(index):
+        raise UserError(problem)
     shards.write(index, args.folder)
     print(args.folder / "manifest.jsonl")
 

@@ -1,230 +1,321 @@
-"""The training loop, with DDP, mixed precision, accumulation and the schedule written out.
+"""The training loop, with its processes, mixed precision, accumulation and schedule written out.
+
+torchrun starts one process, a rank, for each GPU. Every rank runs this file with its own copy of
+the model, and reads its own share of each update. Distributed data parallel (DDP) makes their
+gradients equal, so the copies stay equal. A share that does not fit in memory is cut into
+micro-batches, whose gradients add up (accumulation).
+
+Read from the top: `main` joins the ranks, `_train` builds what is needed, `_loop` decides when to
+validate, save and stop, and `_step` is one update. `training/` has what surrounds them.
 
 Try: torchrun train.py
  or: torchrun --nproc-per-node gpu train.py --train train.jsonl --out runs/mine
 
-Shapes: B rows, S samples, T frames, F frequency bins.
+Shapes: B rows, S samples, U tokens.
 """
 
-import flags
+from config import Settings, parse, plateau_steps
+from console import UserError, command
 
 if __name__ == "__main__":
-    flags.answer_early("train")
+    command(parse)  # --help and mistakes end here, before torch takes seconds to load
 
 import copy
-import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import augment
-import compiling
 import data
-import memory
-import ranks
-import shards
-import startup
-import workers
-from audio import HOP_SAMPLES, frame_count
 from checkpoint import BEST, LAST, Trained
-from config import Config, parse
-from console import UserError, command, say
+from data import Batch, Update
 from decode import evaluate
-from model import Encoder, Model, log_mels, spectrogram
-from monitor import Monitor
-from muon import Muon
-from preview import announce
-from resume import Progress
-from run import Run, State
-from summary import describe_batch, summarise
+from model import Model
+from runtime import ranks, workers
+from training import compiling, memory, resume, saving, startup, summary
+from training.monitor import Monitor
+from training.muon import Muon
+from training.run import Progress, Run, State
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_GRAD_NORM = 5.0
 _WEIGHT_DECAY = 0.1
-_DECAY_SHARE, _LOWEST_RATE = 0.5, 0.02
+_DECAY_SHARE = 0.5  # of the run, at its end, over which the learning rate falls
+_LOWEST_RATE = 0.02  # of the peak
+# So many updates in a row with gradients that are not finite:
+_UNSAFE_STREAK = 3  # the weights are suspect, and must not replace a healthy checkpoint
+_HOPELESS_STREAK = 20  # the run has diverged
 
 
-def _precision(config: Config, device: torch.device) -> str:
-    # A V100 or a T4 only emulates bfloat16, slowly.
-    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    if config.precision == "bf16" and not has_bf16:
+def main(argv: list[str]) -> None:
+    asked = parse(argv)
+    torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
+    device = ranks.device_named(asked.get("device"))  # this rank's own GPU, if there are any
+    if ranks.LAUNCHED:
+        # torchrun has put in the environment how many ranks there are, which this one is, and
+        # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
+        dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
+    # `startup` reads the corpus, trains the tokenizer, fills in the settings and makes the plan.
+    with ranks.connected(), startup.opened(asked) as (run, start):
+        if _finished(run.settings, start.progress):
+            summary.say_nothing_to_do(run.settings, start.progress)
+        else:
+            _train(run, start, device)
+
+
+def _train(run: Run, start: resume.Start, device: torch.device) -> None:
+    settings, progress = run.settings, start.progress
+    model = startup.first_model(run, start).to(device)
+    precision = _precision(settings.precision, device)
+    state = State(
+        model=model,
+        # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
+        # and makes fewer errors. It is what is validated, and what decoding uses.
+        ema=copy.deepcopy(model).eval(),
+        optimizers=_optimizers(model, settings.optimizer),
+        # Small float16 gradients would round to 0. So the scaler multiplies the loss by a large
+        # number, and divides the gradients by it again. In other precisions it does nothing.
+        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
+        progress=progress,
+        device=device,
+        precision=precision,
+        workers=ranks.default_workers(device) if settings.workers is None else settings.workers,
+    )
+    augment.announce(run.plan.entries, device)
+    # Try the largest batches now, so that no later step can run out of memory.
+    state.most_rows = memory.most_rows(run, state, start, lambda batch: _loss(batch, state))
+    summary.summarise(run, state)
+
+    dataset = data.Training(run.plan, run.tokenizer, model.encoder.framing, state.most_rows)
+    updates = run.plan.updates(progress.epoch, progress.number)
+    if settings.dry_run:
+        _, batch = dataset[next(updates)]
+        summary.describe_batch(run, batch)
+        return
+    if settings.shard_window:
+        from extras.corpus_tools import shards
+
+        updates = shards.reading_ahead(run.plan, updates)
+
+    saving.begin(run, state, start)  # a resumed run gets its weights and its optimizers back
+    if ranks.LAUNCHED:
+        # With `device_ids`, DDP would move the lengths to the GPU too, so it is not given.
+        state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    with (
+        workers.catching_signals() as stop,  # Ctrl-C, or a cluster's signal, only sets `stop`
+        data.loading(dataset, updates, state.workers, device) as loaded,
+        Monitor(run, state) as monitor,  # the progress bar, metrics.jsonl and warnings
+    ):
+        batches = monitor.meter.timing(map(dataset.in_parts, loaded))
+        batches = compiling.when_it_pays(batches, run, state)
+        saved = _loop(run, state, batches, monitor, stop)
+    monitor.conclude(saved, _finished(settings, progress))
+
+
+def _precision(asked: str, device: torch.device) -> str:
+    """bfloat16 has the range of float32, so it is preferred to float16 where a GPU has it."""
+    if device.type != "cuda":
+        return "fp32" if asked == "auto" else asked
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)  # a V100 or T4 has not
+    if asked == "bf16" and not has_bf16:
         raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
-    if config.precision != "auto":
-        return config.precision
-    return "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
+    if asked == "auto":
+        return "bf16" if has_bf16 else "fp16"
+    return asked
 
 
-def _optimizers(model: Model, config: Config) -> list[Any]:
-    """Muon for the blocks' matrices, and AdamW for the rest. The loop sets each group's rate."""
-    groups = defaultdict(list)
-    for name, weight in model.named_parameters():
+def _optimizers(model: Model, kind: str) -> list[Optimizer]:
+    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn."""
+    for_muon = set(model.block_matrices() if kind == "muon" else [])
+    pretrained = set(model.encoder.pretrained_weights())
+    alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
+    for weight in model.parameters():
         if weight.requires_grad:
-            is_matrix = weight.ndim == 2 and (".blocks." in name or ".layers." in name)
-            pretrained = bool(config.pretrained) and name.startswith("encoder.")
             decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
-            groups[is_matrix and config.optimizer == "muon", pretrained, decay].append(weight)
-    adamw: list[dict[str, Any]] = []
-    muon: list[dict[str, Any]] = []
-    for (for_muon, pretrained, decay), weights in groups.items():
-        group = {"params": weights, "pretrained": pretrained, "weight_decay": decay}
-        (muon if for_muon else adamw).append(group)
-    optimizer = torch.optim.AdamW(adamw, betas=(0.9, 0.98), fused=True)
-    return [optimizer, Muon(muon)] if muon else [optimizer]
+            alike[weight in for_muon, weight in pretrained, decay].append(weight)
+
+    adamw_groups: list[dict[str, Any]] = []
+    muon_groups: list[dict[str, Any]] = []
+    for (is_for_muon, is_pretrained, decay), weights in alike.items():
+        groups = muon_groups if is_for_muon else adamw_groups
+        groups.append({"params": weights, "pretrained": is_pretrained, "weight_decay": decay})
+    adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.98), fused=True)  # `_step` sets rates
+    return [adamw, Muon(muon_groups)] if muon_groups else [adamw]
 
 
-def _learning_rate(config: Config, progress: Progress, pretrained: bool = False) -> float:
-    """Rise over the warm-up, hold, then fall in a straight line over the second half."""
-    peak, first = (config.encoder_lr, config.freeze_steps) if pretrained else (config.lr, 0)
-    done = progress.share_done(config)
-    if config.decay_epochs:
-        done = progress.epochs_done / config.decay_epochs
-    rising = max(progress.step + 1 - (first or 0), 0) / max(config.warmup_steps or 0, 1)
-    falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
-    return (peak or 0) * min(rising, 1, falling)
+def _loop(
+    run: Run, state: State, batches: Iterator[tuple[Update, list[Batch]]], monitor: Monitor,
+    stop: threading.Event,
+) -> bool:  # fmt: skip
+    """Step, validate and save until the run has finished or is stopped. Was its end saved?"""
+    settings, progress = run.settings, state.progress
+    saved_at = time.monotonic()
+    while True:
+        if not progress.validation_due:  # a run that was stopped in a validation does that first
+            update, micro_batches = next(batches)
+            _step(settings, state, update, micro_batches, monitor)
+        if monitor.is_behind or progress.validation_due:
+            _review(run, state, monitor)
+        if progress.validation_due:
+            with monitor.meter.paused():
+                _validate(run, state, monitor, stop)
 
-
-def _inputs(batch: data.Batch, device: torch.device, pretrained: bool) -> tuple[Any, ...]:
-    """Waveforms to augmented log-mels of the bucket's shape, on the device, in float32."""
-    assert batch.draws
-    waves = batch.waves.to(device, non_blocking=True)  # (B, S)
-    waves, lengths = augment.apply("signal", waves, batch.sample_lengths, batch.draws)
-    if pretrained:  # it hears the waveforms, and masks its own frames
-        masking = partial(augment.apply, "encoder", draws=batch.draws)
-        return augment.resized(waves, batch.edge * HOP_SAMPLES), lengths, masking
-    # Until `tempo` has run, a row may be longer than its bucket. Few sizes mean few FFT plans.
-    frames = batch.edge * max(1, math.ceil(2 * frame_count(int(lengths.max())) / batch.edge) / 2)
-    power, lengths = spectrogram(augment.resized(waves, int(frames) * HOP_SAMPLES - 1), lengths)
-    power, lengths = augment.apply("spectrogram", power, lengths, batch.draws)  # (B, T, F)
-    features = log_mels(augment.resized(power, batch.edge), lengths)
-    return augment.apply("features", features, lengths, batch.draws)
-
-
-def _loss(batch: data.Batch, state: State) -> Tensor:
-    """The sum over one part's real rows."""
-    device, dtype = state.device, _DTYPES[state.precision]
-    inputs = _inputs(batch, device, pretrained=not isinstance(state.model.encoder, Encoder))
-    tokens, weights = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.weights))
-    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
-        losses = (state.ddp or state.model)(inputs, tokens, batch.token_lengths)  # (B,)
-    return (losses * weights).sum()
+        # Clocks and signals differ between ranks, and a rank that acted alone would leave the
+        # others waiting for it. So they vote.
+        overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
+        stopping, overdue = ranks.anyone(stop.is_set(), overdue)
+        ending = stopping or _finished(settings, progress)
+        if ending or overdue or (settings.save_every and progress.step % settings.save_every == 0):
+            _review(run, state, monitor)
+            is_safe = monitor.health.streak < _UNSAFE_STREAK
+            if is_safe:
+                with monitor.meter.paused():
+                    saving.save(run, state, LAST)
+            if ending:
+                return is_safe
+            saved_at = time.monotonic()
 
 
 def _step(
-    run: Run, state: State, update: data.Update, parts: list[data.Batch], monitor: Monitor
+    settings: Settings, state: State, update: Update, micro_batches: list[Batch], monitor: Monitor
 ) -> None:
-    """One update: accumulate over the parts, clip, step, average."""
-    config, progress, model, scaler = run.config, run.progress, state.model, state.scaler
+    """One update: accumulate the gradient, clip it, step, count, and average the weights."""
+    model, scaler, progress = state.model, state.scaler, state.progress
     # Dropout is reseeded for each update, so no generator's state has to be saved.
-    torch.manual_seed(augment.row_keys(config.seed, progress.step, ranks.RANK)[0])
-    model.encoder.frozen = progress.step < (config.freeze_steps or 0)
+    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])
+    model.encoder.frozen = progress.step < settings.freeze_steps
+
     loss = torch.zeros((), device=state.device)
-    for part in parts:
-        # Gradients are exchanged once, in the last part's backward pass.
-        with state.ddp.no_sync() if state.ddp and part is not parts[-1] else nullcontext():
-            # Divided by the whole update's audio, so that no split of it changes the gradient.
-            part_loss = _loss(part, state) / update.seconds
-            monitor.worked_alone()
-            scaler.scale(part_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
-        loss += part_loss.detach()
+    for batch in micro_batches:
+        # DDP exchanges gradients during backward(). That is slow, so do it only in the last one.
+        is_last = batch is micro_batches[-1]
+        with state.ddp.no_sync() if state.ddp and not is_last else nullcontext():
+            # Divide by the audio of the whole update, and not of this micro-batch. The pieces then
+            # add up to the same gradient however the update is cut, on any number of ranks.
+            batch_loss = _loss(batch, state) / update.seconds
+            monitor.meter.worked_alone()  # for the warning that one rank is slow
+            scaler.scale(batch_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
+        loss += batch_loss.detach()
 
     for optimizer in state.optimizers:
         scaler.unscale_(optimizer)
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
-    lr = _learning_rate(config, progress)
+    # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
+    # GPU. Both optimizers can skip it themselves, by the tensor that `scaler.step` would hand them.
+    # All ranks have the same gradients by now, so they skip together.
+    found_inf = (~grad_norm.isfinite()).float()
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = _learning_rate(config, progress, group["pretrained"])
-        # The optimizer skips a non-finite update itself, as an `if` here would wait for the GPU.
-        # All ranks have the same gradients by now, so they skip together.
-        optimizer.found_inf = (~grad_norm.isfinite()).float()
+            group["lr"] = _learning_rate(settings, progress, group["pretrained"])
+        optimizer.found_inf = found_inf  # type: ignore[attr-defined]
         optimizer.step()
     scaler.update()
     model.zero_grad()
 
-    progress.advance(config, update.epoch_updates)
-    with torch.no_grad():  # an average over about the last tenth of the steps so far
-        weight = 10 / (progress.step + 9)
-        torch._foreach_lerp_([*state.average.parameters()], [*model.parameters()], weight)
-    monitor.record(update, parts, lr, loss, grad_norm)
+    lr = _learning_rate(settings, progress)
+    _count_step(settings, progress, update)
+    with torch.no_grad():
+        # ema += share * (weights - ema), for all weights at once. As the share falls, the average
+        # keeps to about the last tenth of the steps so far.
+        share = 10 / (progress.step + 9)
+        torch._foreach_lerp_(list(state.ema.parameters()), list(model.parameters()), share)
+    monitor.stepped(update, micro_batches, lr, loss, grad_norm)
 
 
-def _loop(
-    run: Run, state: State, batches: Iterator[Any], monitor: Monitor, stop: threading.Event
-) -> None:
-    """Step, validate and save, until the run has finished or any rank is told to stop."""
-    config, progress, valid = run.config, run.progress, run.corpus.valid
-    saved_at, ending = time.monotonic(), False
-    while not ending:
-        if not progress.validation_due:  # a resumed run may still owe one
-            update, parts = next(batches)
-            _step(run, state, update, parts, monitor)
-        if progress.validation_due:
-            with monitor.paused():
-                averaged = Trained(state.average, run.tokenizer)
-                scores = evaluate(averaged, valid, state.workers, stop.is_set)
-                if len(scores.hypotheses) == len(valid.rows) and monitor.validated(scores):
-                    run.save(state, BEST)
-        overdue = time.monotonic() > saved_at + 60 * config.save_minutes
-        stopping, overdue = ranks.anyone(stop.is_set(), overdue)
-        ending = stopping or progress.finished(config)
-        if ending or overdue or (config.save_every and progress.step % config.save_every == 0):
-            with monitor.paused():
-                if not monitor.health.diverging:
-                    run.save(state, LAST)
-            saved_at = time.monotonic()
+def _loss(batch: Batch, state: State) -> Tensor:
+    """The sum over one micro-batch."""
+    waves = batch.waves.to(state.device, non_blocking=True)  # (B, S)
+    tokens = batch.tokens.to(state.device, non_blocking=True)  # (B, U)
+    weights = batch.weights.to(state.device, non_blocking=True)  # (B,), 0 for filler
+    # The features are made outside autocast: the powers of a spectrum need all of float32.
+    inputs = state.model.encoder.features(waves, batch.sample_lengths, batch.augmented)
+    # Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32.
+    dtype = _DTYPES.get(state.precision)
+    with torch.autocast(state.device.type, dtype) if dtype else nullcontext():
+        model = state.ddp or state.model  # the wrapper must see the call, to exchange gradients
+        losses = model(inputs, tokens, batch.token_lengths)  # (B,)
+    return (losses * weights).sum()
 
 
-def _train(run: Run, device: torch.device) -> None:
-    config, progress, model = run.config, run.progress, run.model.to(device)
-    precision = _precision(config, device)
-    state = State(
-        model=model,
-        average=copy.deepcopy(model).eval(),
-        optimizers=_optimizers(model, config),
-        # Small float16 gradients would round to 0, so the loss is scaled up and they back down.
-        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
-        device=device,
-        precision=precision,
-        workers=ranks.default_workers(device) if config.workers is None else config.workers,
-    )
-    announce(run.plan.entries, device)
-    state.most_rows = memory.most_rows(run, lambda batch: _loss(batch, state))
-    summarise(run, state)
-    dataset = data.Training(run.plan, run.tokenizer, model.encoder.framing, state.most_rows)
-    updates = run.plan.updates(progress.epoch, progress.number)
-    if config.dry_run:
-        return describe_batch(run, dataset[next(updates)][1])
-
-    run.begin(state)
-    if config.shard_window:
-        updates = shards.reading_ahead(run.plan, updates)
-    if ranks.LAUNCHED:  # with no `device_ids`, DDP leaves the lengths on the CPU
-        state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    with (
-        workers.catching_signals() as stop,
-        workers.loading(dataset, updates, state.workers, pin=device.type == "cuda") as batches,
-        Monitor(run, state) as monitor,
-    ):
-        timed = monitor.timing(map(dataset.in_parts, batches))
-        _loop(run, state, compiling.when_it_pays(timed, run, device), monitor, stop)
+def _learning_rate(settings: Settings, progress: Progress, pretrained: bool = False) -> float:
+    """Rise over the warm-up, hold, then fall in a straight line over the second half."""
+    peak, steps = settings.lr, progress.step + 1
+    if pretrained:  # these weights begin later, and at a rate of their own
+        assert settings.encoder_lr
+        peak, steps = settings.encoder_lr, max(steps - settings.freeze_steps, 0)
+    done = progress.share_done(settings)
+    if settings.decay_epochs:
+        done = progress.epochs_done / settings.decay_epochs
+    rising = steps / max(settings.warmup_steps, 1)
+    falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
+    return peak * min(rising, 1, falling)
 
 
-def main(argv: list[str]) -> None:
-    given = parse(argv)
-    torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
-    with ranks.joined(given.get("device")) as device, startup.opened(given) as run:
-        if run.progress.finished(run.config):
-            say(run.progress.nothing_to_do(run.config))
-        else:
-            _train(run, device)
+def _count_step(settings: Settings, progress: Progress, update: Update) -> None:
+    progress.step += 1
+    progress.epoch_updates = update.epoch_updates
+    progress.epoch, progress.number = update.epoch, update.number + 1
+    if progress.number == update.epoch_updates:
+        progress.epoch, progress.number = update.epoch + 1, 0
+    is_last = progress.share_done(settings) >= 1
+    progress.validation_due = is_last or progress.step % settings.valid_every == 0
+
+
+def _review(run: Run, state: State, monitor: Monitor) -> None:
+    """Fetch the figures of the latest steps from the GPUs, and end a run that is past help."""
+    monitor.catch_up()
+    if monitor.health.streak >= _HOPELESS_STREAK:
+        retry = resume.retry_command(run.settings, state.precision)
+        raise UserError(
+            f"training has diverged: the {monitor.health.streak} updates up to step "
+            f"{state.progress.step:,} had non-finite gradients. The last healthy checkpoint is "
+            f"kept. Go on from it at a lower rate: {retry}"
+        )
+    if problem := monitor.bad_rows.too_many():
+        raise UserError(problem)
+
+
+def _validate(run: Run, state: State, monitor: Monitor, stop: threading.Event) -> None:
+    """Score the averaged weights, and save them if they are the best so far."""
+    settings, progress, valid = run.settings, state.progress, run.corpus.valid
+    scores = evaluate(Trained(state.ema, run.tokenizer), valid, state.workers, stop.is_set)
+    if len(scores.hypotheses) < len(valid.rows):
+        return  # it was stopped half-way, and is still due
+    error = scores.cer if run.judged_by_cer else scores.wer
+    is_best = (error, scores.loss) < (progress.best_error, progress.best_loss)  # loss breaks a tie
+
+    # For --patience. Until the first words come out right, only the loss can show a gain, and
+    # under a pretrained encoder a new head may show none for a long time.
+    no_words_yet = progress.best_error > 0.9
+    loss_fell = scores.loss < 0.99 * progress.best_loss
+    gained = error < progress.best_error or (no_words_yet and loss_fell)
+    excused = no_words_yet and settings.pretrained and progress.step < plateau_steps(settings)
+    progress.stale_validations = 0 if gained or excused else progress.stale_validations + 1
+
+    progress.best_error = min(error, progress.best_error)
+    if is_best or gained:
+        progress.best_loss = scores.loss
+    progress.validation_due = False
+    monitor.validated(scores, error, is_best, _finished(settings, progress))
+    if is_best:
+        saving.save(run, state, BEST)
+
+
+def _finished(settings: Settings, progress: Progress) -> bool:
+    if progress.validation_due:
+        return False
+    if settings.patience and progress.stale_validations >= settings.patience:
+        return True
+    return progress.share_done(settings) >= 1
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ Try: python transcribe.py facebook/wav2vec2-base-960h talk.mp3 --format srt
     print(recognise("talk.mp3").text)
 """
 
-import flags
+from console import command
+from runtime import flags
 
 if __name__ == "__main__":
-    flags.answer_early("transcribe")
+    command(flags.transcribe)  # --help and mistakes end here, before torch takes seconds to load
 
 import io
 import os
@@ -18,22 +19,21 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from torch import Tensor
 
 import audio
 import checkpoint
-import files
-import ranks
-import tables
-import windows
-from align import Word, align
 from audio import SAMPLE_RATE
-from console import ProgressBar, UserError, command, say, warn
+from console import ProgressBar, UserError, say, warn
+from corpus import tables
 from decode import Search, searching
-from subtitles import Transcript, formatted
+from extras.recordings import windows
+from extras.recordings.align import Word, align
+from extras.recordings.subtitles import Transcript, formatted
+from runtime import files, ranks
 from text import join_words
 
 _MOST_TEXT_BYTES = 20_000_000  # of --align: some hundreds of hours
@@ -55,6 +55,15 @@ def _from_array(samples: Any, rate: int | None) -> Tensor:
     return audio.convert(np.array(samples, "f4"), int(rate))
 
 
+def _seekable(sound: Any) -> BinaryIO:
+    """A decoder goes back and forth in a file, so what cannot do that is read into memory."""
+    if isinstance(sound, io.TextIOBase):
+        raise UserError('the recording was opened as text. Open it with open(path, "rb").')
+    if not hasattr(sound, "read"):
+        return io.BytesIO(sound)
+    return sound if isinstance(sound, io.IOBase) and sound.seekable() else io.BytesIO(sound.read())  # type: ignore[return-value]
+
+
 class _Recogniser:
     def __init__(self, search: Search) -> None:
         self._search, self._trained = search, search.trained
@@ -62,19 +71,26 @@ class _Recogniser:
     def __call__(
         self, sound: Any, rate: int | None = None, *, text: str | None = None
     ) -> Transcript:
-        """From a path, or an array and its rate. With `text`, time that and search for none."""
-        if not isinstance(sound, str | os.PathLike):
+        """From a path, a file's bytes, an open file, or an array and its rate.
+
+        With `text`, it times those words, and searches for none.
+        """
+        source: str | BinaryIO
+        if isinstance(sound, str | os.PathLike):
+            name = source = os.fspath(sound)
+        elif isinstance(sound, bytes | bytearray | memoryview) or hasattr(sound, "read"):
+            name, source = "the recording", _seekable(sound)
+        else:
             wave = _from_array(sound, rate)
-            return self._transcribe(
-                iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text
-            )
+            pieces = iter(wave.split(10 * SAMPLE_RATE))
+            return self._transcribe(pieces, len(wave) / SAMPLE_RATE, text)
         try:
-            promised = audio.header_seconds(os.fspath(sound))
-            transcript = self._transcribe(audio.stream(os.fspath(sound)), promised, text)
+            promised = audio.header_seconds(source)
+            transcript = self._transcribe(audio.stream(source), promised, text)
         except audio.BadAudio as error:
-            raise UserError(f"{sound} {error}.") from None
+            raise UserError(f"{name} {error}.") from None
         if transcript.duration < 0.95 * promised - 0.25:
-            warn(f"{sound} ends at {transcript.duration:.1f} s of {promised:.1f}. Is it cut short?")
+            warn(f"{name} ends at {transcript.duration:.1f} s of {promised:.1f}. Is it cut short?")
         return transcript
 
     def _transcribe(self, pieces: Iterator[Tensor], seconds: float, text: str | None) -> Transcript:

@@ -10,8 +10,8 @@ from common import ROOT
 
 import audio
 import checkpoint
+from corpus.index import open_index
 from decode import Scores, count_errors
-from index import open_index
 
 
 def main(run: str, manifest: str) -> None:

@@ -21,12 +21,13 @@ from common import corpus_file, machine, table
 import audio
 import augment
 import train
-from config import PRESETS, Config
+from config import PRESETS
+from corpus.index import open_index
 from data import Batch
-from effects import EFFECTS
-from index import open_index
+from extras.augmentation import effects
 from model import Encoder, Model, log_mels, spectrogram
 
+EFFECTS = augment.EFFECTS | effects.EFFECTS
 RATE, SAMPLES = 16000, 12 * 16000
 PEOPLES_LINES = """
 reverb[p=0.1,delay=50.0~30.0,decay=10.0:2.0~1.0] gaps[p=0.05,n=1:3~2,size=10:100]
@@ -131,9 +132,9 @@ def step(waves: torch.Tensor):
     """The time that the lines add to `_inputs`, over many draws, against a whole plain step."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = Model(Encoder("conformer", *PRESETS["small"][:3], 0.1), 256).to(device)
-    config, rows = Config(), len(waves)
+    rows = len(waves)
     state = SimpleNamespace(
-        model=model, ddp=None, device=device, precision=train._precision(config, device)
+        model=model, ddp=None, device=device, precision=train._precision("auto", device)
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens, counts = torch.randint(1, 256, (rows, 40)), torch.full((rows,), 40)
@@ -163,7 +164,7 @@ def step(waves: torch.Tensor):
             train._loss(batch, state).backward()
             optimizer.step()
         else:
-            train._inputs(batch, device, False)
+            Encoder.features(batch.waves.to(device), batch.sample_lengths, batch.augmented)
         if device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - began

@@ -23,12 +23,11 @@ from common import ROOT, table
 import audio
 import augment
 import checkpoint
-import folders
-import manifest
 from config import Config
-from corpus import everything
+from corpus import folders, manifest
+from corpus.index import open_index
+from corpus.selection import everything
 from decode import evaluate
-from index import open_index
 from model import log_mels, spectrogram
 
 ENTRIES = [

@@ -24,11 +24,11 @@ from common import ROOT, corpus_file, machine, table
 import audio
 import augment
 import data
-import manifest
-import shards
-from index import open_index
-from summary import _waste
+from corpus import manifest
+from corpus.index import open_index
+from extras.corpus_tools import shards
 from text import Normalizer, train_tokenizer
+from training.summary import _waste
 
 BATCH_SECONDS = 320
 
@@ -173,7 +173,7 @@ def plans(folder: Path, sizes: list[int]):
 def padding(folder: Path):
     for seconds in 60, BATCH_SECONDS, 670:
         plan = our_plan(corpus(folder, 28_539), seconds)
-        yield [seconds, len(plan.edges), f"{_waste(plan, plan.heights)[1]:.1%}"]
+        yield [seconds, len(plan.edges), f"{_waste(plan, plan.batch_sizes)[1]:.1%}"]
 
 
 def loader(folder: Path):
@@ -201,7 +201,7 @@ def loader(folder: Path):
 
     def ours(plan: data.Plan, delay: float) -> None:
         audio._opened = (lambda clip: time.sleep(delay) or opened(clip)) if delay else opened
-        dataset = data.Training(plan, tokenizer, audio.Framing(1280), plan.heights)
+        dataset = data.Training(plan, tokenizer, audio.Framing(1280), plan.batch_sizes)
         for update in itertools.islice(plan.updates(0, 0), len(plan.epoch(0).starts)):
             dataset[update]
 

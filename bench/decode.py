@@ -24,8 +24,8 @@ from common import corpus_file, machine, table
 import audio
 import checkpoint
 import lm
+from corpus.index import open_index
 from decode import Scores, beam_search, count_errors
-from index import open_index
 
 WEIGHTS = list(itertools.product((0.25, 0.5), (0.75, 1.5, 3)))
 

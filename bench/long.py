@@ -16,10 +16,10 @@ import soundfile
 from common import child, machine, table
 
 import audio
-import manifest
-from corpus import everything
+from corpus import manifest
+from corpus.index import open_index
+from corpus.selection import everything
 from decode import Scores, count_errors
-from index import open_index
 from text import Normalizer
 
 

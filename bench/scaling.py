@@ -18,18 +18,18 @@ from pathlib import Path
 import torch
 from common import machine, table
 
-import ranks
-import synth
 import train
+from corpus import synth
+from runtime import ranks
 
 
 def timed_run(flags: list[str]) -> None:
     """In a child process: train.py, with a clock on its loop and its validation."""
     spent, evaluate, step, marks = {}, train.evaluate, train._step, []
 
-    def timed_step(run, state, update, *rest):
-        step(run, state, update, *rest)
-        if run.progress.step in (5, run.config.max_steps) and state.device.type == "cuda":
+    def timed_step(settings, state, update, *rest):
+        step(settings, state, update, *rest)
+        if state.progress.step in (5, settings.max_steps) and state.device.type == "cuda":
             torch.cuda.synchronize()
         marks.append((time.perf_counter(), update.seconds))
 

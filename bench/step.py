@@ -29,7 +29,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from config import PRESETS
 from model import MELS, Model
-from muon import Muon
+from training.muon import Muon
 
 VOCABULARY, DROPOUT = 256, 0.1
 ON_GPU = torch.cuda.is_available()

@@ -30,15 +30,14 @@ from speechbrain.utils.checkpoints import average_state_dicts
 from torch.nn.utils.rnn import pad_sequence
 
 import audio
-import plots
-import resume
-import startup
 import train
 from console import say
 from decode import greedy
 from model import Model
-from run import Run
+from runtime import plots
 from text import train_tokenizer
+from training import startup
+from training.run import Progress, Run
 
 VALIDATIONS = 10
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -48,22 +47,19 @@ Curve = list[tuple[float, float]]  # minutes and WER
 def ours(manifest: str, folder: str, minutes: float) -> Curve:
     """`train.py` as it is, but for a schedule that follows the clock in place of the epochs."""
     curve: Curve = []
-    step, evaluate = train._step, train.evaluate
+    step, count_step, evaluate = train._step, train._count_step, train.evaluate
     trained, mark = 0.0, None
 
-    def timed_step(run, *arguments):
-        nonlocal trained, mark
+    def timed_step(*arguments):
+        nonlocal mark
         mark = mark or time.perf_counter()
-        advance = run.progress.advance
+        step(*arguments)
 
-        def advance_by_clock(*arguments):
-            nonlocal trained, mark
-            trained, mark = trained + time.perf_counter() - mark, time.perf_counter()
-            advance(*arguments)
-            run.progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
-
-        with patch.object(run.progress, "advance", advance_by_clock):
-            step(run, *arguments)
+    def count_by_clock(settings, progress, update):
+        nonlocal trained, mark
+        trained, mark = trained + time.perf_counter() - mark, time.perf_counter()
+        count_step(settings, progress, update)
+        progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
 
     def timed_evaluate(*arguments):
         nonlocal mark
@@ -72,8 +68,10 @@ def ours(manifest: str, folder: str, minutes: float) -> Curve:
         return scores
 
     with (
-        patch.object(resume.Progress, "share_done", lambda *_: trained / 60 / minutes),
-        patch.multiple(train, _step=timed_step, evaluate=timed_evaluate),
+        patch.object(Progress, "share_done", lambda *_: trained / 60 / minutes),
+        patch.multiple(
+            train, _step=timed_step, _count_step=count_by_clock, evaluate=timed_evaluate
+        ),
     ):
         train.main(["--train", manifest, "--out", folder])
     return curve
@@ -99,7 +97,7 @@ def batches(selection, tokenizer, most_seconds: float) -> list[tuple]:
 
 class Peer:
     def __init__(self, run: Run) -> None:
-        self.config, corpus = run.config, run.corpus
+        self.config, corpus = run.settings, run.corpus
         texts = [row.text for row in corpus.train.sample(50_000)]
         characters, normalize = corpus.train.index.characters, run.tokenizer.normalize
         self.tokenizer = train_tokenizer(texts, characters, "char", 0, normalize)
@@ -181,7 +179,7 @@ def main() -> None:
     args = parser.parse_args()
     curves = {}
     with tempfile.TemporaryDirectory() as folder:
-        with startup.opened({"train": (args.manifest,), "out": f"{folder}/peer"}) as run:
+        with startup.opened({"train": (args.manifest,), "out": f"{folder}/peer"}) as (run, _):
             peer = Peer(run)
         for setting in args.peer:
             rate, warmup = setting.split(",")

@@ -16,7 +16,7 @@ import torch
 import torchaudio
 from common import child, machine, table
 
-from heads import Transducer
+from extras.heads.transducer import Transducer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -16,6 +16,7 @@ import torch
 from common import machine, table
 
 import train
+from model import Encoder
 
 ROUNDS, UPDATES = 6, 60 if torch.cuda.is_available() else 10  # the first round warms up
 
@@ -27,25 +28,25 @@ def now() -> float:
 
 
 def main() -> None:
-    step, make_inputs = train._step, train._inputs
+    step, make_features = train._step, Encoder.features
     features, updates, rounds = {}, [], []
     began = now()
 
-    def keeping(batch, *arguments, **keywords):
-        features[id(batch)] = make_inputs(batch, *arguments, **keywords)
-        return features[id(batch)]
+    def keeping(waves, lengths, *augment):
+        features[id(lengths)] = make_features(waves, lengths, *augment)
+        return features[id(lengths)]
 
     def bare(state, parts) -> None:
-        with patch.object(train, "_inputs", lambda batch, *_, **__: features[id(batch)]):
+        with patch.object(state.model.encoder, "features", lambda _, n, __: features[id(n)]):
             for part in parts:
                 (train._loss(part, state) / 1000).backward()
         for optimizer in state.optimizers:
             optimizer.step()
         state.model.zero_grad()
 
-    def step_and_repeat(run, state, update, parts, monitor) -> None:
+    def step_and_repeat(settings, state, update, parts, monitor) -> None:
         nonlocal began
-        step(run, state, update, parts, monitor)
+        step(settings, state, update, parts, monitor)
         updates.append((update.seconds, parts))
         if len(updates) == UPDATES:
             ended = now()
@@ -57,7 +58,8 @@ def main() -> None:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(train, _step=step_and_repeat, _inputs=keeping),
+        patch.object(train, "_step", step_and_repeat),
+        patch.object(Encoder, "features", staticmethod(keeping)),
     ):
         length = ["--max-steps", str(ROUNDS * UPDATES), "--valid-every", "1000000"]
         train.main([*sys.argv[1:], *length, "--out", folder])

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -13,11 +14,54 @@ import audio
 import augment
 import checkpoint
 import decode
-import plots
 from audio import FRAME_RATE, SAMPLE_RATE
+from corpus.index import open_index
 from data import Plan
-from index import open_index
-from model import log_mels, spectrogram
+from extras.pictures import features
+from model import Encoder
+from runtime import plots
+
+WORKED = [(0.3, 0.6, 0.1), (0.5, 0.2, 0.3), (0.5, 0.1, 0.4)]  # by frame: the blank, n and o
+_STATES = "_n_o_"
+
+
+def _sources(state: int) -> list[int]:
+    """A path stays, moves on by one, or skips the blank between two letters."""
+    return {0: [0], 3: [3, 2, 1]}.get(state, [state, state - 1])
+
+
+def lattice() -> np.ndarray:
+    """(states, frames): the summed probability of the paths that are in each state."""
+    sums = np.zeros((len(_STATES), len(WORKED)))
+    for frame, probabilities in enumerate(WORKED):
+        for state, token in enumerate(_STATES):
+            arriving = sums[_sources(state), frame - 1].sum() if frame else state < 2
+            sums[state, frame] = arriving * probabilities["_no".index(token)]
+    return sums
+
+
+def _lattice(path: Path) -> None:
+    sums = lattice()
+    useful = {(len(WORKED) - 1, 3), (len(WORKED) - 1, 4)}  # on a path that finishes the text
+    with plots.drawing(path, (6, 4)) as figure:
+        axes = figure.subplots()
+        for frame in range(len(WORKED) - 1, 0, -1):
+            for state in range(len(_STATES)):
+                for source in filter(lambda each: sums[each, frame - 1], _sources(state)):
+                    colour = "C0" if (frame, state) in useful else "0.85"
+                    if (frame, state) in useful:
+                        useful.add((frame - 1, source))
+                    arrow = {"arrowstyle": "->", "color": colour, "shrinkA": 20, "shrinkB": 20}
+                    axes.annotate("", (frame, state), (frame - 1, source), arrowprops=arrow)
+        for state, frame in np.argwhere(sums).tolist():
+            colour = "C0" if (frame, state) in useful else "0.7"
+            box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour}
+            label = f"{sums[state, frame]:.3f}"
+            axes.text(frame, state, label, ha="center", va="center", color=colour, bbox=box)
+        axes.set_xticks(range(len(WORKED)), [f"frame {n + 1}" for n in range(len(WORKED))])
+        axes.set_yticks(range(len(_STATES)), list(_STATES), fontsize=14)
+        axes.set(xlim=(-0.4, len(WORKED) - 0.6), ylim=(len(_STATES) - 0.5, -0.5))
+        axes.set_title(f'the paths that spell "no" sum to {sums[-2:, -1].sum():.3f}')
 
 
 def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], folder: Path) -> None:
@@ -26,15 +70,13 @@ def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], fold
         axes.plot(seconds, wave.numpy(), linewidth=0.3)
         axes.set(title=text, xlabel="seconds", xlim=(0, seconds[-1]))
     lengths, augmented = torch.tensor([len(wave)]), {}
-    plots.features(
-        folder / "mels.png", {"log-mels": log_mels(*spectrogram(wave[None], lengths))[0]}
-    )
+    features.draw(folder / "mels.png", {"log-mels": Encoder.features(wave[None], lengths)[0][0]})
     for epoch in 0, 1:
         draws = augment.draw(entries, augment.row_keys(0, epoch, 0), 0)
-        power, frames = spectrogram(*augment.apply("signal", wave[None].clone(), lengths, draws))
-        mels, _ = augment.apply("features", log_mels(power, frames), frames, draws)
+        augmenting = partial(augment.apply, draws=draws)
+        mels, frames = Encoder.features(wave[None].clone(), lengths, augmenting)
         augmented[f"in epoch {epoch + 1}"] = mels[0, : frames[0]]
-    plots.features(folder / "augmented.png", augmented)
+    features.draw(folder / "augmented.png", augmented)
 
 
 def _buckets(plan: Plan, path: Path) -> None:
@@ -45,7 +87,7 @@ def _buckets(plan: Plan, path: Path) -> None:
         corpus.set(title="the corpus and its bucket edges", xlabel="seconds", ylabel="rows")
         top = 0
         for update, _ in zip(plan.updates(0, 0), range(4), strict=False):
-            places = top + np.arange(plan.heights[update.bucket])
+            places = top + np.arange(plan.batch_sizes[update.bucket])
             batches.barh(places, plan.edges[update.bucket] / FRAME_RATE, color="tab:orange")
             batches.barh(
                 places[: len(update.rows)],
@@ -67,6 +109,7 @@ def main(run: Path, folder: Path) -> None:
     )
     entries = augment.parse(config.augment)
     folder.mkdir(exist_ok=True)
+    _lattice(folder / "lattice.png")
     _utterance(audio.read(row.clip), row.text, entries, folder)
     _buckets(
         Plan(train, np.arange(len(train)), entries, config.seed, config.batch_seconds),

@@ -7,9 +7,11 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import flags
+import config
 from console import Parser
+from runtime import flags
 
+COMMANDS = {"train": config.parse, **flags.COMMANDS}
 JOBS = {
     "lm": ["train", "score"],
     "prepare": ["check", "shard", "an4", "mini-librispeech", "librispeech"],
@@ -24,7 +26,7 @@ def parsers() -> Iterator[Parser]:
     def caught(parser: Parser, argv: list[str]) -> None:
         raise _Built(parser)
 
-    for name, parse in flags.COMMANDS.items():
+    for name, parse in COMMANDS.items():
         for job in JOBS.get(name, [""]):
             try:
                 with mock.patch.object(Parser, "read", caught):
@@ -34,7 +36,7 @@ def parsers() -> Iterator[Parser]:
 
 
 def page() -> Iterator[str]:
-    yield "# Flags\n\n`make docs` writes this page from `config.py` and `flags.py`."
+    yield "# Flags\n\n`make docs` writes this page from `config.py` and `runtime/flags.py`."
     yield "Flags take dashes or underscores. Installed, `train.py` is `plainasr train`, and so on."
     for parser in parsers():
         yield f"\n## {parser.prog}\n\n{parser.description}\n\n| Argument | Meaning |\n|---|---|"

@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, train
+from helpers import SEED, SMALL, train
 from hypothesis import HealthCheck, settings
 
-import synth
+from corpus import synth
+from runtime import plots
 
 settings.register_profile(
     "quick",
@@ -20,9 +21,23 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the models are so small that more threads only get in the way
 
 
+def pytest_itemcollected(item):
+    if "trained" in item.fixturenames:
+        item.add_marker("learning")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["PLAINASR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def curves():
+    """Drawing takes longer than a toy run, so runs in this process only leave an empty file."""
+    with pytest.MonkeyPatch.context() as patch:
+        real = plots.curves
+        patch.setattr(plots, "curves", lambda lines, picture, leading: picture.touch())
+        yield real
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +56,7 @@ def small(speech):
 def trained(tmp_path_factory, small):
     """A run folder whose model has begun to say words. Tests must not change it."""
     out = tmp_path_factory.mktemp("trained")
-    train(*small, "--out", out, "--width", 48, "--max-steps", 200, "--augment", "none")
+    train(*small, *SEED, "--out", out, "--width", 48, "--max-steps", 200, "--augment", "none")
     return out
 
 

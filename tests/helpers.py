@@ -1,18 +1,33 @@
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import launch
 import numpy as np
 import soundfile
 import torch
 
+import augment
 import train as train_module
+from config import Config, scheduled, settled, sized
+from extras.augmentation import effects
 
 ROOT = Path(__file__).resolve().parent.parent
+SOURCES = [
+    path.relative_to(ROOT).as_posix()
+    for pattern in ("*.py", "runtime/*.py", "corpus/*.py", "training/*.py", "extras/**/*.py")
+    for path in ROOT.glob(pattern)
+]
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
+EFFECTS = augment.EFFECTS | effects.EFFECTS
+# For the tests that depend on what a model learns. `make seeds` tries them with several.
+SEED = ["--seed", os.environ.get("PLAINASR_TEST_SEED", "0")]
 TIME_LIMIT = 240
 TINY = {
     "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24,
@@ -38,6 +53,32 @@ def train(*flags):
         train_module.main([str(flag) for flag in flags])
     finally:
         torch.set_flush_denormal(False)  # Hypothesis needs ordinary floats
+
+
+def settings_of(**asked):
+    """As they would be filled in for an hour of speech."""
+    return settled(scheduled(sized(Config(out="run", **asked), 1, 1), 1, 100))
+
+
+def copy_source(folder, *left_out):
+    """The checkout's code, as a fork would have it."""
+    ignored = ".*", "__pycache__", "runs", "data", "build", "*.egg-info", "tests", "docs", "bench"
+    ignore = shutil.ignore_patterns(*ignored, *left_out)
+    return shutil.copytree(ROOT, folder, ignore=ignore, dirs_exist_ok=True)
+
+
+def patch_source(folder, diff):
+    """Apply edits that each have a `--- FILE` line, and return the files. Each must fit once."""
+    edits = re.findall(r"^--- (.*)\n((?:(?!--- ).*\n)+)", diff, re.M)
+    for name, body in edits:
+        old, new = (
+            "".join(line[1:] for line in body.splitlines(True) if line[0] != other)
+            for other in "+-"
+        )
+        source = (folder / name).read_text("utf-8")
+        assert source.count(old) == 1, (name, old)
+        (folder / name).write_text(source.replace(old, new), "utf-8")
+    return {name for name, _ in edits}
 
 
 def read_lines(path):
@@ -109,8 +150,31 @@ def finish(process, status=0):
     return out, err
 
 
-def run(script, *flags, status=0, **options):
-    return finish(start(script, *flags, **options), status)
+def run(script, *flags, status=0, ranks=0, cwd=ROOT, **environment):
+    """The same as `finish(start(...))`, seconds sooner: the ranks are forked, with no torchrun."""
+    if os.name != "posix":
+        return finish(start(script, *flags, ranks=ranks, cwd=cwd, **environment), status)
+    words, environment = [str(flag) for flag in flags], os.environ | environment
+    if ranks:
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environment |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+    places = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks)] or [{}]
+    with tempfile.TemporaryDirectory() as folder:
+        streams = Path(folder, "out"), Path(folder, "err")
+        for path in streams:
+            path.touch()
+        processes = [
+            launch.forked(str(ROOT / script), words, cwd, environment | place, folder)
+            for place in places
+        ]
+        for process in processes:
+            process.join(TIME_LIMIT / len(processes))
+        statuses = [process.exitcode for process in processes]
+        for process in processes:
+            process.kill()
+        out, err = (path.read_text("utf-8") for path in streams)
+    assert set(statuses) == {status}, (statuses, err[-4000:])
+    return out, err
 
 
 def saved_by_transformers(folder, variant="wav2vec2-base", kind="ForCTC"):

@@ -1,19 +1,19 @@
 """The language, and what holds for every effect. Each effect's own test is in test_effects.py."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import metric, peak_hz, train, write_tone
+from helpers import EFFECTS, metric, peak_hz, train, write_tone
 from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
-import effects
-import preview
 from console import UserError
-from effects import EFFECTS
-from model import log_mels, spectrogram
+from extras.augmentation import effects
+from model import Encoder
 
 CPU = torch.device("cpu")
 PEOPLES_LINES = """
@@ -33,11 +33,8 @@ def drawn(text, clock=0.0, rows=4000):
 
 
 def features(waves, lengths, draws):
-    waves, lengths = waves.clone(), torch.tensor(lengths)
-    for domain in "workers", "signal":
-        waves, lengths = augment.apply(domain, waves, lengths, draws)
-    power, lengths = augment.apply("spectrogram", *spectrogram(waves, lengths), draws)
-    return augment.apply("features", log_mels(power, lengths), lengths, draws)
+    waves, lengths = augment.apply("workers", waves.clone(), torch.tensor(lengths), draws)
+    return Encoder.features(waves, lengths, partial(augment.apply, draws=draws))
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +117,7 @@ def test_entries_do_not_share_their_draws():
 
 
 def test_real_ranges_and_harm_are_announced(capsys):
-    preview.announce(
+    augment.announce(
         augment.parse(
             ["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec[bitrate=3200]", "add"]
         ),
@@ -194,7 +191,7 @@ def test_any_draw_is_finite_and_bounded(name, value, source):
 
 
 def test_a_new_effect_is_one_function(monkeypatch):
-    monkeypatch.setitem(EFFECTS, "lift", None)
+    monkeypatch.setitem(effects.EFFECTS, "lift", None)
 
     @effects._effect("signal", by=effects.Key("1", 0, 9))
     def lift(x, rows, by):

@@ -1,18 +1,17 @@
 """The installed command, from a real wheel, in a folder whose files have our modules' names."""
 
-import ast
-import graphlib
 import json
 import os
-import shutil
+import re
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, TIME_LIMIT, free_port, metric, rows_of
+from helpers import ROOT, SOURCES, TIME_LIMIT, copy_source, free_port, metric, rows_of
 
-import flags
+import cli
+from docs import reference
 
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 
@@ -25,52 +24,65 @@ def call(*words, status=0, **options):
     return done.stdout, done.stderr
 
 
-def test_a_wheel_trains_on_two_ranks_decodes_and_transcribes(small, speech, tmp_path):
-    source, site, home = (tmp_path / name for name in ("source", "site", "home"))
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+USERS_PROGRAM = """
+import importlib, pickle, pkgutil, sys
+import config, data, plainasr
+from plainasr.transcribe import load
+
+for module in pkgutil.walk_packages(plainasr.__path__, "plainasr."):
+    importlib.import_module(module.name)
+recognise = pickle.loads(pickle.dumps(load("run", lm="lm.arpa", beam=2)))
+with open(sys.argv[1], "rb") as file:
+    assert recognise(file.read()) == recognise(file) == recognise(sys.argv[1])
+print(config.WHOSE, data.WHOSE, plainasr.__version__)
+"""
+
+
+def test_a_wheel_trains_on_two_ranks_decodes_and_can_be_imported(small, speech, tmp_path):
+    source, site, home = copy_source(tmp_path / "source"), tmp_path / "site", tmp_path / "home"
     pip = sys.executable, "-m", "pip", "--disable-pip-version-check"
     call(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-        assert b"Requires-Dist: torchaudio" in archive.read(
-            next(n for n in names if n.endswith("METADATA"))
-        )
-    assert {name for name in names if ".dist-info/" not in name} == {
-        f"plainasr/{path.name}" for path in ROOT.glob("*.py")
-    }
+        files = {name: archive.read(name).decode() for name in archive.namelist()}
+    assert "Requires-Dist: torchaudio" in files[f"plainasr-{cli.VERSION}.dist-info/METADATA"]
+    code = {name: text for name, text in files.items() if ".dist-info/" not in name}
+    assert set(code) == {f"plainasr/{path}" for path in [*SOURCES, "__init__.py", "__main__.py"]}
+    ours = {path.split("/")[0].removesuffix(".py") for path in SOURCES}
+    for text in code.values():  # lazy imports too
+        assert ours.isdisjoint(re.findall(r"^ *(?:from(?=.* import )|import) (\w+)", text, re.M))
+
     call(*pip, "install", "--no-deps", "--no-index", "--target", site, wheel)
     (site / "sitecustomize.py").write_text(
         "import multiprocessing\nmultiprocessing.set_start_method('spawn')"
     )
     home.mkdir()
-    for path in ROOT.glob("*.py"):
-        (home / path.name).write_text("raise SystemExit('this is the user’s own file')", "utf-8")
+    for name in ours:
+        (home / f"{name}.py").write_text("raise SystemExit('this is the user’s own file')", "utf-8")
     there = {"cwd": home, "env": os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}}
     plainasr = site / SCRIPTS / "plainasr"
+    for command in [plainasr], [sys.executable, "-m", "plainasr"]:
+        assert call(*command, "--version", **there)[0] == f"plainasr {cli.VERSION}\n"
 
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "plainasr.cli"]
     call(*launch, "train", *small, "--out", "run", "--max-steps", 3, "--workers", 1, **there)
     assert [len(rows) for rows in metric(home / "run", "rows_by_rank")] == [2] * 3
     call(plainasr, "lm", "train", speech[0], "lm.arpa", **there)
-    out, _ = call(plainasr, "decode", "run", speech[1], "--lm", "lm.arpa", "--beam", 2, **there)
+    search = ["--lm", "lm.arpa", "--beam", 2]
+    out, _ = call(sys.executable, "-m", "plainasr", "decode", "run", speech[1], *search, **there)
     assert json.loads(out.splitlines()[-1])["utterances"] == 11
+    _, err = call(plainasr, "lm", "score", "config.py", status=2, **there)
+    assert "plainasr lm train TEXT" in err
+
+    for name in "config", "data":
+        (home / f"{name}.py").write_text("WHOSE = 'mine'")
     sound = rows_of(speech[1])[0]["audio_filepath"]
-    assert (
-        json.loads(call(plainasr, "transcribe", "run", sound, "--format", "json", **there)[0])[
-            "duration"
-        ]
-        > 0
-    )
-    assert (
-        "plainasr lm train TEXT" in call(plainasr, "lm", "score", "config.py", status=2, **there)[1]
-    )
+    out, _ = call(sys.executable, "-c", USERS_PROGRAM, sound, **there)
+    assert out == f"mine mine {cli.VERSION}\n"
 
 
-@pytest.mark.parametrize("name", flags.COMMANDS)
+@pytest.mark.parametrize("name", reference.COMMANDS)
 def test_help_and_mistakes_never_import_torch(name, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -83,18 +95,3 @@ def test_help_and_mistakes_never_import_torch(name, tmp_path):
         )
         err = call(sys.executable, *script, "--hepl", status=2, env=environment)[1]
         assert err.startswith("error: ") and err.count("\n") == 1
-
-
-def test_imports_run_one_way():
-    def imported(path):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from (
-                    [node.module]
-                    if isinstance(node, ast.ImportFrom)
-                    else (each.name for each in node.names)
-                )
-
-    graph = {path.stem: set(imported(path)) for path in ROOT.glob("*.py")}
-    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
-    assert not any("train" in names for names in graph.values()) and "augment" not in graph["model"]

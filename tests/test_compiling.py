@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import settings_of
 
-import compiling
-from config import Config
+from training import compiling
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,7 @@ from config import Config
         ({}, "cuda", 100_000, [60]),
         ({}, "cuda", 5_000, []),  # 500 s for 10 shapes, however slow the first steps were
         ({}, "cpu", 100_000, []),
-        ({"pretrained": "some/model"}, "cuda", 100_000, []),
+        ({"pretrained": "some/model", "layers": 1, "width": 8}, "cuda", 100_000, []),
         ({"compile": "off"}, "cuda", 100_000, []),
         ({"compile": "on"}, "cpu", 100, [0]),
     ],
@@ -21,10 +21,11 @@ from config import Config
 def test_only_a_long_run_compiles(settings, device, updates, compiled_at, monkeypatch):
     progress, clock, compiled = SimpleNamespace(step=0), [0.0], []
     plan = SimpleNamespace(edges=range(10))
-    run = SimpleNamespace(config=Config(**settings), updates=updates, progress=progress, plan=plan)
+    run = SimpleNamespace(settings=settings_of(**settings), updates=updates, plan=plan)
+    state = SimpleNamespace(progress=progress, device=torch.device(device))
     monkeypatch.setattr(compiling, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(compiling, "_compile", lambda *_: compiled.append(progress.step))
-    for batch in compiling.when_it_pays(iter(range(100)), run, torch.device(device)):
+    for batch in compiling.when_it_pays(iter(range(100)), run, state):
         assert batch == progress.step
         progress.step += 1
         clock[0] += 5 if batch < 10 else 0.1

@@ -4,7 +4,7 @@ import pytest
 from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
 
 from console import UserError
-from index import open_index
+from corpus.index import open_index
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):

@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 import augment
 from audio import Framing
 from console import UserError
-from data import Plan, Training, choose_edges, split
-from index import open_index
+from corpus.index import open_index
+from data import Plan, Training, choose_edges, loading, split
 from model import Encoder, Model
-from summary import _waste
 from text import Normalizer, train_tokenizer
-from train import _inputs
-from workers import loading
+from training.summary import _waste
 
+CPU = torch.device("cpu")
 LETTERS = train_tokenizer(["a b"], "ab", "char", 0, Normalizer())
 
 
@@ -80,7 +79,7 @@ def test_an_epoch_has_every_row_once_within_its_buckets_shape(
     )
     assert len(plan.edges) <= max(1, sum(durations) / batch_seconds / 4)
     for update in updates:
-        assert 0 < len(update.rows) <= plan.heights[update.bucket]
+        assert 0 < len(update.rows) <= plan.batch_sizes[update.bucket]
         assert plan.frames(update.rows, epoch, plan.clock(epoch)).max() <= plan.edges[update.bucket]
 
 
@@ -114,12 +113,12 @@ def test_short_clips_do_not_spill_into_the_bucket_of_a_very_long_one(tmp_path):
 def test_padding_on_real_durations(tmp_path, real):
     durations = np.loadtxt(real("librispeech/train-clean-100_durations.txt"))
     plan = plan_for(tmp_path, silent(durations), batch_seconds=320)
-    assert _waste(plan, plan.heights)[1] <= 0.04
+    assert _waste(plan, plan.batch_sizes)[1] <= 0.04
     assert len(one_epoch(plan, 3)) == pytest.approx(len(one_epoch(plan)), rel=0.01)
 
 
 def only_part(plan):
-    return Training(plan, LETTERS, Framing(640), plan.heights)[next(plan.updates(0, 0))][1]
+    return Training(plan, LETTERS, Framing(640), plan.batch_sizes)[next(plan.updates(0, 0))][1]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +141,7 @@ def test_a_transcript_that_cannot_fit_is_set_aside_and_counted(tmp_path, frames,
     )
     assert (part.weights.tolist(), list(part.problems)) == (([1.0], []) if fits else ([0.0], [0]))
     model = Model(Encoder("conformer", 1, 16, 4), len(LETTERS))
-    inputs = _inputs(part, torch.device("cpu"), False)
+    inputs = Encoder.features(part.waves, part.sample_lengths, part.augmented)
     loss = model(inputs, part.tokens, part.token_lengths) @ part.weights
     assert loss.isfinite() and (loss > 0) == fits
 
@@ -170,10 +169,10 @@ def test_workers_change_nothing_and_shapes_are_fixed(speech):
     plan = Plan(index, np.arange(len(index)), entries, 0, 8)
     dataset, seen = Training(plan, LETTERS, Framing(640), [2] * len(plan.edges)), []
     for workers in 0, 2:
-        with loading(dataset, one_epoch(plan), workers, pin=False) as batches:
+        with loading(dataset, one_epoch(plan), workers, CPU) as batches:
             seen.append(
                 [
-                    _inputs(part, torch.device("cpu"), False)[0]
+                    Encoder.features(part.waves, part.sample_lengths, part.augmented)[0]
                     for _, parts in map(dataset.in_parts, batches)
                     for part in parts
                 ]
@@ -191,9 +190,7 @@ def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
         pytest.skip("the worker must inherit the fault")
     plan = plan_for(tmp_path, silent([1]))
     with (
-        loading(
-            Training(plan, LETTERS, Framing(640), [1]), plan.updates(0, 0), 1, pin=False
-        ) as batches,
+        loading(Training(plan, LETTERS, Framing(640), [1]), plan.updates(0, 0), 1, CPU) as batches,
         pytest.raises(UserError, match="--shm-size"),
     ):
         next(batches)

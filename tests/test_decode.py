@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import decode
 import lm
-import report
 from console import UserError
+from corpus import report
+from corpus.manifest import Row
 from decode import Scores, beam_search, count_errors, greedy
-from manifest import Row
+from extras.ngrams import tuning
 from text import Normalizer
 
 
@@ -217,7 +218,7 @@ def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
 
 
 def test_tuning_finds_the_bottom_of_a_bowl():
-    assert report.tune(lambda weight, bonus: (weight - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
+    assert tuning.tune(lambda weight, bonus: (weight - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
 
 
 def test_the_interval_is_the_binomials_for_one_word_utterances():
@@ -232,9 +233,8 @@ def test_the_report_aligns_and_counts_confusions(capsys):
     report.describe([report.Said(row, *pair) for pair in pairs], False)
     out = capsys.readouterr().out
     assert "commonest errors: cat > hat (2), down > * (1)" in out and "\x1b" not in out
-    assert (
-        "m.jsonl:7: a.wav has 2 of 4 wrong\n  ref: the cat sat down\n  hyp: the hat sat *\n" in out
-    )
+    assert "m.jsonl:7: a.wav has 2 of 4 wrong\n  REF: the cat sat down\n" in out
+    assert "  HYP: the hat sat ****\n             S        D\n" in out
 
 
 @pytest.mark.parametrize(

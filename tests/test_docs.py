@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import math
 import pkgutil
 import re
 import shlex
@@ -10,10 +11,22 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT, finish, metric, rows_of, saved_by_transformers, start, train, write_lines
+import torch
+from helpers import (
+    ROOT,
+    copy_source,
+    metric,
+    patch_source,
+    rows_of,
+    run,
+    saved_by_transformers,
+    train,
+    write_lines,
+)
+from hypothesis import given
+from hypothesis import strategies as st
 
 import config
-import flags
 from docs import draw, reference
 
 PAGES = {
@@ -29,11 +42,12 @@ def blocks(text, kind):
 def commands(text):
     """Those of ours in a page: each one's name and arguments."""
     for line in "".join(blocks(text, "sh")).replace("\\\n", "").splitlines():
-        line = re.sub(r".*torchrun.*?(\w+\.py|cli \w+)", r"python \1", line).replace("cli ", "")
+        line = re.sub(r".*torchrun.*?(\w+\.py|plainasr \w+)", r"python \1", line)
+        line = line.replace("python plainasr ", "plainasr ")
         words = shlex.split(re.sub(r" [<>[].*", "", line), comments=True)
         if (
             words[:1] in (["python"], ["plainasr"])
-            and words[1].removesuffix(".py") in flags.COMMANDS
+            and words[1].removesuffix(".py") in reference.COMMANDS
         ):
             yield words[1].removesuffix(".py"), words[2:]
 
@@ -62,9 +76,9 @@ def home(speech, tmp_path, monkeypatch):
         (tmp_path / name).write_text(rows[0]["text"])
     for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
         saved_by_transformers(tmp_path / "facebook" / name)
-    make = importlib.import_module("synth").make_corpus
+    make = importlib.import_module("corpus.synth").make_corpus
     monkeypatch.setattr(
-        "synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
+        "corpus.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
     )
     return tmp_path
 
@@ -73,7 +87,7 @@ def home(speech, tmp_path, monkeypatch):
 def test_the_commands_run(page, home, trained, monkeypatch):
     text = PAGES[page].split("## 1. ")[0] + "".join(PAGES[page].split("## Your own voice")[1:])
     for name, words in commands(text):
-        flags.COMMANDS[name](words)
+        reference.COMMANDS[name](words)
         downloads = name == "prepare" and words[0] not in ("check", "shard")
         if downloads or page in ("results.md", "switching.md") or "/cluster/train.jsonl" in words:
             continue  # for want of the internet, a corpus or a cluster, only the flags are checked
@@ -97,7 +111,7 @@ def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, h
     settings = config.parse(["--config", str(recipe)])
     size = [] if "pretrained" in settings else ["--layers", 1, "--width", 16]
     for name, words in commands(f"```sh\n{listed}```"):
-        args = flags.COMMANDS[name](words)
+        args = reference.COMMANDS[name](words)
         if name == "prepare":  # in place of the download
             known = {"an4": ["train", "test"], "mini-librispeech": ["train-clean-5", "dev-clean-2"]}
             (home / words[1]).mkdir(parents=True, exist_ok=True)
@@ -112,22 +126,55 @@ def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, h
 
 
 def test_the_labs_exercises_apply_and_train(home, small, monkeypatch):
-    """All three at once, in a copy of the source."""
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, home)
+    """All four at once, in a copy of the source."""
+    copy_source(home)
     edits = blocks(PAGES["lab.md"], "diff")
-    for edit in edits:
-        name, *added, anchor = edit.splitlines(True)
-        source = (home / name[4:-1]).read_text("utf-8")
-        assert source.count(anchor[1:]) == 1
-        edited = source.replace(anchor[1:], "".join(line[1:] for line in [*added, anchor]))
-        (home / name[4:-1]).write_text(edited, "utf-8")
+    patch_source(home, "".join(edits))
     for name, words in commands(PAGES["lab.md"]):
-        flags.COMMANDS[name](words)
+        reference.COMMANDS[name](words)
     edited = [*small, "--max-steps", 3, "--augment", "clip", "--encoder", "convolution"]
-    _, err = finish(start(home / "train.py", *edited, "--out", "edited", cwd=home))
-    assert len(edits) == 3 and "augment  clip (signal)" in err and "tiny convolution" in err
+    _, err = run(home / "train.py", *edited, "--out", "edited", cwd=home, ranks=2)
+    assert len(edits) == 4 and "augment  clip (signal)" in err and "tiny convolution" in err
     assert all(loss is not None for loss in metric(home / "edited", "loss"))
+
+
+def test_the_labs_second_view_is_another_view_of_the_same_speech(small, tmp_path):
+    """With no masks the views are the same, so their mean loss is the plain one."""
+    fork = copy_source(tmp_path / "fork")
+    assert len(patch_source(fork, blocks(PAGES["lab.md"], "diff")[-1])) <= 4
+    for entries, is_same in (["speed"], True), (["speed", "specaugment"], False):
+        flags = [*small, "--max-steps", 3, "--dropout", 0, "--augment", *entries]
+        outs = [tmp_path / f"{name}-{is_same}" for name in ("plain", "views")]
+        train(*flags, "--out", outs[0])
+        run(fork / "train.py", *flags, "--out", outs[1])
+        plain, views = (metric(out, "loss") for out in outs)
+        assert (views == pytest.approx(plain, rel=1e-5)) == is_same
+
+
+@given(st.integers(0, 10**6), st.integers(1, 12), st.lists(st.integers(1, 3), max_size=5))
+def test_the_tours_forward_pass_is_torchs_ctc_loss(seed, frames, tokens):
+    names = {}
+    exec(blocks(PAGES["tour.md"], "python")[0], names)
+    generator = torch.Generator().manual_seed(seed)
+    log_probs = torch.randn(frames, 4, generator=generator).log_softmax(-1)
+    lengths = [frames], [len(tokens)]
+    targets = torch.tensor([[*tokens, 0]])
+    expected = torch.nn.functional.ctc_loss(log_probs[:, None], targets, *lengths, reduction="sum")
+    assert names["ctc_loss"](log_probs.exp().tolist(), tokens) == pytest.approx(
+        expected.item(), 1e-4
+    )
+
+
+def test_the_tours_worked_example_adds_up():
+    tour = PAGES["tour.md"]
+    rows = re.findall(r"^\| `([_no])` ((?:\| 0\.\d ){3})\|$", tour, re.M)
+    table = {token: [float(x) for x in cells.split("|")[1:]] for token, cells in rows}
+    assert list(zip(*table.values(), strict=True)) == draw.WORKED
+    paths = re.findall(r"^\| `([_no]) ([_no]) ([_no])` \|.* = (0\.\d+) \|$", tour, re.M)
+    for *path, product in paths:
+        assert math.prod(table[x][t] for t, x in enumerate(path)) == pytest.approx(float(product))
+    total = sum(float(path[-1]) for path in paths)
+    assert total == pytest.approx(draw.lattice()[-2:, -1].sum()) and f"**{total:.3f}**" in tour
 
 
 def test_the_tours_names_exist_and_its_pictures_can_be_drawn(trained, tmp_path):
@@ -159,6 +206,6 @@ def test_every_documented_flag_exists():
     parsers = {parser.prog: set(parser._option_string_actions) for parser in reference.parsers()}
     for section in PAGES["flags.md"].split("\n## ")[1:]:
         assert set(re.findall(r"^\| `(--[\w-]+)", section, re.M)) <= parsers[section.split("\n")[0]]
-    known = set().union(*parsers.values(), {"--nproc-per-node", "--shm-size"})
+    known = set().union(*parsers.values(), {"--version", "--nproc-per-node", "--shm-size"})
     for page in PAGES.keys() - {"results.md", "switching.md"}:
         assert set(re.findall(r"`(--[a-z-]+)", PAGES[page])) <= known, page

@@ -13,11 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audio
-import folders
-import manifest
-import tables
 from console import UserError
-from index import open_index
+from corpus import folders, manifest, tables
+from corpus.index import open_index
 
 SAID = [("low", 1.0, 500), ("high", 1.5, 2000)]  # each text with its seconds and its tone
 

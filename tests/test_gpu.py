@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import metric, rows_of, run, saved_by_transformers, train
+from helpers import finish, metric, rows_of, saved_by_transformers, start, train
 
 import transcribe
 
@@ -14,9 +14,8 @@ def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
     flags = [*small, "--width", 64, "--max-steps", 12, "--batch-seconds", 16, "--dropout", 0]
     train(*flags, "--out", tmp_path / "cpu")
     fast = ["--device", "cuda", "--compile", "on", "--micro-seconds", 4, "--workers", 2]
-    _, err = run(
-        "train.py", *flags, *fast, "--out", tmp_path / "gpu", ranks=ranks, CUDA_VISIBLE_DEVICES="0"
-    )
+    fast += ["--out", tmp_path / "gpu"]
+    _, err = finish(start("train.py", *flags, *fast, ranks=ranks, CUDA_VISIBLE_DEVICES="0"))
     assert "cannot run" not in err
     assert metric(tmp_path / "gpu", "loss") == pytest.approx(
         metric(tmp_path / "cpu", "loss"), rel=0.05

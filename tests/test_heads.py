@@ -4,15 +4,17 @@ import math
 import pytest
 import torch
 import torchaudio
-from helpers import rows_of, train
+from helpers import SEED, rows_of, train
 
 import checkpoint
 import decode
-import heads
 import transcribe
 from audio import Clip, read
 from console import UserError
-from heads import AttentionDecoder, Transducer
+from extras.heads import transducer as heads
+from extras.heads.attention import AttentionDecoder
+from extras.heads.transducer import Transducer
+from model import Heard
 
 LENGTHS, TOKEN_LENGTHS = torch.tensor([23, 9, 1, 14]), torch.tensor([7, 0, 3, 5])
 DECODERS = {
@@ -143,7 +145,9 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     trained, speech, tmp_path, head
 ):
     flags = ["--train", speech[1], "--valid", speech[1], "--init", trained, "--out", tmp_path]
-    train(*flags, "--head", head, "--max-steps", 120, "--batch-seconds", 6, "--lr", 0.01,
+    # At 120 steps a transducer knows the texts, but spreads a token's probability over so many
+    # frames that the blank wins in each, and greedy search stops short. By 300 it has peaks.
+    train(*flags, *SEED, "--head", head, "--max-steps", 300, "--batch-seconds", 6, "--lr", 0.01,
           "--dropout", 0, "--augment", "none")  # fmt: skip
     model, tokenizer, *_ = checkpoint.trained(tmp_path / "last.pt", torch.device("cpu"))
     rows, alone = rows_of(speech[1]), []
@@ -179,7 +183,7 @@ def test_rescoring_lets_the_second_head_overrule_ctc(trained, head):
 
     model = torch.nn.ModuleDict({"decoder": Decoder()})
     search = decode.searching(checkpoint.Trained(model, tokenizer, head), head, 4, None, None, None)
-    (found,) = search(heads.Heard(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
+    (found,) = search(Heard(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
     assert [each.text for each in found] == ["no", "go"]
     expected = [0.5 * math.log(0.4), 0.5 * math.log(0.6) - 1.5]
     assert [each.score for each in found] == pytest.approx(expected, abs=1e-4)

@@ -3,12 +3,12 @@ import re
 
 import numpy as np
 import pytest
-from helpers import train
+from helpers import SEED, settings_of, train
 
-import health
-import ranks
-from config import Config
-from health import Health
+from runtime import ranks
+from training import health
+from training.health import Health
+from training.meter import Timing
 
 
 def test_a_starved_warm_up_and_a_short_run_are_named_before_step_1(small, tmp_path, capsys):
@@ -28,13 +28,14 @@ def test_the_batch_named_for_too_much_filler_cures_it(speech, tmp_path, capsys, 
 
 @pytest.mark.parametrize(("batch_seconds", "warns"), [(200, True), (1000, False)])
 def test_idle_gpus(capsys, batch_seconds, warns):
-    health.check_plan(Config(batch_seconds=batch_seconds), 10_000, 0, 0, gpus=8)
+    health.check_plan(settings_of(batch_seconds=batch_seconds), 10_000, 0, 0, gpus=8)
     assert ("--batch-seconds 960" in capsys.readouterr().err) == warns
 
 
+@pytest.mark.learning
 def test_a_hundredfold_rate_is_named_as_the_cause(small, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(health, "plateau_steps", lambda config: 60)
-    train(*small, "--out", tmp_path, "--max-steps", 120, "--valid-every", 20, "--lr", 0.7)
+    train(*small, *SEED, "--out", tmp_path, "--max-steps", 120, "--valid-every", 20, "--lr", 0.7)
     assert re.search(r"warning: .*too high a rate.*--lr 0.07", capsys.readouterr().err)
 
 
@@ -48,7 +49,7 @@ def test_a_hundredfold_rate_is_named_as_the_cause(small, tmp_path, capsys, monke
     ],
 )
 def test_learning_is_watched(capsys, losses, error, said, message):
-    watch = Health(Config(lr=0.1), 0)
+    watch = Health(settings_of(lr=0.1), 0)
     watch.validated(100, 20, 1.0, 0.0, last=False)  # a blank start is healthy
     assert capsys.readouterr().err == ""
     for number, loss in enumerate(losses, 1):
@@ -58,7 +59,7 @@ def test_learning_is_watched(capsys, losses, error, said, message):
 
 
 def test_the_scalers_back_off_is_routine_until_it_has_nowhere_to_go(capsys):
-    watch = Health(Config(), 0)
+    watch = Health(settings_of(), 0)
     watch.stepped(1, 5.0, math.inf, scale_can_fall=True)
     assert watch.streak == 0 and capsys.readouterr().err == ""
     watch.stepped(2, 5.0, math.inf, scale_can_fall=False)
@@ -77,8 +78,9 @@ def test_the_scalers_back_off_is_routine_until_it_has_nowhere_to_go(capsys):
     ],
 )
 def test_speed_is_watched(capsys, audio, waits, works, in_codec, message):
-    watch = Health(Config(), workers=2)
+    watch = Health(settings_of(), workers=2)
     for window in range(8):
-        watch.timed(30, 900 if window < 4 else audio, np.array(waits), np.array(works), in_codec)
+        heard = 900 if window < 4 else audio
+        watch.timed(Timing(30, heard, np.array(waits), np.array(works), in_codec))
     err = capsys.readouterr().err
     assert err.count("warning") == bool(message) and (message or "") in err

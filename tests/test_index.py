@@ -4,9 +4,9 @@ import pytest
 from helpers import rows_of, write_lines, write_tone
 
 import audio
-import index as index_module
 from console import UserError
-from index import open_index
+from corpus import index as index_module
+from corpus.index import open_index
 
 
 @pytest.fixture
@@ -70,3 +70,20 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(speech, monkeypatch):
     monkeypatch.setenv("PLAINASR_CACHE", str(speech[0] / "under-a-file"))
     with pytest.raises(UserError, match="PLAINASR_CACHE"):
         open_index([speech[0]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"audio_filepath": "a.wav", "duration": 1, "text": "go", "accent": "é", "age": AGE}\n',
+        '{"wav": "./a.wav", "start": 0, "end_ms": 900, "wrd": "go", "accent": "é", "age": AGE}\n',
+        '[\n{"path": "a.wav", "length": 1,\n"text": "go", "accent": "é", "age": AGE}]',
+        "path\tsentence\tduration\taccent\tage\na.wav\tgo\t1\té\t3\n",
+    ],
+)
+def test_a_row_keeps_the_users_own_columns(tmp_path, text):
+    (tmp_path / "m").write_text(text.replace("AGE", "3"), "utf-8")
+    row = open_index([tmp_path / "m"])[0]
+    assert row.columns == {"accent": "é", "age": 3 if "AGE" in text else "3"}
+    again = open_index([write_lines(tmp_path / "again.jsonl", [row.fields()])])[0]
+    assert again.fields() == row.fields() and again.fields()["accent"] == "é"

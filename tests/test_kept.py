@@ -5,19 +5,20 @@ Add to these lists and folders, and never take from them. A fork may offer more 
 
 import inspect
 import json
+import pkgutil
 import shutil
 
 import pytest
 from helpers import ROOT, metric, train
 
+import augment
 import console
 import decode
-import flags
 import transcribe
 from config import FORMAT
+from corpus.folders import SHARD_FORMAT
 from docs import reference
-from effects import EFFECTS
-from folders import SHARD_FORMAT
+from runtime import flags
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
@@ -53,7 +54,20 @@ def test_the_flags_and_effects_still_exist():
         assert {f"--{name}" for name in names.split()} <= parsers[command]
     assert {"txt", "json", "srt", "vtt", "manifest"} <= set(flags.FORMATS)
     for name, keys in (entry.split(":") for entry in KEYS.split()):
-        assert set(filter(None, keys.split(","))) <= set(EFFECTS[name].keys)
+        assert set(filter(None, keys.split(","))) <= set(augment._effect_named(name).keys)
+
+
+@pytest.mark.parametrize("line", (KEPT / "public.txt").read_text().splitlines())
+def test_a_released_function_or_class_keeps_its_name_and_arguments(line):
+    """An argument with = had a default."""
+    name, has_arguments, listed = line.rstrip(")").partition("(")
+    found = pkgutil.resolve_name(name)
+    if has_arguments:
+        now = [each for each in inspect.signature(found).parameters.values() if each.name != "self"]
+        released = listed.split(", ") if listed else []
+        assert [each.name for each in now[: len(released)]] == [x.rstrip("=") for x in released]
+        optional = [each for each in now if each.name not in released]
+        assert all(each.default is not each.empty for each in optional)
 
 
 def test_the_python_functions_still_exist():

@@ -11,10 +11,9 @@ from helpers import write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
-import arpa
-import kneser_ney
 import lm
 from console import UserError
+from extras.ngrams import arpa, kneser_ney
 from text import Normalizer
 
 ARPA = """\\data\\

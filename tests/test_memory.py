@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
-import memory
 from console import UserError
+from corpus.index import open_index
 from data import Plan, Training, split
-from heads import Transducer
-from index import open_index
+from extras.heads.transducer import Transducer
 from model import Encoder, Model
 from text import Normalizer, train_tokenizer
 from train import _loss
+from training import memory
 
 
 def cost(rows, edge):
@@ -30,14 +30,14 @@ def cost(rows, edge):
 )
 def test_the_search_finds_the_fewest_parts_that_fit(edges, batch_seconds, ranks, limit):
     edges = np.sort(edges)
-    plan = SimpleNamespace(edges=edges, heights=np.maximum(1, 100 * batch_seconds // edges))
+    plan = SimpleNamespace(edges=edges, batch_sizes=np.maximum(1, 100 * batch_seconds // edges))
     found = memory._search(plan, ranks, lambda rows, edge: cost(rows, edge) <= limit, None)
-    for most, edge, height in zip(found, edges, plan.heights, strict=True):
+    for most, edge, height in zip(found, edges, plan.batch_sizes, strict=True):
         assert split(height, ranks, most) == split(height, ranks, int(limit // cost(1, edge)))
 
 
 def test_an_utterance_that_cannot_fit_names_the_setting():
-    plan = SimpleNamespace(edges=np.array([200, 6000]), heights=np.array([8, 1]))
+    plan = SimpleNamespace(edges=np.array([200, 6000]), batch_sizes=np.array([8, 1]))
     with pytest.raises(UserError, match="60 s does not fit.*--max-seconds"):
         memory._search(plan, 1, lambda rows, edge: rows * edge < 5000, None)
 
@@ -77,7 +77,7 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
         )
 
     most_rows = memory._search(plan, 1, fits, None)
-    assert (most_rows[0] < plan.heights[0]) == (limit < 1e9)
+    assert (most_rows[0] < plan.batch_sizes[0]) == (limit < 1e9)
     assert plan.edges[-1] >= 200 * long_seconds
     tried = [
         kept_bytes(memory._worst_batch(plan, *shape, framing))

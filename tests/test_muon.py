@@ -1,6 +1,6 @@
 import torch
 
-from muon import Muon
+from training.muon import Muon
 
 
 def stepped(optimizer, weights, grads, bad=0.0):

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from helpers import metric, read_lines, train
+from helpers import metric, train
 from matplotlib.figure import Figure
 
-import monitor
-import plots
+from extras.pictures import search
+from runtime import plots
+from training import metrics
 
 
 @pytest.mark.filterwarnings("error")
@@ -14,7 +15,7 @@ def test_any_script_and_dollars_are_drawn_as_text(tmp_path, monkeypatch):
         Figure, "savefig", lambda self, *a, **k: drawn.append(self) or save(self, *a, **k)
     )
     log_probs = np.log(np.array([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.1, 0.1, 0.8]]))
-    plots.search(
+    search._draw(
         tmp_path / "a.png", text, log_probs, 0.04, ["", " $_$", "你"], {3: [(text, -1), ("", -2)]}
     )
     title = drawn[0].axes[0].get_title("left")
@@ -26,10 +27,8 @@ def test_curves_are_redrawn_and_tensorboard_has_the_same_figures(small, tmp_path
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     drawn = []
-    monkeypatch.setattr(monitor, "_PLOT_SECONDS", 0)
-    monkeypatch.setattr(
-        plots, "curves", lambda metrics, _: drawn.append(read_lines(metrics)[-1]["step"])
-    )
+    monkeypatch.setattr(metrics, "_PLOT_SECONDS", 0)
+    monkeypatch.setattr(plots, "curves", lambda lines, *_: drawn.append(lines[-1]["step"]))
     for steps in 3, 6:
         train(*small, "--out", tmp_path, "--max-steps", steps, "--tensorboard")
     assert drawn[0] == 1 and drawn[-1] == 6
@@ -38,3 +37,22 @@ def test_curves_are_redrawn_and_tensorboard_has_the_same_figures(small, tmp_path
         assert [event.value for event in board.Scalars(name)] == pytest.approx(
             metric(tmp_path, name)
         )
+
+
+def test_curves_mark_the_best_in_percent_with_no_legend_over_the_data(
+    curves, tmp_path, monkeypatch
+):
+    drawn, save = [], Figure.savefig
+    monkeypatch.setattr(
+        Figure, "savefig", lambda self, *a, **k: drawn.append(self) or save(self, *a, **k)
+    )
+    lines = [{"step": n, "loss": 5 + (-1) ** n, "lr": 1, "audio_per_second": 9} for n in range(400)]
+    for step, wer, loss in (100, 0.5, 3), (200, 0.125, 2), (300, 0.125, 1), (400, 0.25, None):
+        lines.append({"step": step, "wer": wer, "cer": 0.1, "valid_loss": loss})
+    curves(lines, tmp_path / "curves.png")
+    loss, error = drawn[0].axes[:2]
+    assert loss.lines[1].get_ydata()[20:-20] == pytest.approx(5, abs=0.05)
+    assert error.lines[2].get_xydata().tolist() == [[300, 12.5]]
+    assert all(label.get_text().endswith("%") for label in error.get_yticklabels())
+    for axes in loss, error:
+        assert axes.get_legend().get_window_extent().y0 >= axes.get_window_extent().y1

@@ -11,11 +11,10 @@ import soundfile
 from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines
 
 import audio
-import download
 import prepare as prepare_module
-import shards
 from console import UserError
-from index import open_index
+from corpus.index import open_index
+from extras.corpus_tools import download, shards
 
 
 def prepare(*words):

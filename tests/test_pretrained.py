@@ -12,9 +12,9 @@ from helpers import VARIANTS, metric, read_lines, rows_of, saved_by_transformers
 
 import checkpoint
 import decode
-import published
 import transcribe
 from console import UserError
+from extras.pretrained import published
 
 CPU = torch.device("cpu")
 
@@ -75,7 +75,7 @@ def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypat
     model, waves = checkpoint.trained(tmp_path, CPU).model, torch.randn(3, 16_000)
     lengths = torch.tensor([16_000, 6480, 0])
     whole = model.hear(waves, lengths)
-    monkeypatch.setattr("pretrained._MOST_FRAMES", 20)
+    monkeypatch.setattr("extras.pretrained.wav2vec2._MOST_FRAMES", 20)
     cut = model.hear(waves, lengths)
     assert cut.lengths.equal(whole.lengths) and cut.log_probs.shape == whole.log_probs.shape
     torch.testing.assert_close(cut.log_probs[1, :20], whole.log_probs[1, :20])
@@ -151,7 +151,7 @@ def test_no_network_is_a_clear_error_and_a_mistyped_run_is_not_sent_to_the_hub(
     with pytest.raises(UserError, match="runs/typo is no folder here.*name and the network"):
         checkpoint.trained("runs/typo", CPU)
     (tmp_path / "runs").mkdir()
-    assert not published.is_published("runs/typo")
+    assert not checkpoint.is_published("runs/typo")
 
 
 def test_a_published_model_decodes_even_the_shortest_clips_in_lower_case(tmp_path, speech):

@@ -1,4 +1,4 @@
-"""Several ranks, as real processes under torchrun, each with a time limit."""
+"""Several ranks, as real processes, each with a time limit."""
 
 import json
 import os
@@ -134,6 +134,14 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_by_all(flags, tmp_path):
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
+def test_gradients_are_exchanged_once_in_an_update_of_many_micro_batches(flags, tmp_path):
+    more = ["--out", tmp_path, "--micro-seconds", 2]
+    out, _ = run("tests/faulty.py", *flags, *more, ranks=2, FAULT="counted 0 0")
+    counts = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
+    assert len(counts) == 12 and min(each["micro_batches"] for each in counts) > 1
+    assert {each["exchanges"] for each in counts} == {1}
+
+
 def test_a_slow_rank_is_named(flags, tmp_path):
     assert (
         "rank 1 takes"
@@ -143,7 +151,7 @@ def test_a_slow_rank_is_named(flags, tmp_path):
 
 def test_a_mistake_found_by_one_rank_ends_all_with_one_message(speech, tmp_path):
     path = write_lines(tmp_path / "m.jsonl", [row | {"text": ""} for row in rows_of(speech[0])])
-    _, err = run("train.py", *SMALL, "--train", path, "--out", tmp_path, ranks=2, status=1)
+    _, err = finish(start("train.py", *SMALL, "--train", path, "--out", tmp_path, ranks=2), 1)
     assert "error: the transcripts" in err and "Connection" not in err
 
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMALL, finish, metric, read_lines, rows_of, run, start, train, write_lines
+from helpers import SEED, SMALL, metric, read_lines, rows_of, run, train, write_lines
 
 import audio
 import checkpoint
 import decode
-import files
 import train as train_module
 from console import UserError
+from runtime import files
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def after_step(patch, number, action):
 
     def then(run, state, *rest):
         step(run, state, *rest)
-        if run.progress.step == number:
+        if state.progress.step == number:
             action(state)
 
     patch.setattr(train_module, "_step", then)
@@ -84,8 +84,7 @@ def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
 def test_a_run_killed_twice_ends_exactly_as_one_left_alone(flags, alone, tmp_path):
     more = ["--out", tmp_path, "--save-every", 5, "--workers", 1]
     for step in 9, 23:
-        process = start("tests/faulty.py", *flags, *more, FAULT=f"SIGKILL {step} 0")
-        finish(process, -signal.SIGKILL)
+        run("tests/faulty.py", *flags, *more, status=-signal.SIGKILL, FAULT=f"SIGKILL {step} 0")
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
     train(*flags, *more)  # the dead have left no lock in the way
@@ -190,7 +189,7 @@ def test_a_fresh_copy_of_the_corpus_resumes(flags, speech, alone, tmp_path):
 
 
 def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
-    with files.lock(tmp_path / ".lock", wait=False):
+    with files.locked(tmp_path / ".lock"):
         assert "another live run" in run("train.py", *flags, "--out", tmp_path, status=2)[1]
 
 
@@ -283,6 +282,7 @@ def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
     for name, path in ("same", speech[0]), ("new", new):
         train(
             *SMALL[4:],
+            *SEED,
             "--init",
             trained,
             "--train",

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tables
 from console import UserError
+from corpus import tables
 
 
 @pytest.fixture(scope="module")

@@ -11,27 +11,38 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
+from helpers import (
+    EFFECTS,
+    SEED,
+    SMALL,
+    metric,
+    read_lines,
+    rows_of,
+    settings_of,
+    train,
+    write_lines,
+    write_tone,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import augment
 import checkpoint
 import data
-import memory
-import synth
 import train as train_module
 from audio import Framing
-from config import Config, sized
 from console import UserError
-from effects import EFFECTS
+from corpus import synth
 from model import BLOCKS
-from resume import Progress
+from training import memory
+from training.run import Progress
 
 
+@pytest.mark.learning
 def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys):
     rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:10]
     path = write_lines(tmp_path / "ten.jsonl", rows)
     train(
+        *SEED,
         "--train",
         path,
         "--valid",
@@ -67,7 +78,7 @@ def test_the_run_folder(trained):
 
 
 def test_the_schedule_rises_holds_and_falls():
-    config = Config(lr=1.0, warmup_steps=10, max_steps=100)
+    config = settings_of(lr=1.0, warmup_steps=10, max_steps=100)
     rates = [
         train_module._learning_rate(config, Progress(step=step)) for step in (0, 9, 50, 75, 99)
     ]
@@ -152,8 +163,10 @@ def test_mistakes(small, tmp_path, flags, message):
         ["--optimizer", "adamw", "--tokens", "bpe", "--encoder", "transformer"],
     ],
 )
+@pytest.mark.learning
 def test_other_ways_to_train_learn(small, tmp_path, capsys, flags):
     train(
+        *SEED,
         *small,
         "--out",
         tmp_path,
@@ -264,24 +277,24 @@ def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch
     plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
     part = memory._worst_batch(plan, 4, 96, Framing(640))
     part = part._replace(draws=part.draws._replace(entries=plan.entries))
-    config = sized(Config(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4), 1, 1)
+    config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4)
     model = checkpoint.build_model(config, range(10), None)
-    assert train_module._optimizers(model, config)[0].defaults["fused"]
+    assert train_module._optimizers(model, "muon")[0].defaults["fused"]
     monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
-    _, muon = train_module._optimizers(model.to(device), config)
+    _, muon = train_module._optimizers(model.to(device), "muon")
     monkeypatch.setattr(
-        torch.nn.functional, "ctc_loss", lambda log_probs, *_: log_probs.sum((0, 2))
+        torch.nn.functional, "ctc_loss", lambda log_probs, *_, **__: log_probs.sum((0, 2))
     )
     scaler = torch.GradScaler("cpu", enabled=False)
-    state = train_module.State(model, copy.deepcopy(model), [muon], scaler, device, "fp32", 0)
-    run, recorded = SimpleNamespace(config=config, progress=Progress()), []
-    monitor = SimpleNamespace(worked_alone=bool, record=lambda *figures: recorded.append(figures))
+    state = train_module.State(
+        model, copy.deepcopy(model), [muon], scaler, Progress(), device, "fp32", 0
+    )
+    recorded, meter = [], SimpleNamespace(worked_alone=bool)
+    monitor = SimpleNamespace(meter=meter, stepped=lambda *figures: recorded.append(figures))
     update = data.Update(0, 0, 9, 0, plan.rows, 4.0, 0)
-    train_module._step(
-        run, state, update, [part], monitor
-    )  # fills the caches of filters and noises
+    train_module._step(config, state, update, [part], monitor)  # fills the caches of filters
     with NoStrayTensors():
-        train_module._step(run, state, update, [part, part._replace()], monitor)
+        train_module._step(config, state, update, [part, part._replace()], monitor)
     assert recorded[1][3].is_meta and recorded[1][4].is_meta
 
 

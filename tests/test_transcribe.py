@@ -1,8 +1,10 @@
 import html
+import io
 import itertools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +14,13 @@ from helpers import read_lines, rows_of, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-import align
 import audio
 import decode
 import transcribe
-from align import Word
 from console import UserError
-from subtitles import Transcript, formatted
+from extras.recordings import align
+from extras.recordings.align import Word
+from extras.recordings.subtitles import Transcript, formatted
 from text import Normalizer, train_tokenizer
 
 LETTERS = train_tokenizer(["a b 你好"], "", "char", 0, Normalizer())
@@ -71,6 +73,25 @@ def test_arrays_of_any_layout_give_what_their_file_gives(recognise, joined):
         assert recognise(array, rate)[:1] == expected[:1]
     with pytest.raises(UserError, match="rate"):
         recognise(samples)
+
+
+def test_bytes_and_open_files_give_what_their_path_gives(recognise, speech):
+    path = Path(rows_of(speech[0])[0]["audio_filepath"])
+    content, written = path.read_bytes(), io.BytesIO()
+    written.write(content)  # and not rewound
+    with path.open("rb") as file:
+        for sound in (
+            content,
+            bytearray(content),
+            written,
+            file,
+            SimpleNamespace(read=lambda: content),
+        ):
+            assert recognise(sound) == recognise(path) and recognise(path).text
+        assert not file.closed
+    for sound, message in (b"", "cannot be decoded"), (io.StringIO("a"), "opened as text"):
+        with pytest.raises(UserError, match=message):
+            recognise(sound)
 
 
 def test_a_device_is_named_as_in_torch(trained):

@@ -15,8 +15,8 @@ import soundfile  # noqa: E402
 from helpers import rows_of, saved_by_transformers, train, write_lines  # noqa: E402
 
 import prepare  # noqa: E402
-import synth  # noqa: E402
 from config import FORMAT  # noqa: E402
+from corpus import synth  # noqa: E402
 
 
 def main(work: Path, kept: Path) -> None:

@@ -1,0 +1,243 @@
+"""The effects beyond the defaults of `augment.py`: small functions on a batch, on its device.
+
+To add one, write a function under `@_effect`. It gets the rows chosen for it, which it may
+overwrite, and an array of B drawn values for each key. What it leaves in the padding is zeroed.
+Its randomness must come from `rows`, so that a row fares the same in any batch.
+
+Shapes: B rows, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is always axis 1.
+"""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+import torch.nn.functional as F
+from numpy import ndarray
+from torch import Tensor
+
+from audio import FRAME_RATE, SAMPLE_RATE
+from extras.augmentation import sounds
+from runtime.effects import Effect, Key, Rows, on, resampled, zero_bands, zero_padding, zero_times
+
+_MOST_WARP_POINTS = 8
+
+
+EFFECTS: dict[str, Effect] = {}
+
+
+def _effect(domain: str, **options: Any) -> Callable[[Callable[..., Tensor]], Any]:
+    keys = {name: options.pop(name) for name in list(options) if isinstance(options[name], Key)}
+
+    def enter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        EFFECTS[function.__name__.lstrip("_")] = Effect(function, domain, keys, **options)
+        return function
+
+    return enter
+
+
+def _per_row(x: Tensor, values: ndarray) -> Tensor:
+    return on(x, values).view(-1, *[1] * (x.ndim - 1))
+
+
+def _peak(x: Tensor) -> Tensor:
+    return torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp(min=1e-10)
+
+
+@_effect("signal", rate=Key("8000", 1000, SAMPLE_RATE, whole=True), harms=lambda v: v.rate < 3000)
+def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
+    """What is left after going down to `rate` and back: the band under half of it."""
+    return resampled(x, rows, np.full(len(x), 100), rate / SAMPLE_RATE)
+
+
+@_effect(
+    "signal",
+    snr=Key("3", -40, 100),
+    layers=Key("1", 1, 16, whole=True),
+    source=sounds.noises,
+    harms=lambda v: v.snr < -5,
+)
+def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarray) -> Tensor:
+    """Mix in `layers` stretches of the source, whose peak is `snr` dB under the speech's."""
+    noise = torch.zeros_like(x)
+    starts = (rows.uniform(layers.max()) * len(source)).astype(int).tolist()
+    for row, row_starts, count in zip(rows.each(noise), starts, layers, strict=True):
+        for start in row_starts[:count]:
+            for place in range(-start, len(row), len(source)):  # the source goes round
+                part = row[max(place, 0) : place + len(source)]
+                part += source[max(-place, 0) :][: len(part)]
+    peak = _peak(x)
+    x.addcmul_(noise, peak / _peak(noise) * _per_row(x, 10 ** (-snr / 20)))
+    return x.mul_(peak / _peak(x))
+
+
+@_effect("signal", delay=Key("20", 1, 1000), decay=Key("10", 0, 100), harms=lambda v: v.decay < 0.5)
+def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
+    """The input plus five feedback combs, whose echoes are `delay` ms apart and up."""
+    y = x.clone()
+    for dry, wet, ms, decibels in zip(rows.each(x), rows.each(y), delay, decay, strict=True):
+        for prime in 17, 19, 23, 29, 31:
+            comb = dry.clone()
+            shift, gain = int(ms * SAMPLE_RATE / 1000 * prime / 17), 10 ** (-decibels / 20)
+            while shift < len(comb) and gain > 1e-4:  # each pass doubles the number of echoes
+                comb[shift:] = comb[shift:].add(comb[:-shift], alpha=gain)
+                shift, gain = 2 * shift, gain * gain
+            wet += comb
+    return y.mul_(_peak(x) / _peak(y))
+
+
+@_effect("signal", source=sounds.responses)
+def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
+    """Convolve with a measured room response, without delaying the direct path."""
+    responses = source[on(x, (rows.uniform(1)[:, 0] * len(source)).astype(int))]
+    size = x.shape[1] + source.shape[1]
+    step = 2 ** (size.bit_length() - 3)
+    size = math.ceil(size / step) * step  # the FFT is many times slower at an awkward size
+    y = torch.fft.irfft(torch.fft.rfft(x, size) * torch.fft.rfft(responses, size), size)
+    y = zero_padding(y[:, sounds.LEAD_SAMPLES :][:, : x.shape[1]], rows.lengths)
+    return y * (_peak(x) / _peak(y))
+
+
+@_effect("workers", bitrate=Key("6000", 6000, 256_000, whole=True))
+def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
+    """A real round trip through Opus, which only a CPU can make."""
+    for row, bits in zip(rows.each(x), bitrate, strict=True):
+        file, level = io.BytesIO(), 1 - (bits - 6000) / 250_000
+        soundfile.write(
+            file, row.numpy(), SAMPLE_RATE, "OPUS", format="OGG", compression_level=level
+        )
+        file.seek(0)
+        heard = torch.from_numpy(soundfile.read(file, len(row), dtype="float32")[0])
+        row[: len(heard)] = heard
+    return x
+
+
+@_effect("signal", dbfs=Key("3.0103", -120, 60), harms=lambda v: v.dbfs > 30)
+def _volume(x: Tensor, rows: Rows, dbfs: ndarray) -> Tensor:
+    """Set the peak's level, then clip. A full-scale sine is at 3.0103."""
+    return x.mul_(_per_row(x, 10 ** ((dbfs - 3.0103) / 20)) / _peak(x)).clamp_(-1, 1)
+
+
+@_effect(
+    "signal",
+    n=Key("1", 0, 100, whole=True),
+    size=Key("50", 0, 10_000),
+    harms=lambda v: v.n * v.size > 2000,
+)
+def _gaps(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
+    sizes = np.minimum(np.rint(size * SAMPLE_RATE / 1000), rows.lengths // 10)
+    return zero_times(x, rows, n, sizes[:, None])
+
+
+@_effect("spectrogram", pitch=Key("1.075~0.125", 0.1, 4), harms=lambda v: not 0.5 <= v.pitch <= 2)
+def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
+    """Stretch the frequency axis. What comes down from beyond its top is silence."""
+    bins = x.shape[2]
+    places = (np.arange(bins) / pitch[:, None]).clip(max=bins)[:, None]  # (B, 1, F)
+    below = on(x, places.astype(int)).expand_as(x)
+    x = F.pad(x, (0, 2))
+    return x.gather(2, below).lerp_(x[..., 1:].gather(2, below), on(x, places % 1))
+
+
+@_effect(
+    "spectrogram",
+    factor=Key("1.1", 0.5, 2),
+    stretches=True,
+    harms=lambda v: not 0.6 < v.factor < 1.6,
+)
+def _tempo(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
+    """Stretch the time axis."""
+    places = np.arange(math.ceil((rows.lengths / factor).max())) * factor[:, None]  # (B, T)
+    last, firsts = rows.lengths[:, None] - 1, np.arange(len(x))[:, None] * x.shape[1]
+    before, after = (
+        x.flatten(0, 1).index_select(
+            0, on(x, (firsts + np.minimum(places.astype(int) + i, last)).ravel())
+        )
+        for i in (0, 1)
+    )
+    return before.lerp_(after, on(x, places.reshape(-1, 1) % 1)).unflatten(0, places.shape)
+
+
+def _bumps(size: int, extents: ndarray, counts: ndarray) -> ndarray:
+    """(B, size, points): smooth weights that peak at each inner point and are 0 at the borders."""
+    points = np.arange(1, _MOST_WARP_POINTS + 1)
+    places = np.arange(size) * ((counts + 1) / np.maximum(extents - 1, 1))[:, None]
+    distance = np.abs(places[..., None] - points).clip(max=1)
+    return (1 - distance**2 * (3 - 2 * distance)) * (points <= counts[:, None, None])
+
+
+@_effect(
+    "spectrogram",
+    nt=Key("1", 0, _MOST_WARP_POINTS, whole=True),
+    nf=Key("1", 0, _MOST_WARP_POINTS, whole=True),
+    wt=Key("0.1", 0, 10),
+    wf=Key("0", 0, 10),
+    harms=lambda v: max(v.wt, v.wf) > 1,
+)
+def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
+    """Move `nt` by `nf` inner points by normal draws, and all between them smoothly."""
+    frames, bins = x.shape[1:]
+    lengths, heights = rows.lengths, np.full(len(x), bins)
+    along, across = on(x, _bumps(frames, lengths, nt)), on(x, _bumps(bins, heights, nf)).mT
+
+    def moved(places: Tensor, extents: ndarray, counts: ndarray, strength: ndarray) -> Tensor:
+        normal = torch.special.ndtri(on(x, rows.uniform(_MOST_WARP_POINTS**2).clip(1e-6, 1 - 1e-6)))
+        moves = normal.view(len(x), _MOST_WARP_POINTS, -1) * _per_row(
+            x, strength * extents / (2 * (counts + 1))
+        )
+        return (
+            (along @ moves @ across).add_(places).clamp_(min=0).minimum(_per_row(x, extents - 1.0))
+        )
+
+    f = moved(torch.arange(bins, device=x.device), heights, nf, wf) * (2 / (bins - 1))
+    t = moved(torch.arange(frames, device=x.device)[:, None], lengths, nt, wt) * (
+        2 / max(frames - 1, 1)
+    )
+    return F.grid_sample(x[:, None], torch.stack([f, t], -1).sub_(1), align_corners=True)[:, 0]
+
+
+@_effect(
+    "spectrogram",
+    n=Key("3", 0, 100, whole=True),
+    size=Key("2", 0, 257, whole=True),
+    harms=lambda v: v.n * v.size > 128,
+)
+def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
+    return zero_bands(x, rows, n, size[:, None])
+
+
+@_effect(
+    "spectrogram",
+    n=Key("3", 0, 100, whole=True),
+    size=Key("10", 0, 10_000),
+    movable=True,
+    harms=lambda v: v.n * v.size > 2000,
+)
+def _time_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
+    rate = SAMPLE_RATE if x.ndim == 2 else FRAME_RATE
+    return zero_times(x, rows, n, np.rint(size * rate / 1000)[:, None])
+
+
+@_effect("spectrogram", rate=Key("0.05", 0, 1), movable=True, harms=lambda v: v.rate > 0.5)
+def _dropout(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
+    return x.mul_(rows.noise(x, Tensor.uniform_).ge_(_per_row(x, rate)))
+
+
+@_effect(
+    "features",
+    stddev=Key("0.3", -100, 100),
+    movable=True,
+    harms=lambda v: abs(v.stddev) > (1.5 if v.domain == "features" else 0.1),
+)
+def _add(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
+    return x.addcmul_(rows.noise(x, Tensor.normal_), _per_row(x, abs(stddev)))
+
+
+@_effect(
+    "features", stddev=Key("0.3", -100, 100), movable=True, harms=lambda v: abs(v.stddev) > 1.5
+)
+def _multiply(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
+    return x.mul_(rows.noise(x, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))

@@ -1,0 +1,72 @@
+"""What augmentation does to one recording, as a file to hear and a picture to see."""
+
+from pathlib import Path
+
+import soundfile
+import torch
+import torch.nn.functional as F
+import torchaudio
+from torch import Tensor
+
+import audio
+from audio import HOP_SAMPLES, SAMPLE_RATE
+from console import UserError, say
+from corpus import manifest
+from extras.pictures import features
+from model import FFT_SAMPLES, WINDOW_SAMPLES, Augment, Encoder
+from runtime import files
+
+
+def _read(path: str, outputs: list[Path | None]) -> Tensor:
+    for output in filter(None, outputs):
+        manifest.check_output(output, [path])
+    try:
+        return audio.read(audio.Clip(path))
+    except audio.BadAudio as error:
+        raise UserError(f"{path} {error}.") from None
+
+
+def _resynthesised(power: Tensor) -> Tensor:
+    """A waveform with about this (T, F) spectrogram. Its phases are guessed, so it rings."""
+    torch.manual_seed(0)
+    wave = torchaudio.functional.griffinlim(
+        F.pad(power.T, (0, 3)),
+        torch.hann_window(WINDOW_SAMPLES),
+        FFT_SAMPLES,
+        HOP_SAMPLES,
+        WINDOW_SAMPLES,
+        power=2,
+        n_iter=50,
+        momentum=0.9,
+        length=None,
+        rand_init=True,
+    )
+    return wave[: len(power) * HOP_SAMPLES - HOP_SAMPLES // 2]
+
+
+def show(source: str, output: Path, plot: Path | None, augment: Augment) -> None:
+    """Write what the model would get, by the steps of training, and perhaps its picture."""
+    waves = _read(source, [output, plot])[None]  # (1, S)
+    lengths = torch.tensor([waves.shape[1]])
+    plain, _ = Encoder.features(waves, lengths)
+    results: dict[str, Tensor] = {}
+    changed: set[str] = set()
+
+    def watching(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        y, lengths = augment(domain, x.clone(), lengths)
+        results[domain] = y[0, : lengths[0]]
+        if not y.equal(x):
+            changed.add(domain)
+        return y[:, : lengths[0]], lengths
+
+    Encoder.features(*augment("workers", waves, lengths), watching)
+    wave = results["signal"]
+    if "spectrogram" in changed:
+        wave = _resynthesised(results["spectrogram"])
+    # As floats: the model's input is neither rounded nor clipped.
+    with files.replacing(output) as file:
+        soundfile.write(file, wave.numpy(), SAMPLE_RATE, "FLOAT", format="WAV")
+    if "features" in changed:
+        say("effects on the features cannot be heard, but --plot shows them.")
+    if plot:
+        features.draw(plot, {"before": plain[0], "after": results["features"]})

@@ -1,0 +1,1 @@
+"""The jobs of `prepare.py`: checking, packing and downloading corpora."""

@@ -1,0 +1,152 @@
+"""Public corpora: download, check, unpack and write manifests, going on from where it stopped."""
+
+import hashlib
+import http.client
+import re
+import tarfile
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import audio
+from console import ProgressBar, UserError, nearest, say
+from corpus import folders, manifest, tables
+from corpus.manifest import Row
+
+_ATTEMPTS = 5
+
+
+class _Corpus(NamedTuple):
+    url: str
+    algorithm: str
+    checksums: dict[str, str]  # of each PART.tar.gz
+
+
+CORPORA = {
+    # CMU gives no checksum. This one is a third party's record of the copy that NeMo uses.
+    "an4": _Corpus(
+        "https://dldata-public.s3.us-east-2.amazonaws.com",
+        "sha256",
+        {"an4_sphere": "a0525579493735d32b60fb6fa5975dd0eaacde087b0a4eeb7f13b7ef33077b12"},
+    ),
+    "mini-librispeech": _Corpus(
+        "https://www.openslr.org/resources/31",
+        "md5",
+        {
+            "dev-clean-2": "6d7ab67ac6a1d2c993d050e16d61080d",
+            "train-clean-5": "5df7d4e78065366204ca6845bb08f490",
+        },
+    ),
+    "librispeech": _Corpus(
+        "https://www.openslr.org/resources/12",
+        "md5",
+        {
+            "dev-clean": "42e2234ba48799c1f50f24a7926300a1",
+            "dev-other": "c8d0bcc9cca99d4f8b62fcc847357931",
+            "test-clean": "32fa31d27d2e1cad72775fee3f4849a9",
+            "test-other": "fb5a50374b501bb3bac4815ee91d3135",
+            "train-clean-100": "2a93770f6d5c6c964bc36631d331a522",
+            "train-clean-360": "c0e676e450a7ff2f54aeade5171606fa",
+            "train-other-500": "d1a0fd59409feb2c614ce4d30c387708",
+        },
+    ),
+}
+
+
+def _fetch_rest(url: str, partial: Path) -> None:
+    have = partial.stat().st_size if partial.exists() else 0
+    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    with urllib.request.urlopen(request, timeout=60) as response:
+        have = have if response.status == 206 else 0  # a server may ignore the range
+        length = response.headers.get("Content-Length")
+        total = have + int(length) if length else None
+        with (
+            partial.open("ab" if have else "wb") as file,
+            ProgressBar(total, have, url.rpartition("/")[2], "B") as bar,
+        ):
+            while block := response.read(1 << 20):
+                bar.update(file.write(block))
+            if total and file.tell() < total:
+                raise ConnectionError("the connection closed early")
+
+
+def _fetch(url: str, archive: Path) -> None:
+    partial = archive.with_name(archive.name + ".partial")
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            _fetch_rest(url, partial)
+            break
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            if isinstance(error, urllib.error.HTTPError) and error.code == 416:  # nothing was left
+                break
+            if attempt == _ATTEMPTS or isinstance(error, urllib.error.URLError):
+                raise UserError(
+                    f"{url} could not be downloaded ({error}). Run this again to go on, or give a "
+                    f"mirror's --url, or put the archive at {archive}."
+                ) from None
+    partial.replace(archive)
+
+
+def _unpack(archive: Path, algorithm: str, checksum: str, folder: Path) -> None:
+    say(f"checking and unpacking {archive}")
+    with archive.open("rb") as file:
+        found = hashlib.file_digest(file, algorithm).hexdigest()
+    if found != checksum:
+        raise UserError(
+            f"{archive} has the {algorithm} {found}, not {checksum}. Delete it and run this again."
+        )
+    try:
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder, filter="data")  # nothing outside the folder, and no devices
+    except tarfile.TarError as error:
+        raise UserError(
+            f"{archive} was not unpacked: {error}. Get it from its publisher."
+        ) from None
+
+
+def _an4(folder: Path, split: str) -> Iterator[Row]:
+    source = folder / "an4" / "etc" / f"an4_{split}.transcription"
+    sounds = {path.stem: path for path in (folder / "an4" / "wav").rglob("*.sph")}
+    for number, line in tables.lines(source):
+        if match := re.fullmatch(r"(.*)\((\S+)\)\s*", re.sub("</?s>", "", line)):
+            path = sounds.get(match[2], folder / "an4" / "wav" / match[2])
+            yield Row(str(source), number, str(path), match[1].strip(), speaker=path.parent.name)
+
+
+def _record(row: Row, folder: Path) -> dict[str, Any]:
+    try:
+        duration = audio.measure(row.clip)
+    except audio.BadAudio as error:
+        raise UserError(f"{row.named(str(error))}. Run this again to unpack it anew.") from None
+    path = Path(row.path).relative_to(folder).as_posix()
+    return row._replace(path=path, duration=duration, text=row.text.lower()).fields()
+
+
+def download(
+    name: str, folder: Path, parts: list[str] | None, url: str | None, archives: Path | None
+) -> None:
+    corpus = CORPORA[name]
+    for part in parts or ():
+        if part not in corpus.checksums:
+            raise UserError(f"{name} has no part {part}. {nearest(part, corpus.checksums)}")
+    folder.mkdir(parents=True, exist_ok=True)
+    for part in parts or corpus.checksums:
+        splits = ["train", "test"] if name == "an4" else [part]
+        manifests = [folder / f"{split}.jsonl" for split in splits]
+        if not all(map(Path.exists, manifests)):
+            archive = (archives or folder) / f"{part}.tar.gz"
+            if archives and not archive.exists():
+                raise UserError(f"{archive} is missing. Put it there, or choose with --parts.")
+            if not archive.exists():
+                _fetch(f"{(url or corpus.url).rstrip('/')}/{archive.name}", archive)
+            _unpack(archive, corpus.algorithm, corpus.checksums[part], folder)
+            for split, path in zip(splits, manifests, strict=True):
+                rows = (
+                    _an4(folder, split)
+                    if name == "an4"
+                    else folders.read(folder / "LibriSpeech" / part)
+                )
+                manifest.write(path, (_record(row, folder) for row in rows))
+        print(*manifests, sep="\n")

@@ -1,0 +1,1 @@
+"""Published encoders, and reading their files."""

@@ -1,0 +1,1 @@
+"""Recordings of any length to timed words and subtitles."""

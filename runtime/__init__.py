@@ -1,0 +1,1 @@
+"""What any part may stand on: ranks, worker processes, safe files, flags and plots."""

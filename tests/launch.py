@@ -1,0 +1,35 @@
+"""Scripts as real processes that start at once, forked from one that has imported the libraries.
+
+Importing torch takes longer than a toy run. Ranks get the environment that torchrun would set.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+
+_LIBRARIES = "torch torch._dynamo torchaudio jiwer sentencepiece soundfile matplotlib.figure"
+
+
+def _become(script, words, cwd, environment, folder):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, name in (1, "out"), (2, "err"):
+        os.dup2(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND), number)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.modules["torch"].set_num_threads(1)
+    checkout = os.path.dirname(os.path.dirname(__file__))
+    sys.path[:] = [os.path.dirname(script), *(each for each in sys.path if each != checkout)]
+    sys.argv = [script, *words]
+    runpy.run_path(script, run_name="__main__")
+
+
+def forked(script, words, cwd, environment, folder):
+    """It writes to the files `out` and `err` in the folder."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_LIBRARIES.split())
+    process = context.Process(target=_become, args=(script, words, cwd, environment, folder))
+    process.start()
+    return process

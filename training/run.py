@@ -1,0 +1,75 @@
+"""A run as plain data: what is fixed before step 1, and what the steps change."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from config import Settings
+from corpus.selection import Corpus
+from data import Plan
+from model import Model
+from text import Tokenizer, is_unspaced
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is fixed before step 1, and is the same on every rank and every machine."""
+
+    settings: Settings
+    asked: dict[str, Any]  # only what the user set
+    out: Path
+    corpus: Corpus
+    tokenizer: Tokenizer
+    plan: Plan
+    layout: dict[str, Any] | None  # of a pretrained encoder
+    updates: int  # in the whole run, to about 1%
+    continuing: bool  # the same command again, as opposed to a first start or --resume-from
+
+    @property
+    def judged_by_cer(self) -> bool:
+        """A script with no spaces has no words to count."""
+        return is_unspaced(self.corpus.train.index.characters)
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Only the loop moves it on."""
+
+    step: int = 0  # updates done
+    epoch: int = 0
+    number: int = 0  # of the next update, within the epoch
+    epoch_updates: int = 1
+    validation_due: bool = False
+    best_error: float = math.inf
+    best_loss: float = math.inf
+    stale_validations: int = 0  # since the last gain
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + self.number / self.epoch_updates
+
+    def share_done(self, settings: Settings) -> float:
+        if settings.max_steps:
+            return self.step / settings.max_steps
+        assert settings.epochs
+        return self.epochs_done / settings.epochs
+
+
+@dataclass
+class State:
+    """What this rank trains, and on what."""
+
+    model: Model
+    ema: Model  # the moving average of its weights
+    optimizers: list[torch.optim.Optimizer]
+    scaler: torch.GradScaler
+    progress: Progress
+    device: torch.device
+    precision: str
+    workers: int
+    most_rows: list[int] = field(default_factory=list)  # that fit at a time, for each bucket
+    ddp: DistributedDataParallel | None = None  # the model, wrapped, under torchrun

@@ -1,0 +1,236 @@
+"""Everything before step 1: the run folder, the corpus, the tokenizer, the defaults and the model.
+
+Every rank works these out alike. Only the first one trains the tokenizer and writes files.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import augment
+import checkpoint
+from audio import HOP_SAMPLES, SAMPLE_RATE, Framing
+from checkpoint import Checkpoint
+from config import DEMO, PRESETS, Config, flag, overridden, scheduled, settled, sized
+from console import UserError, say, warn
+from corpus import selection, synth
+from corpus.report import warn_of_unknown
+from corpus.selection import Corpus, Selection
+from data import Plan
+from model import Model
+from runtime import files, ranks
+from text import Tokenizer, frames_needed, train_tokenizer
+from training import resume
+from training.resume import Start
+from training.run import Run
+
+_DEMO_OUT, _DEMO_CORPUS = "runs/demo", "synthetic-speech"
+_TOKENIZER_ROWS = 50_000
+_MOST_UNFIT = 0.02  # the share of rows that the default subsampling may leave too few frames
+
+
+def _unfit_share(train: Selection, tokenizer: Tokenizer, subsampling: int) -> float:
+    """Of the rows, with a tenth to spare for being sped up."""
+    rows = train.sample(1000)
+    samples = np.array([(row.duration or 0) * SAMPLE_RATE / 1.1 for row in rows])
+    needed = [frames_needed(tokenizer.encode(row.text)) for row in rows]
+    return float(np.mean(needed > Framing(subsampling * HOP_SAMPLES).frames(samples)))
+
+
+def _tokenizer(config: Config, train: Selection, start: Start, asked: dict[str, Any]) -> Tokenizer:
+    saved, normalize = start.saved, checkpoint.normalizer(config)
+    if saved and saved.training:
+        return saved.tokenizer
+    asks_anew = asked.keys() & {"tokens", "vocab_size"}
+    if (
+        saved
+        and saved.tokenizer.normalize == normalize
+        and not asks_anew
+        and not saved.tokenizer.unknown(train.index.characters)
+    ):
+        return saved.tokenizer
+    texts = [row.text for row in train.sample(_TOKENIZER_ROWS)]
+    if not any(map(normalize, texts)):
+        raise UserError(
+            f"the transcripts of {train.index[0].source} are empty. Check its text column."
+        )
+    kind, size = ("char", 0) if config.tokens == "char" else ("bpe", config.vocab_size)
+    assert size is not None
+    tokenizer = train_tokenizer(texts, train.index.characters, kind, size, normalize)
+    if (wanted := asked.get("vocab_size")) and wanted != len(tokenizer):
+        limit = "needs at least" if len(tokenizer) > wanted else "gives at most"
+        say(f"--vocab-size {wanted} becomes {len(tokenizer)}: this text {limit} that many tokens.")
+    return tokenizer
+
+
+def _subsampling(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
+    assert config.preset
+    factor = wanted = config.subsampling or PRESETS[config.preset].subsampling
+    while (
+        not config.subsampling
+        and factor > 2
+        and _unfit_share(train, tokenizer, factor) > _MOST_UNFIT
+    ):
+        factor //= 2
+    if factor != wanted:
+        say(f"subsampling by {factor}: by {wanted}, these tokens would not fit the frames.")
+    if (share := _unfit_share(train, tokenizer, factor)) > 0.1:
+        warn(
+            f"up to {share:.0%} of the rows have more tokens than frames, and will be set aside. "
+            "Check the transcripts, lower --subsampling, or use --tokens bpe with a larger "
+            "--vocab-size."
+        )
+    return factor
+
+
+def _shaped_by(layout: dict[str, Any], config: Config, asked: dict[str, Any]) -> Config:
+    """The settings that a pretrained encoder decides."""
+    own = {"layers": layout["num_hidden_layers"], "width": layout["hidden_size"]}
+    unset = {"preset": None, "subsampling": None, "encoder": "conformer"}
+    for name, value in (own | unset).items():
+        if asked.get(name, value) != value:
+            raise UserError(f"{config.pretrained} has its own size. Leave {flag(name)} out.")
+    return replace(config, **own, augment=asked.get("augment", ("speed", "encoder_mask")))
+
+
+def _layout(source: str) -> dict[str, Any]:
+    from extras.pretrained import published
+
+    if not checkpoint.is_published(source):
+        raise UserError(
+            f"{source} is neither a folder that transformers has saved nor a name on the hub, such "
+            "as facebook/wav2vec2-xls-r-300m. To start from a plainasr run, use --init."
+        )
+    return published.read_layout(source)
+
+
+def first_model(run: Run, start: Start) -> Model:
+    """With random weights, or published ones, or the average that a checkpoint has saved."""
+    torch.manual_seed(run.settings.seed)
+    model = checkpoint.build_model(run.settings, run.tokenizer, run.layout)
+    if start.saved:
+        _take_over(model, run, start.saved)
+    elif source := run.settings.pretrained:
+        from extras.pretrained import published
+
+        ranks.together(lambda: bool(published.load_weights(model.encoder, source)))
+    return model
+
+
+@torch.no_grad()
+def _take_over(model: Model, run: Run, saved: Checkpoint) -> None:
+    """Under --init, the decoder may be a new one, and so may some of the tokens."""
+    old = {piece: token for token, piece in enumerate(saved.tokenizer.pieces())}
+    shared = [(new, old[piece]) for new, piece in enumerate(run.tokenizer.pieces()) if piece in old]
+    new_tokens, old_tokens = torch.tensor(shared).T
+    by_token, fresh = set(model.token_weights()), set()
+    if model.decoder and run.settings.head != saved.config.head:
+        fresh = set(model.decoder.state_dict(keep_vars=True).values())
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if weight in fresh:
+            continue
+        if weight in by_token:  # these keep what they know of each token that is in both
+            weight[new_tokens] = saved.weights[name][old_tokens]
+        else:
+            weight.copy_(saved.weights[name])
+
+
+def _say_text(tokenizer: Tokenizer, corpus: Corpus, kind: str | None) -> None:
+    counts = corpus.train.index.characters
+    removed = tokenizer.normalize.removed(counts)
+    removal = f"; normalisation removes {removed} (see --keep-chars)" if removed else ""
+    say(f"text     {len(tokenizer)} {kind} tokens{removal}")
+    warn_of_unknown(tokenizer, counts | corpus.valid.index.characters)
+
+
+def _claim(out: Path, stack: ExitStack) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    busy = f"another live run is writing to {out}. Stop it, or give another --out."
+    stack.enter_context(files.locked(out / ".lock", busy))
+
+
+def _demo_corpus(out: Path) -> tuple[Path, Path]:
+    manifests = out / _DEMO_CORPUS / "train.jsonl", out / _DEMO_CORPUS / "valid.jsonl"
+    say(f"no --train, so this is the demo, on synthetic speech in {out / _DEMO_CORPUS}")
+    return manifests if all(map(Path.exists, manifests)) else synth.make_corpus(out / _DEMO_CORPUS)
+
+
+def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start]:
+    start = resume.starting_point(asked, out, afresh)
+    config, saved = start.config, start.saved
+    checkpoint.check_encoder(config)
+    if not config.pretrained and (config.encoder_lr or config.freeze_steps):
+        raise UserError("--encoder-lr and --freeze-steps need --pretrained. Leave them out.")
+    layout = saved.layout if saved else None
+    if (source := config.pretrained) and not start.training:
+        layout = layout or ranks.first(lambda: _layout(source))
+        config = _shaped_by(layout, config, asked)
+    entries = augment.parse(config.augment, bool(config.pretrained))
+    train: Sequence[str | Path] = config.train
+    valid: Sequence[str | Path] = config.valid
+    if not config.train:
+        train, valid = ([path] for path in ranks.first(lambda: _demo_corpus(out)))
+        if not saved and not layout:
+            demo = {
+                k: v for k, v in DEMO.items() if not (config.preset and k in ("layers", "width"))
+            }
+            config = Config(**overridden(demo, asked))
+    corpus = selection.select(config, train, valid, check=not start.continuing)
+    progress = start.progress = resume.progress_on(corpus, start)
+    corpus.summarise()
+    if config.shard_window and not corpus.train.index.tars:
+        raise UserError("--shard-window is for a corpus in tars. Make them: prepare.py shard M DIR")
+
+    hours, characters = corpus.train.hours, corpus.train.index.characters
+    config = sized(config, hours, sum(characters.values()))
+    tokenizer = ranks.first(lambda: _tokenizer(config, corpus.train, start, asked))
+    if saved and tokenizer == saved.tokenizer:
+        config = replace(config, tokens=saved.config.tokens, vocab_size=saved.config.vocab_size)
+    _say_text(tokenizer, corpus, config.tokens)
+    if not layout:
+        config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
+
+    assert config.batch_seconds
+    index, rows = corpus.train.index, corpus.train.rows
+    plan = Plan(index, rows, entries, config.seed, config.batch_seconds, config.shard_window)
+    epoch_updates = len(plan.epoch(0).starts)
+    settings = settled(scheduled(config, hours, epoch_updates))
+    plan.ramp_epochs = settings.augment_ramp
+    if progress.number:  # the same share of the epoch, should --resume-from have changed its length
+        updates_now = len(plan.epoch(progress.epoch).starts)
+        progress.number = progress.number * updates_now // progress.epoch_updates
+        progress.epoch_updates = updates_now
+    updates = settings.epochs * epoch_updates if settings.epochs else settings.max_steps
+    assert updates
+    run = Run(settings, asked, out, corpus, tokenizer, plan, layout, updates, start.continuing)
+    return run, start
+
+
+@contextmanager
+def opened(asked: dict[str, Any]) -> Iterator[tuple[Run, Start]]:
+    """The run that these settings ask for, with its folder locked against other runs."""
+    afresh = not asked.get("out")
+    for name in "train", "resume_from", "init":
+        if asked.get(name) and afresh:
+            raise UserError(
+                f"--{name.replace('_', '-')} needs --out, the run's folder. Try --out runs/mine."
+            )
+    if asked.get("valid") and not asked.get("train") and not asked.get("resume_from"):
+        raise UserError("--valid needs --train. To score a model, use decode.py.")
+    asked = asked | {"out": asked.get("out") or _DEMO_OUT}
+    for name in asked.keys() & {"train", "valid"}:  # a run's config then serves from any folder
+        asked[name] = tuple(os.path.abspath(os.path.expanduser(path)) for path in asked[name])
+    if asked.get("data_root"):
+        asked["data_root"] = os.path.abspath(os.path.expanduser(asked["data_root"]))
+    out = Path(asked["out"]).expanduser()
+    with ExitStack() as stack:
+        ranks.first(lambda: _claim(out, stack))
+        if not all(ranks.gather((out / ".lock").exists())):
+            raise UserError(f"not every machine sees {out}. Put --out on a disk that they share.")
+        yield _prepare(asked, out, afresh)
