@@ -1,15 +1,16 @@
 """Augmentation: random changes to the audio, so that the model never hears a row the same twice.
 
-This file has the default effects, then the language that asks for effects, such as
-`speed[p=0.5,factor=1~0.1]`, then drawing and applying them. `extras/augmentation` has 15 more.
+This file has the default effects, then the language that asks for effects, then drawing and
+applying them. `speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from
+0.9 to 1.1. `extras/augmentation` has 15 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
 on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Two are special:
 "workers" is the waveform while it is read, and "encoder" is inside a pretrained encoder.
 
-Every random draw is a hash of the seed, the epoch, the row and the effect. So there is no generator
-to save, and a row gets the same draws in any batch, on any machine. Draws are made on the CPU, and
-the effects run on whole batches on the GPU.
+In each epoch a row has a key, a hash of the seed, the epoch and its number. All its random draws
+are further hashes of that key. So there is no generator to save, and a row gets the same draws in
+any batch, on any machine. Draws are made on the CPU, and effects run on whole batches on the GPU.
 
 Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' speed --plot seen.png
 
@@ -39,20 +40,30 @@ from torch import Tensor
 
 from audio import FRAME_RATE, frame_count
 from config import Config
-from runtime.effects import Effect, Key, Rows, on, resampled, zero_bands, zero_padding, zero_times
+from runtime.effects import (
+    Effect,
+    Parameter,
+    Rows,
+    on,
+    resampled,
+    zero_bands,
+    zero_padding,
+    zero_times,
+)
 from runtime.hashing import mix, uniform
 from runtime.hashing import row_keys as row_keys
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
 _DOMAINS = ("workers", *_MOVABLE_TO, "encoder")  # in the order in which they apply
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
-_CHANCE = Key("1", 0, 1)  # `p`, which every effect has
+_CHANCE = Parameter("1", 0, 1)  # `p`, which every effect has
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
 
 
 # The default effects. Each gets the rows chosen for it, which it may overwrite, and an array of B
-# drawn values for each of its keys. Any further randomness comes from `rows.uniform`.
+# drawn values for each of its parameters. `rows` has their `lengths`, and `uniform(n)`, which
+# gives n more draws from 0 to 1 for each row.
 
 
 def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
@@ -67,55 +78,58 @@ def _specaugment(
 ) -> Tensor:
     """SpecAugment (Park et al., 2019): hide parts of the features, so that no one cue is relied on.
 
-    It hides `bands` bands of up to `band_size` mels, and `rate` stretches a second of up to `size`
+    It hides `bands` bands of up to `band_size` mels, and `rate` spans a second of up to `size`
     ms. What is hidden becomes 0, which is the mean of the features.
     """
     band_sizes = rows.uniform(bands.max()) * (band_size[:, None] + 1)  # (B, bands)
     x = zero_bands(x, rows, bands, band_sizes)
 
-    # Adding a uniform draw before rounding down makes 1.3 stretches 1 or 2, and 1.3 on average.
+    # Adding a uniform draw before rounding down makes 1.3 spans 1 or 2, and 1.3 on average.
     counts = (rate * rows.lengths / FRAME_RATE + rows.uniform(1)[:, 0]).astype(int)
-    longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # never a short word whole
-    sizes = rows.uniform(counts.max()) * (longest[:, None] + 1)  # (B, stretches), in frames
+    longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # at most a fifth of the row
+    sizes = rows.uniform(counts.max()) * (longest[:, None] + 1)  # (B, spans), in frames
     return zero_times(x, rows, counts, sizes)
 
 
 def _encoder_mask(
     x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
 ) -> Tensor:
-    """The same inside a pretrained encoder, on its channels and its frames of 20 ms."""
+    """The same inside a pretrained encoder, on its channels and its frames."""
+    # Those are 20 ms long, where `_specaugment` assumes 10: hence the factors of 2.
     band_size = np.minimum(band_size, x.shape[2] // 8)
     return _specaugment(x, rows, bands, band_size, 2 * rate, size / 2)
 
 
-# A key has a default, and the least and the most that it can be. `harms` is for a warning.
+# A parameter has a default, and the least and the most that it can be. An effect that `stretches`
+# changes a row's length, and `harms` says which values deserve a warning. In the extras, some are
+# also `movable` to another domain, or need a `source` of sound.
 EFFECTS = {
     "speed": Effect(
         _speed,
         domain="signal",
-        keys={"factor": Key("1~0.1", 0.5, 2)},
+        parameters={"factor": Parameter("1~0.1", 0.5, 2)},
         stretches=True,
         harms=lambda drawn: not 0.6 < drawn.factor < 1.6,
     ),
     "specaugment": Effect(
         _specaugment,
         domain="features",
-        keys={
-            "bands": Key("2", 0, 20, whole=True),
-            "band_size": Key("10", 0, 80, whole=True),
-            "rate": Key("0.5", 0, 20),
-            "size": Key("100", 0, 2000),
+        parameters={
+            "bands": Parameter("2", 0, 20, whole=True),
+            "band_size": Parameter("10", 0, 80, whole=True),
+            "rate": Parameter("0.5", 0, 20),
+            "size": Parameter("100", 0, 2000),
         },
         harms=lambda drawn: drawn.bands * drawn.band_size > 120 or drawn.rate * drawn.size > 1500,
     ),
     "encoder_mask": Effect(
         _encoder_mask,
         domain="encoder",
-        keys={
-            "bands": Key("2", 0, 20, whole=True),
-            "band_size": Key("64", 0, 1024, whole=True),
-            "rate": Key("0.5", 0, 20),
-            "size": Key("200", 0, 2000),
+        parameters={
+            "bands": Parameter("2", 0, 20, whole=True),
+            "band_size": Parameter("64", 0, 1024, whole=True),
+            "rate": Parameter("0.5", 0, 20),
+            "size": Parameter("200", 0, 2000),
         },
         harms=lambda drawn: drawn.rate * drawn.size > 1500,
     ),
@@ -132,7 +146,7 @@ def _effect_named(name: str) -> Effect:
     return effects.EFFECTS[name]
 
 
-# The language, which is DeepSpeech's. An entry is `name[key=value,...]`.
+# The language, which is DeepSpeech's. An entry is `name[parameter=value,...]`.
 
 
 class _Value(NamedTuple):
@@ -144,12 +158,13 @@ class _Value(NamedTuple):
     start: float
     end: float
     radius: float
-    key: Key
+    parameter: Parameter
 
     def at(self, clock: float, uniforms: ndarray) -> ndarray:
         centre = self.start + clock * (self.end - self.start)
-        drawn = np.clip(centre + self.radius * (2 * uniforms - 1), self.key.low, self.key.high)
-        return np.rint(drawn).astype(int) if self.key.whole else drawn
+        drawn = centre + self.radius * (2 * uniforms - 1)
+        drawn = np.clip(drawn, self.parameter.low, self.parameter.high)
+        return np.rint(drawn).astype(int) if self.parameter.whole else drawn
 
     def range(self, clock: float) -> list[float]:
         """The least and the most that can be drawn."""
@@ -158,7 +173,7 @@ class _Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One word of `--augment`: an effect, with a value for each of its keys."""
+    """One word of `--augment`: an effect, with a value for each of its parameters."""
 
     name: str
     slot: int  # its place in the list, which gives it draws of its own
@@ -202,8 +217,8 @@ def _parse_entry(text: str, slot: int) -> Entry:
     if not match:
         raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
     name, effect = match["name"], _effect_named(match["name"])
-    keys = {"p": _CHANCE, **effect.keys}
-    known = list(keys)
+    parameters = {"p": _CHANCE, **effect.parameters}
+    known = list(parameters)
     if effect.movable:
         known.append("domain")
     if effect.source:
@@ -212,22 +227,25 @@ def _parse_entry(text: str, slot: int) -> Entry:
     given: dict[str, str] = {}
     for setting in filter(str.strip, (match["inside"] or "").split(",")):
         typed, _, value = (part.strip() for part in setting.partition("="))
-        key = _OTHER_SPELLINGS.get(typed, typed)
-        if key not in known:
+        word = _OTHER_SPELLINGS.get(typed, typed)
+        if word not in known:
             raise UserError(f"{name} has no key {typed}. {nearest(typed, known)}")
-        if key in given:
-            raise UserError(f"{key} is given twice. Keep one.")
-        given[key] = value
+        if word in given:
+            raise UserError(f"{word} is given twice. Keep one.")
+        given[word] = value
     if "domain" in given and given["domain"] not in _MOVABLE_TO:
         hint = nearest(given["domain"], _MOVABLE_TO)
         raise UserError(f"there is no domain {given['domain']}. {hint}")
     if effect.source and not given.get("source"):
         raise UserError(f"{name} needs source=, with an audio file, a folder or a manifest.")
-    values = {key: _parse_value(key, given.get(key, keys[key].default), keys[key]) for key in keys}
+    values = {
+        word: _parse_value(word, given.get(word, parameter.default), parameter)
+        for word, parameter in parameters.items()
+    }
     return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
 
 
-def _parse_value(name: str, text: str, key: Key) -> _Value:
+def _parse_value(name: str, text: str, parameter: Parameter) -> _Value:
     number = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
     match = re.fullmatch(f"{number}(?::{number})?(?:~{number})?", text)
     if not match:
@@ -235,11 +253,11 @@ def _parse_value(name: str, text: str, key: Key) -> _Value:
     start, end, radius = float(match[1]), float(match[2] or match[1]), float(match[3] or 0)
     if radius < 0 or not math.isfinite(end - start + radius):
         raise UserError(f"{name}={text} needs finite numbers, and a radius of 0 or more.")
-    if key.whole and not (start.is_integer() and end.is_integer()):
+    if parameter.whole and not (start.is_integer() and end.is_integer()):
         raise UserError(f"{name}={text} must be a whole number.")
     if name == "p" and not (0 <= start <= 1 and 0 <= end <= 1):
         raise UserError(f"p={text} is a chance, and must be from 0 to 1.")
-    return _Value(start, end, radius, key)
+    return _Value(start, end, radius, parameter)
 
 
 def _check_domain(entry: Entry, pretrained: bool) -> None:
@@ -259,9 +277,10 @@ def announce(entries: list[Entry], device: torch.device) -> None:
         first, last = _ranges(entry, clock=0), _ranges(entry, clock=1)
         shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
         say(f"augment  {entry.name} ({entry.domain}): {shown}")
-        for name, (start, end, _, key) in entry.values.items():
-            if min(start, end) < key.low or max(start, end) > key.high:
-                say(f"         {name} can only be {key.low:g} to {key.high:g}, and is held to that")
+        for name, (start, end, _, limits) in entry.values.items():
+            if min(start, end) < limits.low or max(start, end) > limits.high:
+                allowed = f"{limits.low:g} to {limits.high:g}"
+                say(f"         {name} can only be {allowed}, and is held to that")
         if _can_harm(entry, clock=0) or _can_harm(entry, clock=1):
             warn(
                 f"{entry.name} can destroy the speech at an end of its range ({shown}). Narrow it: "
@@ -386,7 +405,7 @@ def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[T
     if effect.source:
         values["source"] = effect.source(entry.source, x.device)
     rows = Rows(lengths[chosen], mix(draws.keys[chosen], entry.slot))
-    places = None if chosen.all() else on(x, np.flatnonzero(chosen))  # None: nothing to copy
+    places = None if chosen.all() else on(x, np.flatnonzero(chosen))  # on its device
     taken = x if places is None else x[places]
     changed = effect.function(zero_padding(taken, rows.lengths), rows, **values)
     if entry.domain == "spectrogram" and effect.movable:

@@ -4,6 +4,10 @@
 `sized` and `scheduled` make those choices from the corpus. The result is a `Settings`, which is
 printed and then stays fixed.
 
+New to speech? The model hears audio as frames, one every 10 ms, and writes text as tokens, which
+are letters or pieces of words. It learns by CTC, a loss that needs no timings, thanks to an extra
+"blank" token that writes nothing. `model.py` explains that, and docs/tour.md has pictures.
+
 Try: python train.py --help
 """
 
@@ -133,7 +137,7 @@ class Config:
         "auto", "The type of number to compute in. auto is 16 bits on a GPU, and fp32 elsewhere.",
         choices=("auto", "fp32", "bf16", "fp16"))
 
-    # The machine. These change the speed, and the losses only by rounding and dropout's masks.
+    # The machine. These affect the speed. Results differ only through rounding and dropout.
     device: str | None = setting(
         None, "Where to train. By default, on a CUDA GPU if there is one.",
         choices=("cpu", "cuda", "mps"), free=True)
@@ -176,7 +180,7 @@ class Config:
 class Settings(Config):
     """A `Config` whose choices have all been made, so that these are never None.
 
-    The others that may be None are then off, or do not apply. Of `epochs` and `max_steps`, one is.
+    Exactly one of `epochs` and `max_steps` is None. Any other None means off, or does not apply.
     """
 
     out: str
@@ -225,7 +229,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
         config = _filled(config, optimizer="muon")
-        lr = 7e-3 * 96 / max(config.width or preset.width, 96)
+        lr = 7e-3 * 96 / max(config.width or preset.width, 96)  # 0.006 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2
         if config.init:  # a trained model needs only a nudge
@@ -240,19 +244,21 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         config = _filled(config, vocab_size=vocab_size)
 
     # A small corpus needs many updates, and a large one must keep eight GPUs busy.
+    # This gives 32 s for an hour of speech, and 670 s for 100 hours.
     return _filled(config, batch_seconds=round(_clamped(32 * hours**0.66, 12, 3200)))
 
 
 def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
     """Choose what follows from the number of updates in an epoch: the length and the schedule."""
-    usual_epochs = 32 if hours <= 100 else round(32 * (100 / hours) ** 0.35)
+    usual_epochs = 32 if hours <= 100 else round(32 * (100 / hours) ** 0.35)  # 14 for 1,000 h
     usual_epochs = max(usual_epochs, math.ceil(1000 / epoch_updates))  # at least 1,000 updates
     if config.max_steps:
         epochs = config.max_steps / epoch_updates
     else:
         epochs = config.epochs or usual_epochs
         config = replace(config, epochs=int(epochs))
-    if config.patience and epochs > 2 * usual_epochs and config.augment_ramp is None:
+    is_resumed = config.augment_ramp is not None and config.warmup_steps is not None
+    if config.patience and epochs > 2 * usual_epochs and not is_resumed:
         # Such a length only means "no limit". Do not stretch the schedules out of reach.
         config = _filled(config, decay_epochs=usual_epochs)
     if config.decay_epochs:

@@ -7,10 +7,14 @@ Utterances differ in length, and a batch is padded to its longest. So rows are s
 by length, and an update takes a fixed number of rows from one bucket, padded to that bucket's edge
 (its greatest length). With so few shapes, the peak of memory is known before step 1.
 
-The plan depends only on the corpus, the seed, `batch_seconds` and the augmentations that change
-length. Every rank (one process of the job, as a rule with a GPU of its own) makes the same plan
-and reads its own share. So more ranks change only the speed, and a position in a run is two
-integers: the epoch, and the update within it.
+The plan depends on the corpus and the settings, and never on the machine. Every rank (one process
+of the job, as a rule with a GPU of its own) makes the same plan and reads its own share. It cuts
+that share into micro-batches, as many rows as fit in memory at a time. So more ranks or less memory
+give the same updates, and a position in a run is two integers: the epoch, and the update within it.
+
+Augmentation (the next file) matters here because it changes a row's speed, and so its length. An
+entry is one effect of `--augment`, and draws are its random values for each row. They may depend
+on a clock, which runs from 0 at the start of the training to 1 at its end.
 
 Try: python train.py --dry-run
 
@@ -54,7 +58,10 @@ def _rounded_up(x: Any, multiple: int) -> Any:
 
 
 def choose_edges(frames: np.ndarray, longest: int, most: int) -> np.ndarray:
-    """The edges of at most `most` buckets that leave rows of these lengths the least padding."""
+    """The edges of at most `most` buckets that leave rows of these lengths the least padding.
+
+    Lengths of 90, 95 and 400 give the edges 96 and 400. A first reading can skip how.
+    """
     # Count the rows in about a thousand bins of length. A multiple of 8 suits any subsampling.
     bin_frames = 8 * math.ceil(longest / 8 / 1000)
     tops, counts = np.unique(
@@ -146,7 +153,7 @@ class Plan:
 
     @property
     def heights(self) -> np.ndarray:
-        """Another name for `batch_sizes`."""
+        """The name that `batch_sizes` was released under. Programs may still use it."""
         return self.batch_sizes
 
     def clock(self, epochs_done: float) -> float:
@@ -250,9 +257,10 @@ class Plan:
 
 
 def split(height: int, ranks: int, most_rows: int) -> tuple[int, int]:
-    """Share a batch of `height` rows among the ranks, each of which holds `most_rows` at a time.
+    """Share a batch among the ranks, each of which holds `most_rows` at a time.
 
-    Gives how many micro-batches each rank runs, the fewest that fit, and the rows in each.
+    A batch's height is its number of rows. Gives how many micro-batches each rank runs, the fewest
+    that fit, and the height of each.
     """
     count = math.ceil(height / (ranks * most_rows))
     return count, math.ceil(height / (ranks * count))
@@ -278,7 +286,7 @@ class Batch(NamedTuple):
     tokens: Tensor  # (B, U), padded with blanks
     token_lengths: Tensor  # (B,)
     weights: Tensor  # (B,): 1, or 0 for filler
-    rows: np.ndarray  # their numbers in the index. Any filler comes after them.
+    rows: np.ndarray  # their numbers in the index, bad ones too. Added filler has none.
     problems: dict[int, str]  # by row
     draws: augment.Draws | None = None  # only in training, as are the next two
     edge: int = 0
@@ -304,12 +312,16 @@ class Batch(NamedTuple):
         return micro_batches
 
     def augmented(self, domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """What the encoder calls on its way to the features. It also gives the bucket's shape."""
+        """Augment at one stage (or domain), then pad to the bucket's edge.
+
+        The encoder calls this on the GPU, for the waveform ("signal"), its "spectrogram", and the
+        "features" made from that.
+        """
         assert self.draws
         x, lengths = augment.apply(domain, x, lengths, self.draws)
         if domain == "signal":
-            # `tempo` shortens a row only later, so it may still be longer than its bucket.
-            # Then grow by half buckets, so that the shapes stay few.
+            # As a rule this is the edge. But the `tempo` effect shortens a row only at the next
+            # stage, so it may still be longer. Then round up, so that the shapes stay few.
             longest = frame_count(int(lengths.max()))
             frames = max(self.edge, _rounded_up(longest, self.edge // 2))
             x = augment.resized(x, frames * HOP_SAMPLES - 1)  # one more would begin a new frame
@@ -319,7 +331,7 @@ class Batch(NamedTuple):
 
 
 def collate(utterances: list[Utterance], rows: np.ndarray) -> Batch:
-    """Pad the utterances to the longest, and stack them."""
+    """Stack them, padded to the longest. `Batch.augmented` pads on to the edge, on the GPU."""
     # One blank more, so that even a batch of empty transcripts has a column of tokens.
     tokens = [torch.tensor([*each.tokens, BLANK]) for each in utterances]
     numbered = zip(rows.tolist(), utterances, strict=False)  # filler has no number
@@ -342,7 +354,8 @@ def _sound(row: Row, strict: bool) -> tuple[tuple[np.ndarray, int] | None, str]:
         try:
             return audio.decode(row.clip), ""
         except audio.WrongDuration as error:
-            return None if strict else audio.decode(row.clip, strict=False), str(error)
+            sound = None if strict else audio.decode(row.clip, strict=False)
+            return sound, str(error)
     except audio.BadAudio as error:
         return None, str(error)
 
@@ -396,13 +409,16 @@ class Training(Dataset):
 
     def _fitted(self, utterance: Utterance, frames: int, edge: int) -> Utterance:
         """Make sure that the audio fits its bucket, and that the transcript fits the audio."""
-        if frames > edge:  # its manifest rounded the duration down: play it faster, never cut it
-            percent = math.ceil(100 * frames / (edge - 4))  # 4 frames to spare, for rounding
+        samples = (frames - 1) * HOP_SAMPLES  # the fewest that give so many frames
+        if frames > edge:
+            # The file is a little longer than its manifest says, and overflows its bucket. Cutting
+            # it might lose a word, so play it faster, with 4 frames to spare for rounding.
+            percent = math.ceil(100 * frames / (edge - 4))
             utterance = utterance._replace(wave=audio.resample(utterance.wave, percent, 100))
-            frames = (frames - 1) * 100 // percent
+            samples = samples * 100 // percent
         # CTC writes at most one token in a frame. With too few frames the loss is infinite, and
         # a weight of 0 would not help, as infinity times 0 is not a number.
-        encoder_frames = max(self.framing.frames((frames - 1) * HOP_SAMPLES), 1)
+        encoder_frames = max(self.framing.frames(samples), 1)
         if frames_needed(utterance.tokens) > encoder_frames:
             problem = "is too short for its transcript. Check the text, or lower --subsampling"
             return _FILLER._replace(problem=problem)
@@ -421,7 +437,7 @@ class Training(Dataset):
 
 @dataclass
 class Scoring(Dataset):
-    """`dataset[rows]` reads one of the `scoring_batches`, with no augmentation and no filler."""
+    """`dataset[rows]` reads one of the `scoring_batches`, with no augmentation."""
 
     index: Index
     tokenizer: Tokenizer

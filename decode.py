@@ -93,6 +93,9 @@ def beam_search(
 ) -> list[Hypothesis]:
     """The likeliest texts for (T, V), best first, by prefix beam search (Hannun et al., 2014).
 
+    In each frame, `_grown` extends every prefix by the likely tokens, and `_best` keeps `beam` of
+    the results. That is the whole search: the other lines only rescale, and skip hopeless work.
+
     `spellings` has what each token adds to a text, and `fusion` is an LM with its weights.
     """
     # Every text begins after a space, as a word does.
@@ -100,7 +103,7 @@ def beam_search(
     # A product of many probabilities would round to 0. So they are kept relative to the best, both
     # the tokens' and the prefixes', and this is the log of all that they have been divided by.
     log_divisor = float(log_probs.max(1).sum())
-    margin = 3 + math.log(beam)  # drop what is this far behind. A wide beam thus drops nothing.
+    margin = 3 + math.log(beam)  # drop what is this far behind: less, the wider the beam
 
     for frame in _likely_tokens(log_probs, beam):
         score_to_beat = prefixes[-1].score if len(prefixes) == beam else prefixes[0].score - margin

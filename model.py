@@ -1,7 +1,7 @@
 """The recogniser: from waveforms to log-mels, through an encoder, to a CTC head and its loss.
 
     waveform (B, S) -> spectrogram (B, T, F) -> log-mels (B, T, 80), with a frame every 10 ms
-    -> stem, which keeps one frame in 4 or 8 -> blocks (B, T, D) -> head (B, T, V)
+    -> stem, which merges every few frames into one -> blocks (B, T, D) -> head (B, T, V)
 
 The head scores every token for every frame, but nobody has said in which frame each token is
 spoken. Connectionist temporal classification (CTC; Graves et al., 2006) gets round that. There is
@@ -73,10 +73,10 @@ def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
     mels = (power @ _mel_filters(power.device)) * mask
     peak = mels.amax((1, 2), keepdim=True)
-    # A floor 80 dB under the utterance's own peak makes the recording's level irrelevant.
+    # The log needs a floor. One relative to the peak makes the recording's loudness irrelevant.
     logs = (mels + 1e-8 * peak + 1e-20).log()
 
-    # Digital silence, as editors and noise gates leave it, must not count in the statistics.
+    # Frames of pure zeros, or nearly, as editing leaves them, must not count in the statistics.
     counted = mask & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
     count = counted.sum(1, keepdim=True)
     # A microphone multiplies each band by a constant. In logs, taking out the mean undoes that.
@@ -91,7 +91,7 @@ def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
 
 
 class _Stem(nn.Module):
-    """Strided convolutions over time and frequency, which leave one frame in `subsampling`.
+    """Strided convolutions over time and frequency, which merge `subsampling` frames into one.
 
     Speech has far fewer tokens than frames of 10 ms, and the blocks cost more for each frame.
     """
@@ -248,8 +248,8 @@ class AnyEncoder(nn.Module):
         """From waveforms (B, S) to the arguments of `forward`, in float32. Nothing here learns."""
         raise NotImplementedError
 
-    # forward(*features) gives states (depths, B, T, D), and their lengths (B,). The first depth is
-    # the encoder's output. A second, from half-way, gets a CTC loss of its own.
+    # forward(*features) gives states (outputs, B, T, D), and their lengths (B,). The first output
+    # is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         """Those that learn at --encoder-lr, after --freeze-steps. The others learn at --lr."""
@@ -334,10 +334,10 @@ class Model(nn.Module):
     def forward(self, inputs: tuple[Tensor, ...], tokens: Tensor, token_lengths: Tensor) -> Tensor:
         """Each row's loss (B,) in training. `inputs` is what `encoder.features` gave."""
         states, lengths = self.encoder(*inputs)
-        log_probs = self.head(states).float().log_softmax(-1)  # (depths, B, T, V)
-        by_depth = _ctc_at_each_depth(log_probs, lengths, tokens, token_lengths)
+        log_probs = self.head(states).float().log_softmax(-1)  # (outputs, B, T, V)
+        by_output = _ctc_of_each_output(log_probs, lengths, tokens, token_lengths)
         # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
-        final, middle = by_depth[0], by_depth[-1]
+        final, middle = by_output[0], by_output[-1]
         losses = 0.7 * final + 0.3 * middle
         if self.decoder:
             decoder_losses = self.decoder.losses(states[0], lengths, tokens, token_lengths)
@@ -372,15 +372,15 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
     return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
 
 
-def _ctc_at_each_depth(
+def _ctc_of_each_output(
     log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
 ) -> Tensor:
-    """(depths, B), as one larger batch, since each call of `ctc_loss` waits for the GPU."""
-    depths = len(log_probs)
+    """(outputs, B), as one larger batch, since each call of `ctc_loss` waits for the GPU."""
+    outputs = len(log_probs)
     losses = ctc_losses(
         log_probs.flatten(0, 1),
-        lengths.repeat(depths),
-        tokens.repeat(depths, 1),
-        token_lengths.repeat(depths),
+        lengths.repeat(outputs),
+        tokens.repeat(outputs, 1),
+        token_lengths.repeat(outputs),
     )
-    return losses.view(depths, -1)
+    return losses.view(outputs, -1)

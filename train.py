@@ -134,7 +134,10 @@ def _precision(asked: str, device: torch.device) -> str:
 
 
 def _optimizers(model: Model, kind: str) -> list[Optimizer]:
-    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn."""
+    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn.
+
+    Muon is momentum, with each matrix's update made orthogonal: equally large in all directions.
+    """
     for_muon = set(model.block_matrices() if kind == "muon" else [])
     pretrained = set(model.encoder.pretrained_weights())
     alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
@@ -163,6 +166,7 @@ def _loop(
         if not progress.validation_due:  # a run that was stopped in a validation does that first
             update, micro_batches = next(batches)
             _step(settings, state, update, micro_batches, monitor)
+        # Losses stay on the GPU, and are fetched only every few steps.
         if monitor.is_behind or progress.validation_due:
             _review(run, state, monitor)
         if progress.validation_due:
@@ -176,7 +180,7 @@ def _loop(
         ending = stopping or _finished(settings, progress)
         if ending or overdue or (settings.save_every and progress.step % settings.save_every == 0):
             _review(run, state, monitor)
-            is_safe = monitor.health.streak < _UNSAFE_STREAK
+            is_safe = monitor.health.non_finite_streak < _UNSAFE_STREAK
             if is_safe:
                 with monitor.meter.paused():
                     saving.save(run, state, LAST)
@@ -191,7 +195,7 @@ def _step(
     """One update: accumulate the gradient, clip it, step, count, and average the weights."""
     model, scaler, progress = state.model, state.scaler, state.progress
     # Dropout is reseeded for each update, so no generator's state has to be saved.
-    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])
+    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])  # their hash
     model.encoder.frozen = progress.step < settings.freeze_steps
 
     loss = torch.zeros((), device=state.device)
@@ -202,7 +206,7 @@ def _step(
             # Divide by the audio of the whole update, and not of this micro-batch. The pieces then
             # add up to the same gradient however the update is cut, on any number of ranks.
             batch_loss = _loss(batch, state) / update.seconds
-            monitor.meter.worked_alone()  # for the warning that one rank is slow
+            monitor.meter.worked_alone()  # a time mark, by which a slow rank is found
             scaler.scale(batch_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
         loss += batch_loss.detach()
 
@@ -210,7 +214,8 @@ def _step(
         scaler.unscale_(optimizer)
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
     # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
-    # GPU. Both optimizers can skip it themselves, by the tensor that `scaler.step` would hand them.
+    # GPU. Fused AdamW and our Muon skip it themselves when their `found_inf` is 1. `scaler.step`
+    # would set that only in float16, so we do.
     # All ranks have the same gradients by now, so they skip together.
     found_inf = (~grad_norm.isfinite()).float()
     for optimizer in state.optimizers:
@@ -273,10 +278,11 @@ def _count_step(settings: Settings, progress: Progress, update: Update) -> None:
 def _review(run: Run, state: State, monitor: Monitor) -> None:
     """Fetch the figures of the latest steps from the GPUs, and end a run that is past help."""
     monitor.catch_up()
-    if monitor.health.streak >= _HOPELESS_STREAK:
+    streak = monitor.health.non_finite_streak
+    if streak >= _HOPELESS_STREAK:
         retry = resume.retry_command(run.settings, state.precision)
         raise UserError(
-            f"training has diverged: the {monitor.health.streak} updates up to step "
+            f"training has diverged: the {streak} updates up to step "
             f"{state.progress.step:,} had non-finite gradients. The last healthy checkpoint is "
             f"kept. Go on from it at a lower rate: {retry}"
         )

@@ -75,11 +75,13 @@ def _aligned(said: Said, by_character: bool) -> jiwer.WordOutput:
 
 def _confusions(aligned: jiwer.WordOutput) -> Iterator[tuple[str, str]]:
     """Each word that was said and what was written for it. jiwer gives whole runs of them."""
-    substituted, inserted, deleted = map(Counter, jiwer.collect_error_counts(aligned))
-    for old, new in substituted.elements():
-        yield from zip(old.split(), new.split(), strict=True)
-    yield from ((word, _NOTHING) for word in " ".join(deleted.elements()).split())
-    yield from ((_NOTHING, word) for word in " ".join(inserted.elements()).split())
+    substituted, inserted, deleted = jiwer.collect_error_counts(aligned)
+    for (old, new), count in substituted.items():
+        yield from zip(old.split() * count, new.split() * count, strict=True)
+    for words, count in deleted.items():
+        yield from ((word, _NOTHING) for word in words.split() * count)
+    for words, count in inserted.items():
+        yield from ((_NOTHING, word) for word in words.split() * count)
 
 
 def _side_by_side(aligned: jiwer.WordOutput) -> list[str]:

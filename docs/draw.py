@@ -59,7 +59,7 @@ def _lattice(path: Path) -> None:
             label = f"{sums[state, frame]:.3f}"
             axes.text(frame, state, label, ha="center", va="center", color=colour, bbox=box)
         axes.set_xticks(range(len(WORKED)), [f"frame {n + 1}" for n in range(len(WORKED))])
-        axes.set_yticks(range(len(_STATES)), list(_STATES), fontsize=14)
+        axes.set_yticks(range(len(_STATES)), ["blank", "n", "blank", "o", "blank"], fontsize=12)
         axes.set(xlim=(-0.4, len(WORKED) - 0.6), ylim=(len(_STATES) - 0.5, -0.5))
         axes.set_title(f'the paths that spell "no" sum to {sums[-2:, -1].sum():.3f}')
 

@@ -20,8 +20,8 @@ from audio import filter_margin, sinc_filters
 from runtime.hashing import mix, uniform
 
 
-class Key(NamedTuple):
-    """One parameter of an effect: its default, and what a draw is clamped to."""
+class Parameter(NamedTuple):
+    """Its default, and what a draw is clamped to."""
 
     default: str
     low: float
@@ -32,7 +32,7 @@ class Key(NamedTuple):
 class Effect(NamedTuple):
     function: Callable[..., Tensor]
     domain: str
-    keys: dict[str, Key]
+    parameters: dict[str, Parameter]
     movable: bool = False  # `domain=` can choose another
     stretches: bool = False  # it divides a row's length by its `factor`
     source: Callable[[str, torch.device], Tensor] | None = None  # loads what `source=` names

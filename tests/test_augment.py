@@ -140,7 +140,7 @@ def test_real_ranges_and_harm_are_announced(capsys):
 def test_a_row_fares_the_same_in_any_batch_and_padding(name, source):
     keys = "".join(
         f",{key}={k.default.partition('~')[0]}~{0.3 * float(k.default.partition('~')[0]):f}"
-        for key, k in EFFECTS[name].keys.items()
+        for key, k in EFFECTS[name].parameters.items()
     )
     entries = augment.parse(
         [f"{name}[p=0.8{keys}{f',source={source}' * bool(EFFECTS[name].source)}]"]
@@ -171,7 +171,7 @@ def test_a_row_fares_the_same_in_any_batch_and_padding(name, source):
 @pytest.mark.parametrize("name", BEFORE_THE_MODEL)
 @pytest.mark.parametrize("value", ["-1e9", "0", "1e9", "0~1e9"])
 def test_any_draw_is_finite_and_bounded(name, value, source):
-    keys = "".join(f",{key}={value}" for key in EFFECTS[name].keys)
+    keys = "".join(f",{key}={value}" for key in EFFECTS[name].parameters)
     entries = augment.parse(
         [f"{name}[p=1{keys}{f',source={source}' * bool(EFFECTS[name].source)}]"] * 2
     )
@@ -193,7 +193,7 @@ def test_any_draw_is_finite_and_bounded(name, value, source):
 def test_a_new_effect_is_one_function(monkeypatch):
     monkeypatch.setitem(effects.EFFECTS, "lift", None)
 
-    @effects._effect("signal", by=effects.Key("1", 0, 9))
+    @effects._effect("signal", by=effects.Parameter("1", 0, 9))
     def lift(x, rows, by):
         return x + effects.on(x, by)[:, None]
 

@@ -130,3 +130,4 @@ def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     )
     assert patient.decay_epochs == patient.augment_ramp == usual.epochs
     assert (patient.warmup_steps, patient.valid_every) == (usual.warmup_steps, usual.valid_every)
+    assert scheduled(Config(epochs=100_000, patience=5, augment_ramp=3), 5, 200).decay_epochs == 32

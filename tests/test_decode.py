@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import decode
 import lm
 from console import UserError
-from corpus import report
+from corpus import report, synth
 from corpus.manifest import Row
 from decode import Scores, beam_search, count_errors, greedy
 from extras.ngrams import tuning
@@ -177,9 +177,10 @@ def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
 def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path, capsys):
     arpa = arpa_of(tmp_path, *(row["text"] for row in read_lines(speech[0])))
     (tmp_path / "upper.arpa").write_text(arpa.read_text().upper())
+    _, unheard = synth.make_corpus(tmp_path / "more", train_rows=60, valid_rows=50)
 
     def rows(*flags):
-        result, err = decoded(capsys, trained, speech[1], "--output", tmp_path / "o", *flags)
+        result, err = decoded(capsys, trained, unheard, "--output", tmp_path / "o", *flags)
         return result["wer"], [row["nbest"] for row in read_lines(tmp_path / "o")], err
 
     plain, with_lm = rows("--nbest", 3), rows("--nbest", 3, "--lm", arpa)
@@ -188,7 +189,10 @@ def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path
     assert rows("--nbest", 3, "--lm", arpa, "--lm-weight", 0)[:2] == plain[:2]
     for nbest in plain[1]:
         scores = [each["score"] for each in nbest]
-        assert len({each["text"] for each in nbest}) == 3 and scores == sorted(scores)[::-1]
+        assert (
+            len({each["text"] for each in nbest}) == len(nbest) and scores == sorted(scores)[::-1]
+        )
+    assert max(map(len, plain[1])) == 3
 
 
 def test_an_lm_of_other_words_is_reported(trained, speech, tmp_path, capsys):

@@ -61,10 +61,10 @@ def test_learning_is_watched(capsys, losses, error, said, message):
 def test_the_scalers_back_off_is_routine_until_it_has_nowhere_to_go(capsys):
     watch = Health(settings_of(), 0)
     watch.stepped(1, 5.0, math.inf, scale_can_fall=True)
-    assert watch.streak == 0 and capsys.readouterr().err == ""
+    assert watch.non_finite_streak == 0 and capsys.readouterr().err == ""
     watch.stepped(2, 5.0, math.inf, scale_can_fall=False)
     watch.stepped(3, math.nan, math.nan, scale_can_fall=True)
-    assert watch.streak == 2 and capsys.readouterr().err.count("warning") == 1
+    assert watch.non_finite_streak == 2 and capsys.readouterr().err.count("warning") == 1
 
 
 @pytest.mark.parametrize(

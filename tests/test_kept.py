@@ -54,7 +54,7 @@ def test_the_flags_and_effects_still_exist():
         assert {f"--{name}" for name in names.split()} <= parsers[command]
     assert {"txt", "json", "srt", "vtt", "manifest"} <= set(flags.FORMATS)
     for name, keys in (entry.split(":") for entry in KEYS.split()):
-        assert set(filter(None, keys.split(","))) <= set(augment._effect_named(name).keys)
+        assert set(filter(None, keys.split(","))) <= set(augment._effect_named(name).parameters)
 
 
 @pytest.mark.parametrize("line", (KEPT / "public.txt").read_text().splitlines())

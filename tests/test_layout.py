@@ -58,7 +58,7 @@ LANGUAGE_ID = """\
      weight: float = 1.0  # of its loss
 --- data.py
 +    languages: Tensor  # (B,)
-     rows: np.ndarray  # their numbers in the index. Any filler comes after them.
+     problems: dict[int, str]  # by row
 --- data.py
 +        languages=torch.tensor([each.language for each in utterances]),
          rows=rows,

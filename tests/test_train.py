@@ -164,22 +164,14 @@ def test_mistakes(small, tmp_path, flags, message):
     ],
 )
 @pytest.mark.learning
-def test_other_ways_to_train_learn(small, tmp_path, capsys, flags):
-    train(
-        *SEED,
-        *small,
-        "--out",
-        tmp_path,
-        "--max-steps",
-        30,
-        "--batch-seconds",
-        3,
-        "--micro-seconds",
-        2,
-        *flags,
-    )
+def test_other_ways_to_train_learn(speech, tmp_path, capsys, flags):
+    """On three rows, which need no time on CTC's plateau, and give losses that can be compared."""
+    rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:3]
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    more = ["--max-steps", 70, "--micro-seconds", 2, "--augment", "none", "--lr", 0.02]
+    train(*SMALL, *SEED, "--train", path, "--valid", speech[1], "--out", tmp_path, *more, *flags)
     losses = metric(tmp_path, "loss")
-    assert np.mean(losses[-5:]) < 0.75 * np.mean(losses[:5])
+    assert losses[-1] < 0.3 * losses[0]
     if "fp16" in flags:  # the scaler backed off, which is routine
         assert None in metric(tmp_path, "grad_norm") and "not finite" not in capsys.readouterr().err
 

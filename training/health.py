@@ -50,7 +50,7 @@ def check_plan(
 class Health:
     settings: Settings
     workers: int
-    streak: int = 0  # of updates skipped for non-finite gradients
+    non_finite_streak: int = 0  # of updates skipped for non-finite gradients
     _said: set[str] = field(default_factory=set)
     _losses: list[float] = field(default_factory=list)  # in training, up to each validation
     _window: list[Timing] = field(default_factory=list)
@@ -63,9 +63,9 @@ class Health:
 
     def stepped(self, step: int, loss: float, grad_norm: float, scale_can_fall: bool) -> None:
         if math.isfinite(grad_norm):
-            self.streak = 0
+            self.non_finite_streak = 0
         elif not (scale_can_fall and math.isfinite(loss)):  # else float16 is only finding its scale
-            self.streak += 1
+            self.non_finite_streak += 1
             self._once(
                 "non-finite",
                 f"the gradient of step {step:,} was not finite, so all ranks skipped that update. "

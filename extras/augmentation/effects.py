@@ -1,8 +1,8 @@
 """The effects beyond the defaults of `augment.py`: small functions on a batch, on its device.
 
 To add one, write a function under `@_effect`. It gets the rows chosen for it, which it may
-overwrite, and an array of B drawn values for each key. What it leaves in the padding is zeroed.
-Its randomness must come from `rows`, so that a row fares the same in any batch.
+overwrite, and an array of B drawn values for each parameter. What it leaves in the padding is
+zeroed. Its randomness must come from `rows`, so that a row fares the same in any batch.
 
 Shapes: B rows, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is always axis 1.
 """
@@ -21,7 +21,16 @@ from torch import Tensor
 
 from audio import FRAME_RATE, SAMPLE_RATE
 from extras.augmentation import sounds
-from runtime.effects import Effect, Key, Rows, on, resampled, zero_bands, zero_padding, zero_times
+from runtime.effects import (
+    Effect,
+    Parameter,
+    Rows,
+    on,
+    resampled,
+    zero_bands,
+    zero_padding,
+    zero_times,
+)
 
 _MOST_WARP_POINTS = 8
 
@@ -30,10 +39,12 @@ EFFECTS: dict[str, Effect] = {}
 
 
 def _effect(domain: str, **options: Any) -> Callable[[Callable[..., Tensor]], Any]:
-    keys = {name: options.pop(name) for name in list(options) if isinstance(options[name], Key)}
+    parameters = {
+        name: options.pop(name) for name in list(options) if isinstance(options[name], Parameter)
+    }
 
     def enter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        EFFECTS[function.__name__.lstrip("_")] = Effect(function, domain, keys, **options)
+        EFFECTS[function.__name__.lstrip("_")] = Effect(function, domain, parameters, **options)
         return function
 
     return enter
@@ -47,7 +58,9 @@ def _peak(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp(min=1e-10)
 
 
-@_effect("signal", rate=Key("8000", 1000, SAMPLE_RATE, whole=True), harms=lambda v: v.rate < 3000)
+@_effect(
+    "signal", rate=Parameter("8000", 1000, SAMPLE_RATE, whole=True), harms=lambda v: v.rate < 3000
+)
 def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
     """What is left after going down to `rate` and back: the band under half of it."""
     return resampled(x, rows, np.full(len(x), 100), rate / SAMPLE_RATE)
@@ -55,8 +68,8 @@ def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
 
 @_effect(
     "signal",
-    snr=Key("3", -40, 100),
-    layers=Key("1", 1, 16, whole=True),
+    snr=Parameter("3", -40, 100),
+    layers=Parameter("1", 1, 16, whole=True),
     source=sounds.noises,
     harms=lambda v: v.snr < -5,
 )
@@ -74,7 +87,12 @@ def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarra
     return x.mul_(peak / _peak(x))
 
 
-@_effect("signal", delay=Key("20", 1, 1000), decay=Key("10", 0, 100), harms=lambda v: v.decay < 0.5)
+@_effect(
+    "signal",
+    delay=Parameter("20", 1, 1000),
+    decay=Parameter("10", 0, 100),
+    harms=lambda v: v.decay < 0.5,
+)
 def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
     """The input plus five feedback combs, whose echoes are `delay` ms apart and up."""
     y = x.clone()
@@ -101,7 +119,7 @@ def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
     return y * (_peak(x) / _peak(y))
 
 
-@_effect("workers", bitrate=Key("6000", 6000, 256_000, whole=True))
+@_effect("workers", bitrate=Parameter("6000", 6000, 256_000, whole=True))
 def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
     """A real round trip through Opus, which only a CPU can make."""
     for row, bits in zip(rows.each(x), bitrate, strict=True):
@@ -115,7 +133,7 @@ def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
     return x
 
 
-@_effect("signal", dbfs=Key("3.0103", -120, 60), harms=lambda v: v.dbfs > 30)
+@_effect("signal", dbfs=Parameter("3.0103", -120, 60), harms=lambda v: v.dbfs > 30)
 def _volume(x: Tensor, rows: Rows, dbfs: ndarray) -> Tensor:
     """Set the peak's level, then clip. A full-scale sine is at 3.0103."""
     return x.mul_(_per_row(x, 10 ** ((dbfs - 3.0103) / 20)) / _peak(x)).clamp_(-1, 1)
@@ -123,8 +141,8 @@ def _volume(x: Tensor, rows: Rows, dbfs: ndarray) -> Tensor:
 
 @_effect(
     "signal",
-    n=Key("1", 0, 100, whole=True),
-    size=Key("50", 0, 10_000),
+    n=Parameter("1", 0, 100, whole=True),
+    size=Parameter("50", 0, 10_000),
     harms=lambda v: v.n * v.size > 2000,
 )
 def _gaps(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
@@ -132,7 +150,9 @@ def _gaps(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     return zero_times(x, rows, n, sizes[:, None])
 
 
-@_effect("spectrogram", pitch=Key("1.075~0.125", 0.1, 4), harms=lambda v: not 0.5 <= v.pitch <= 2)
+@_effect(
+    "spectrogram", pitch=Parameter("1.075~0.125", 0.1, 4), harms=lambda v: not 0.5 <= v.pitch <= 2
+)
 def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
     """Stretch the frequency axis. What comes down from beyond its top is silence."""
     bins = x.shape[2]
@@ -144,7 +164,7 @@ def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
 
 @_effect(
     "spectrogram",
-    factor=Key("1.1", 0.5, 2),
+    factor=Parameter("1.1", 0.5, 2),
     stretches=True,
     harms=lambda v: not 0.6 < v.factor < 1.6,
 )
@@ -171,10 +191,10 @@ def _bumps(size: int, extents: ndarray, counts: ndarray) -> ndarray:
 
 @_effect(
     "spectrogram",
-    nt=Key("1", 0, _MOST_WARP_POINTS, whole=True),
-    nf=Key("1", 0, _MOST_WARP_POINTS, whole=True),
-    wt=Key("0.1", 0, 10),
-    wf=Key("0", 0, 10),
+    nt=Parameter("1", 0, _MOST_WARP_POINTS, whole=True),
+    nf=Parameter("1", 0, _MOST_WARP_POINTS, whole=True),
+    wt=Parameter("0.1", 0, 10),
+    wf=Parameter("0", 0, 10),
     harms=lambda v: max(v.wt, v.wf) > 1,
 )
 def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
@@ -201,8 +221,8 @@ def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndar
 
 @_effect(
     "spectrogram",
-    n=Key("3", 0, 100, whole=True),
-    size=Key("2", 0, 257, whole=True),
+    n=Parameter("3", 0, 100, whole=True),
+    size=Parameter("2", 0, 257, whole=True),
     harms=lambda v: v.n * v.size > 128,
 )
 def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
@@ -211,8 +231,8 @@ def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
 
 @_effect(
     "spectrogram",
-    n=Key("3", 0, 100, whole=True),
-    size=Key("10", 0, 10_000),
+    n=Parameter("3", 0, 100, whole=True),
+    size=Parameter("10", 0, 10_000),
     movable=True,
     harms=lambda v: v.n * v.size > 2000,
 )
@@ -221,14 +241,14 @@ def _time_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     return zero_times(x, rows, n, np.rint(size * rate / 1000)[:, None])
 
 
-@_effect("spectrogram", rate=Key("0.05", 0, 1), movable=True, harms=lambda v: v.rate > 0.5)
+@_effect("spectrogram", rate=Parameter("0.05", 0, 1), movable=True, harms=lambda v: v.rate > 0.5)
 def _dropout(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
     return x.mul_(rows.noise(x, Tensor.uniform_).ge_(_per_row(x, rate)))
 
 
 @_effect(
     "features",
-    stddev=Key("0.3", -100, 100),
+    stddev=Parameter("0.3", -100, 100),
     movable=True,
     harms=lambda v: abs(v.stddev) > (1.5 if v.domain == "features" else 0.1),
 )
@@ -237,7 +257,10 @@ def _add(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
 
 
 @_effect(
-    "features", stddev=Key("0.3", -100, 100), movable=True, harms=lambda v: abs(v.stddev) > 1.5
+    "features",
+    stddev=Parameter("0.3", -100, 100),
+    movable=True,
+    harms=lambda v: abs(v.stddev) > 1.5,
 )
 def _multiply(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
     return x.mul_(rows.noise(x, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))

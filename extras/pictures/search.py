@@ -56,7 +56,7 @@ def _draw(
             if token != BLANK:
                 peaks.plot(times, probabilities[:, token], linewidth=1)
         for frame in np.flatnonzero((best != BLANK) & (best != np.append(BLANK, best[:-1]))):
-            label = spellings[best[frame]].replace(" ", "_").translate(codes)
+            label = spellings[best[frame]].replace(" ", "␣").translate(codes)
             peaks.text(times[frame], 1.04, label, ha="center")
         peaks.set(ylabel="probability", ylim=(0, 1.15))
         peaks.legend(loc="lower right")

@@ -26,7 +26,7 @@ def _still(wave: Tensor) -> np.ndarray:
     """For each block of 50 ms, whether nothing happens in the second that it begins."""
     blocks = len(wave) // _BLOCK_SAMPLES
     if blocks < _SPAN_BLOCKS // 3:  # a word's middle can be level for this long
-        return np.array([not wave.any()])
+        return np.array([blocks == 0 or not wave.any()])  # and no word fits in under a block
     cut = wave[: blocks * _BLOCK_SAMPLES].view(blocks, -1) * torch.hann_window(_BLOCK_SAMPLES)
     power = torch.fft.rfft(cut).abs().square()
     floor = 1e-7 * power.mean(1, keepdim=True) + 1e-9  # above rounding, and what a hum leaks
