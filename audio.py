@@ -25,6 +25,7 @@ SAMPLE_RATE = 16_000
 HOP_SAMPLES = 160
 FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
+MISSING = "is missing"  # the problem of a file that is not there
 _ZERO_CROSSINGS = 12  # of the resampling filter, on each side
 _ROLLOFF = 0.97
 
@@ -37,6 +38,8 @@ class BadAudio(Exception):
 
 class WrongDuration(BadAudio):
     """The audio can be read, but is not as long as its row says."""
+
+    seconds = 0.0  # how long it is
 
 
 class Clip(NamedTuple):
@@ -93,7 +96,7 @@ def _opened(clip: Clip | BinaryIO) -> Iterator[soundfile.SoundFile]:
                 raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
             yield file
     except FileNotFoundError:
-        raise BadAudio("is missing") from None
+        raise BadAudio(MISSING) from None
     except (OSError, ValueError) as error:
         raise BadAudio(f"cannot be opened ({error})") from None
     except soundfile.LibsndfileError as error:
@@ -125,12 +128,14 @@ def rate(clip: Clip) -> int:
 def _check_duration(clip: Clip, seconds: float) -> None:
     """A duration may be rounded, but speech must never be cut from its transcript unnoticed."""
     if clip.duration and abs(seconds - clip.duration) > 0.25 + 0.02 * seconds:
-        if 500 < clip.duration / max(seconds, 1e-9) < 2000:
-            raise WrongDuration("has its duration in milliseconds. Give seconds")
-        raise WrongDuration(
+        error = WrongDuration(
             f"does not last as long as its row says ({seconds:.2f} s, not {clip.duration:g} s). "
             "Correct the duration, add an `offset` for part of a file, or copy a cut file again"
         )
+        if 500 < clip.duration / max(seconds, 1e-9) < 2000:
+            error = WrongDuration("has its duration in milliseconds. Give seconds")
+        error.seconds = seconds
+        raise error
 
 
 def check_header(clip: Clip) -> None:
@@ -154,6 +159,8 @@ def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
                 raise BadAudio("ends before the row's offset")
             file.seek(start)
             count = min(count - start, round(clip.duration * rate) if clip.duration else count)
+        if strict and clip.duration and count > clip.duration * rate:
+            _check_duration(clip, count / rate)  # before half an hour is read for a second's row
         if count > LONGEST_SECONDS * rate:
             raise BadAudio(f"is over {LONGEST_SECONDS} s long. Cut it into rows with `offset`")
         samples = file.read(count, dtype="float32", always_2d=True)

@@ -10,7 +10,7 @@ import shutil
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 
@@ -24,8 +24,8 @@ from text import Normalizer, Tokenizer
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
 
 
-class _Damaged(UserError):
-    pass
+class Damaged(UserError):
+    """The file cannot be read as a checkpoint."""
 
 
 class Resumable(TypedDict):
@@ -40,6 +40,8 @@ class Resumable(TypedDict):
     valid: dict[str, str]
     machine: str
     most_rows: list[int]
+    # Since format 2: the rows of the corpus that are held out, and those of them that validate.
+    split: NotRequired[dict[str, torch.Tensor]]
 
 
 @dataclass
@@ -121,14 +123,8 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "usual_seconds": checkpoint.usual_seconds,
         "training": checkpoint.training,
     }
-    try:
-        with files.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
-            torch.save(contents, file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
-        raise UserError(
-            f"{path} could not be written ({error.__context__ or error}). The last good checkpoint "
-            "is whole. Free some disk space, and run the same command to go on from it."
-        ) from None
+    with files.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
+        torch.save(contents, file)
 
 
 def _load_file(path: Path) -> Checkpoint:
@@ -143,7 +139,7 @@ def _load_file(path: Path) -> Checkpoint:
         raise
     except Exception:  # damage takes many forms
         remedy = "Use another from the run" if path.suffix == ".pt" else "The model comes first"
-        raise _Damaged(f"{path} is damaged, or is no checkpoint. {remedy}.") from None
+        raise Damaged(f"{path} is damaged, or is no checkpoint. {remedy}.") from None
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
     if contents["format"] > FORMAT:
@@ -162,14 +158,14 @@ def first_whole(paths: list[Path]) -> tuple[Checkpoint, Path] | None:
     for path, fallback in zip(present, present[1:], strict=False):
         try:
             return _load_file(path), path
-        except _Damaged:
+        except Damaged:
             warn(f"{path} is damaged. Trying {fallback.name} instead.")
     return (_load_file(present[-1]), present[-1]) if present else None
 
 
 def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Checkpoint:
     """A checkpoint, or the first of `names` that a run folder can give."""
-    run = Path(run)
+    run = files.expanded(run)
     found = first_whole([run / name for name in names] if run.is_dir() else [run])
     if not found:
         raise UserError(

@@ -19,7 +19,7 @@ from console import UserError
 from runtime.settings import checked, read_command_line, setting
 from runtime.settings import flag as flag
 
-FORMAT = 1  # the version of a run folder and its checkpoints
+FORMAT = 2  # the version of a run folder and its checkpoints
 
 
 class Preset(NamedTuple):

@@ -101,6 +101,11 @@ def command(main: Callable[[list[str]], object]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # any script, on any terminal
     try:
         main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # what read our output, such as `head`, has had enough
+        for stream in sys.stdout, sys.stderr:  # or Python would complain as it flushes them
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(141)  # as for any command that the pipe ends
     except (UserError, OSError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank fails too, torchrun ends this one: one message

@@ -48,6 +48,7 @@ from text import BLANK, Tokenizer, frames_needed
 _MOST_BUCKETS = 32
 _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shape to compile
 _READS_IN_FLIGHT = 16
+_SPARE_SECONDS = 60  # that wrong durations may add to a batch in scoring, with its padding
 
 
 # The plan: which rows make up each update.
@@ -346,25 +347,28 @@ def collate(utterances: list[Utterance], rows: np.ndarray) -> Batch:
     )
 
 
-def _sound(row: Row, strict: bool) -> tuple[tuple[np.ndarray, int] | None, str]:
-    """A row's samples and rate, or None, and its problem. Strict: its duration must be right."""
+def _sound(row: Row, room: float) -> tuple[tuple[np.ndarray, int] | None, str]:
+    """A row's samples and rate, or None, and its problem.
+
+    Audio that is not as long as its row says is read all the same, if it is under `room` seconds.
+    """
     if row.problem:
         return None, row.problem
     try:
         try:
             return audio.decode(row.clip), ""
         except audio.WrongDuration as error:
-            sound = None if strict else audio.decode(row.clip, strict=False)
+            sound = audio.decode(row.clip, strict=False) if error.seconds < room else None
             return sound, str(error)
     except audio.BadAudio as error:
         return None, str(error)
 
 
-def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, strict: bool) -> list[Utterance]:
+def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, room: float) -> list[Utterance]:
     """One bad file must not end a run, so it becomes filler that carries the reason."""
     rows, utterances = [index[number] for number in numbers], []
     with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:  # a network disk answers each read slowly
-        sounds = pool.map(_sound, rows, itertools.repeat(strict))
+        sounds = pool.map(_sound, rows, itertools.repeat(room))
         for row, (sound, problem) in zip(rows, sounds, strict=True):
             utterance = _FILLER
             if sound:
@@ -389,7 +393,7 @@ class Training(Dataset):
         edge = int(plan.edges[update.bucket])
         count, micro_batch_size = self._split(update)
         filler = count * micro_batch_size - len(rows)
-        utterances = _read(plan.index, rows, self.tokenizer, strict=True) + [_FILLER] * filler
+        utterances = _read(plan.index, rows, self.tokenizer, room=0) + [_FILLER] * filler
 
         # Filler borrows a real row's draws. Speeds go by the clock at the epoch's start, as they
         # did when the plan chose the buckets, and the other effects by the clock of this update.
@@ -443,7 +447,19 @@ class Scoring(Dataset):
     tokenizer: Tokenizer
 
     def __getitem__(self, rows: np.ndarray) -> Batch:
-        return collate(_read(self.index, rows, self.tokenizer, strict=False), rows)
+        room = self.index.records["duration"][rows].max() + _SPARE_SECONDS / len(rows)
+        return collate(_read(self.index, rows, self.tokenizer, room), rows)
+
+    def mended(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same rows. One that was not read may only have lacked room, so it is tried alone."""
+        for batch in batches:
+            is_read = batch.weights.bool().numpy()
+            if is_read.all():
+                yield batch
+                continue
+            if is_read.any():
+                yield self[batch.rows[is_read]]
+            yield from (self[np.array([row])] for row in batch.rows[~is_read])
 
 
 def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[np.ndarray]:

@@ -25,7 +25,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,7 +43,7 @@ from corpus.index import Index
 from corpus.selection import Selection
 from model import Heard, ctc_losses
 from runtime import ranks, workers
-from text import BLANK, is_unspaced
+from text import BLANK, is_unspaced, scored_characters
 
 if TYPE_CHECKING:
     from lm import Fusion, State
@@ -85,7 +85,7 @@ class _Prefix:
     score: float = 0.0  # the log of both sums together, plus `lm_score`
 
 
-_Frame = list[tuple[int, float, float]]  # tokens, each with its log-probability and probability
+_Frame = dict[int, float]  # the probabilities of its likely tokens, best first
 
 
 def beam_search(
@@ -110,7 +110,7 @@ def beam_search(
         divisor = prefixes[0].ending_in_blank + prefixes[0].ending_in_token
         log_divisor += math.log(divisor)
         # Allow 1 more, as several paths may add up to one prefix, and an LM may give a bonus.
-        grown = _grown(prefixes, frame, divisor, score_to_beat - 1, spellings, fusion)
+        grown = _grown(prefixes, frame, divisor, score_to_beat - 1, beam, spellings, fusion)
         prefixes = _best(grown, beam, margin)
 
     scores: dict[str, float] = {}
@@ -124,7 +124,7 @@ def beam_search(
 
 
 def _grown(
-    prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float,
+    prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float, beam: int,
     spellings: list[str], fusion: "Fusion | None",
 ) -> Iterable[_Prefix]:  # fmt: skip
     """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it."""
@@ -134,21 +134,23 @@ def _grown(
         )
         for each in prefixes
     }
-    for prefix in prefixes:
+    for place, prefix in enumerate(prefixes, 1):
         text, last_token = prefix.text, prefix.last_token
-        same = grown[text, last_token]
         after_blank = prefix.ending_in_blank / divisor
         after_token = prefix.ending_in_token / divisor
-        for token, log_probability, probability in frame:
-            if token == BLANK:
-                same.ending_in_blank += (after_blank + after_token) * probability
-                continue
-            if token == last_token:
-                same.ending_in_token += after_token * probability
-                lengthening = after_blank * probability
-            else:
-                lengthening = (after_blank + after_token) * probability
-            if lengthening == 0 or prefix.score + log_probability < least_score:
+        same = grown[text, last_token]
+        same.ending_in_blank += (after_blank + after_token) * frame.get(BLANK, 0.0)
+        same.ending_in_token += after_token * frame.get(last_token, 0.0)
+
+        # The 10th prefix with its 10th token has about 100 better pairs ahead of it. So a later
+        # prefix tries fewer tokens, and a frame's work does not grow with the vocabulary.
+        most_tokens = min(max(8, 4 * beam // place), len(frame))
+        least_probability = math.exp(least_score - prefix.score)
+        for token, probability in islice(frame.items(), most_tokens):
+            if probability < least_probability:
+                break
+            before = after_blank if token == last_token else after_blank + after_token
+            if token == BLANK or before == 0:
                 continue
 
             spelling = spellings[token]
@@ -160,7 +162,7 @@ def _grown(
                 if fusion:
                     lm_state, lm_change = fusion.after(prefix.lm_state, spelling)
                 grown[key] = _Prefix(text + spelling, token, prefix.lm_score + lm_change, lm_state)
-            grown[key].ending_in_token += lengthening
+            grown[key].ending_in_token += before * probability
     return grown.values()
 
 
@@ -189,12 +191,13 @@ def _likely_tokens(log_probs: np.ndarray, beam: int) -> Iterator[_Frame]:
     likely[1:][repeats] = False
 
     frames, tokens = likely.nonzero()
-    logs = relative[frames, tokens].astype(float)
-    candidates = list(zip(tokens.tolist(), logs.tolist(), np.exp(logs).tolist(), strict=True))
+    probabilities = np.exp(relative[frames, tokens].astype(float))
+    order = np.lexsort((-probabilities, frames))  # by frame, and best first within each
+    candidates = list(zip(tokens[order].tolist(), probabilities[order].tolist(), strict=True))
     start = 0
     for count in likely.sum(1).tolist():
         if count:
-            yield candidates[start : start + count]
+            yield dict(candidates[start : start + count])
             start += count
 
 
@@ -281,14 +284,15 @@ def searching(
 def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
     """Counts, which can be summed over batches and ranks. A mean of rates would be wrong."""
     words = jiwer.process_words(references, hypotheses)
-    characters = jiwer.process_characters(references, hypotheses)
+    spelt = [scored_characters(reference) for reference in references]
+    characters = jiwer.process_characters(spelt, [scored_characters(each) for each in hypotheses])
     return Counter(
         utterances=len(references),
         words=sum(len(reference.split()) for reference in references),
         substitutions=words.substitutions,
         deletions=words.deletions,
         insertions=words.insertions,
-        characters=sum(map(len, references)),
+        characters=sum(map(len, spelt)),
         character_errors=characters.substitutions + characters.deletions + characters.insertions,
     )
 
@@ -302,6 +306,7 @@ class Scores:
     problems: dict[int, str] = field(default_factory=dict)
     loss_sum: float = 0.0
     loss_seconds: float = 0.0  # of the audio that has a loss
+    losses: dict[int, float] = field(default_factory=dict)  # by row, for a second of its audio
 
     @property
     def wer(self) -> float:
@@ -321,6 +326,7 @@ class Scores:
         self.counts.update(other.counts)
         self.hypotheses |= other.hypotheses
         self.problems |= other.problems
+        self.losses |= other.losses
         self.loss_sum += other.loss_sum
         self.loss_seconds += other.loss_seconds
 
@@ -363,7 +369,7 @@ def _listen(
         data.loading(dataset, batches, readers, trained.device) as loaded,
         ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
     ):
-        for batch in loaded:
+        for batch in dataset.mended(loaded):
             heard = trained.model.hear(batch.waves, batch.sample_lengths)
             scores = _losses(heard, batch)
             # A row that could not be read has no frames, so its words count as deletions.
@@ -380,21 +386,29 @@ def _losses(heard: Heard, batch: data.Batch) -> Scores:
         counted = batch.weights.bool() & ~losses.isinf()  # a text may not fit its frames
         scores.loss_sum = losses[counted].sum().item()
         scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
+        for_a_second = losses * SAMPLE_RATE / batch.sample_lengths.clamp(min=1)
+        for row, weight, loss in zip(batch.rows, batch.weights, for_a_second, strict=True):
+            if weight:
+                scores.losses[int(row)] = loss.item()
     return scores
 
 
 def _score(outputs: Iterable[_Output], index: Index, search: Search, nbest: int = 1) -> Scores:
-    """Search and count on this rank, then give every rank the sum of all."""
+    """Every rank scores its share, and gets the sum of all."""
+    total = Scores()
+    for scores in ranks.gather(ranks.each(lambda: _score_share(outputs, index, search, nbest))):
+        total.add(scores)
+    return total
+
+
+def _score_share(outputs: Iterable[_Output], index: Index, search: Search, nbest: int) -> Scores:
     normalize, mine = search.trained.tokenizer.normalize, Scores()
     for (rows, _, scores), found in _searched(outputs, search):
         said = {row: hypotheses[:nbest] for row, hypotheses in zip(rows, found, strict=True)}
         references = [normalize(index[row].text) for row in rows]
         counts = count_errors(references, [said[row][0].text for row in rows])
         mine.add(replace(scores, counts=counts, hypotheses=said))
-    total = Scores()
-    for scores in ranks.gather(mine):
-        total.add(scores)
-    return total
+    return mine
 
 
 def _searched(
@@ -462,9 +476,11 @@ def main(argv: list[str]) -> None:
         trained = checkpoint.trained(args.run, device)
         search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
         rows = report.rows_to_score(args)
+        account = report.Report(args, rows, trained.tokenizer.normalize, count_errors)
         _check_search(search, rows, args.manifest)
         # Beam search is plain Python, so it takes processes to use several cores.
-        with workers.mapping(ranks.cores() if search.beam else 1) as mapping:
+        processes = ranks.cores() if search.beam else 1
+        with workers.mapping(processes, "searching", "Try a narrower --beam.") as mapping:
             search = replace(search, mapping=mapping)
             scores, search = _decode(rows, search, args.tune, args.nbest or 1)
     if ranks.RANK != 0:
@@ -476,11 +492,10 @@ def main(argv: list[str]) -> None:
         spellings, beam = trained.tokenizer.spellings, search.beam or flags.USUAL_BEAM
         searcher = partial(beam_search, spellings=spellings, beam=beam, fusion=search.fusion)
         draw(args.plot, rows.index[rows.rows[0]], trained, searcher)
-    said = report.utterances(rows.index, trained.tokenizer, scores.hypotheses, scores.problems)
     result = {"wer": scores.wer, "cer": scores.cer, **scores.counts}
     if search.fusion:
         result |= {"lm_weight": search.fusion.weight, "word_bonus": search.fusion.bonus}
-    report.conclude(args, said, result, by_character=is_unspaced(rows.index.characters))
+    account.conclude(result, scores.hypotheses, scores.problems, scores.losses)
 
 
 if __name__ == "__main__":

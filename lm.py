@@ -1,6 +1,6 @@
 """N-gram language models: the probability of a word, and what a beam search adds for it.
 
-Try: python lm.py train train.jsonl lm.arpa
+Try: python lm.py train runs/demo lm.arpa
      echo "one two three" | python lm.py score lm.arpa
 """
 
@@ -18,7 +18,7 @@ import numpy as np
 from console import UserError, command, say, warn
 from extras.ngrams import arpa
 from extras.ngrams.arpa import END, START, UNKNOWN, ngram_hash, word_hash
-from runtime import flags
+from runtime import files, flags
 from text import Normalizer, split_words
 
 Context = tuple[int, ...]  # the hashes of the last few words
@@ -138,7 +138,7 @@ def _opened(folder: Path) -> LanguageModel:
 
 
 def load(path: str | Path) -> LanguageModel:
-    return _opened(arpa.cached(Path(path).expanduser()))
+    return _opened(arpa.cached(files.expanded(path)))
 
 
 State = tuple[Context, str, float]  # the words so far, the letters after them, and their estimate
@@ -198,10 +198,9 @@ class Fusion:
 def main(argv: list[str]) -> None:
     args = flags.lm(argv)
     if args.job == "train":
-        from extras.ngrams import kneser_ney  # it reads manifests, which takes torch and seconds
+        from extras.ngrams import kneser_ney, sentences  # manifests take torch, and seconds
 
-        normalize = Normalizer(args.normalize == "on", args.keep_chars)
-        return kneser_ney.train(args.text, args.arpa, args.order, normalize)
+        return kneser_ney.train(args.text, sentences.of(args), args.arpa, args.order)
     model = load(args.arpa)
     for number, line in enumerate(sys.stdin.buffer, 1):
         try:

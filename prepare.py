@@ -9,11 +9,12 @@ from runtime import flags
 if __name__ == "__main__":
     command(flags.prepare)  # --help and mistakes end here, before torch takes seconds to load
 
-from corpus import manifest, selection
+from corpus import selection
 from corpus.index import open_index
 from extras.corpus_tools import shards
 from extras.corpus_tools.check import check
 from extras.corpus_tools.download import CORPORA, download
+from runtime import outputs
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +24,8 @@ def main(argv: list[str]) -> None:
     index = open_index([args.manifest], args.data_root)
     if args.job == "check":
         if args.output:
-            manifest.check_output(args.output, [args.manifest, *(args.valid or ()), *index.sources])
+            inputs = [args.manifest, *(args.valid or ()), *index.sources]
+            outputs.check(args.output, outputs.CHECKED_ROWS, inputs)
         return check(index, args.valid and open_index(args.valid, args.data_root), args.output)
     if problem := selection.probe(index):
         raise UserError(problem)

@@ -62,8 +62,8 @@ class Normalizer:
             text = _fold(text)
             text = text.translate({ord(char): _replacement(char, self.keep) for char in set(text)})
             text = _GAP_IN_UNSPACED.sub("", text)
-        # SentencePiece writes a space as ▁, so it could not give that character back.
-        words = text.replace(_GAP, " ").replace("▁", " ").split()
+        # SentencePiece writes a space as ▁ and an unknown as ▅, so it could not give those back.
+        words = text.replace(_GAP, " ").replace("▁", " ").replace("▅", " ").split()
         if self.enabled:
             loose = "".join(char for char in _JOINERS if char not in self.keep)
             words = [word.strip(loose) for word in words]
@@ -94,6 +94,11 @@ def split_words(text: str) -> list[str]:
 
 def join_words(words: Iterable[str]) -> str:
     return re.sub(f"(?<={_UNSPACED}) (?={_UNSPACED})", "", " ".join(words))
+
+
+def scored_characters(text: str) -> str:
+    """What CER counts. Beside a script with no spaces, a space is only a matter of style."""
+    return re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", text)
 
 
 @dataclass

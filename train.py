@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
 
 def _train(run: Run, start: resume.Start, device: torch.device) -> None:
     settings, progress = run.settings, start.progress
-    model = startup.first_model(run, start).to(device)
+    model = startup.first_model(run, start, device)
     precision = _precision(settings.precision, device)
     state = State(
         model=model,
@@ -117,8 +117,13 @@ def _train(run: Run, start: resume.Start, device: torch.device) -> None:
     ):
         batches = monitor.meter.timing(map(dataset.in_parts, loaded))
         batches = compiling.when_it_pays(batches, run, state)
-        saved = _loop(run, state, batches, monitor, stop)
-    monitor.conclude(saved, _finished(settings, progress))
+        try:
+            saved = _loop(run, state, batches, monitor, stop)
+        except ranks.Halt as halt:  # such as a worker's death, which does the model no harm
+            if _save(run, state, monitor):
+                raise UserError(f"{halt} The run is saved, and the same command goes on.") from None
+            raise
+    monitor.conclude(saved, _finished(settings, progress), state.best)
 
 
 def _precision(asked: str, device: torch.device) -> str:
@@ -168,7 +173,7 @@ def _loop(
             _step(settings, state, update, micro_batches, monitor)
         # Losses stay on the GPU, and are fetched only every few steps.
         if monitor.is_behind or progress.validation_due:
-            _review(run, state, monitor)
+            _review(run, state, monitor, about_to_save=progress.validation_due)
         if progress.validation_due:
             with monitor.meter.paused():
                 _validate(run, state, monitor, stop)
@@ -179,13 +184,9 @@ def _loop(
         stopping, overdue = ranks.anyone(stop.is_set(), overdue)
         ending = stopping or _finished(settings, progress)
         if ending or overdue or (settings.save_every and progress.step % settings.save_every == 0):
-            _review(run, state, monitor)
-            is_safe = monitor.health.non_finite_streak < _UNSAFE_STREAK
-            if is_safe:
-                with monitor.meter.paused():
-                    saving.save(run, state, LAST)
+            saved = _save(run, state, monitor)
             if ending:
-                return is_safe
+                return saved
             saved_at = time.monotonic()
 
 
@@ -275,7 +276,7 @@ def _count_step(settings: Settings, progress: Progress, update: Update) -> None:
     progress.validation_due = is_last or progress.step % settings.valid_every == 0
 
 
-def _review(run: Run, state: State, monitor: Monitor) -> None:
+def _review(run: Run, state: State, monitor: Monitor, about_to_save: bool) -> None:
     """Fetch the figures of the latest steps from the GPUs, and end a run that is past help."""
     monitor.catch_up()
     streak = monitor.health.non_finite_streak
@@ -286,34 +287,49 @@ def _review(run: Run, state: State, monitor: Monitor) -> None:
             f"{state.progress.step:,} had non-finite gradients. The last healthy checkpoint is "
             f"kept. Go on from it at a lower rate: {retry}"
         )
-    if problem := monitor.bad_rows.too_many():
-        raise UserError(problem)
+    if problem := monitor.bad_rows.too_many(about_to_save):
+        raise UserError(f"{problem} The updates that lacked their audio are not saved.")
+
+
+def _save(run: Run, state: State, monitor: Monitor) -> bool:
+    """Write last.pt, unless the weights are suspect."""
+    _review(run, state, monitor, about_to_save=True)
+    is_safe = monitor.health.non_finite_streak < _UNSAFE_STREAK
+    if is_safe:
+        with monitor.meter.paused():
+            saving.save(run, state, LAST)
+    return is_safe
 
 
 def _validate(run: Run, state: State, monitor: Monitor, stop: threading.Event) -> None:
-    """Score the averaged weights, and save them if they are the best so far."""
+    """Score the averaged weights, and save them if they beat best.pt."""
     settings, progress, valid = run.settings, state.progress, run.corpus.valid
     scores = evaluate(Trained(state.ema, run.tokenizer), valid, state.workers, stop.is_set)
-    if len(scores.hypotheses) < len(valid.rows):
+    if problem := monitor.bad_rows.too_few_scored(scores):
+        raise ranks.Halt(f"validation has failed: {problem}")
+    state.best = state.best or saving.score_of_best(run, state, stop.is_set)
+    if len(scores.hypotheses) < len(valid.rows) or not state.best:
         return  # it was stopped half-way, and is still due
-    error = scores.cer if run.judged_by_cer else scores.wer
-    is_best = (error, scores.loss) < (progress.best_error, progress.best_loss)  # loss breaks a tie
-
-    # For --patience. Until the first words come out right, only the loss can show a gain, and
-    # under a pretrained encoder a new head may show none for a long time.
-    no_words_yet = progress.best_error > 0.9
-    loss_fell = scores.loss < 0.99 * progress.best_loss
-    gained = error < progress.best_error or (no_words_yet and loss_fell)
-    excused = no_words_yet and settings.pretrained and progress.step < plateau_steps(settings)
-    progress.stale_validations = 0 if gained or excused else progress.stale_validations + 1
-
-    progress.best_error = min(error, progress.best_error)
-    if is_best or gained:
-        progress.best_loss = scores.loss
     progress.validation_due = False
+
+    error, loss = run.judged(scores)
+    _count_patience(settings, progress, error, loss)
+    is_best = (error, loss) < state.best
     monitor.validated(scores, error, is_best, _finished(settings, progress))
     if is_best:
+        state.best = error, loss
         saving.save(run, state, BEST)
+
+
+def _count_patience(settings: Settings, progress: Progress, error: float, loss: float) -> None:
+    # Until the first words come out right, only the loss can show a gain, and under a pretrained
+    # encoder a new head may show none for a long time.
+    no_words_yet = progress.best_error > 0.9
+    gained = error < progress.best_error or (no_words_yet and loss < 0.99 * progress.best_loss)
+    excused = no_words_yet and settings.pretrained and progress.step < plateau_steps(settings)
+    progress.stale_validations = 0 if gained or excused else progress.stale_validations + 1
+    if gained:
+        progress.best_error, progress.best_loss = min(error, progress.best_error), loss
 
 
 def _finished(settings: Settings, progress: Progress) -> bool:

@@ -16,6 +16,7 @@ if __name__ == "__main__":
 import io
 import os
 import sys
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +34,7 @@ from decode import Search, searching
 from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.subtitles import Transcript, formatted
-from runtime import files, ranks
+from runtime import files, outputs, ranks
 from text import join_words
 
 _MOST_TEXT_BYTES = 20_000_000  # of --align: some hundreds of hours
@@ -149,19 +150,36 @@ def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
         yield from ((path / name, name) for name in found)
 
 
-def _outputs(names: list[Path], folder: Path, kind: str) -> list[Path]:
-    outputs = [
-        folder / name.with_suffix(".jsonl" if kind == "manifest" else f".{kind}") for name in names
-    ]
-    for output, count in Counter(outputs).items():
+def _jobs(args: Namespace) -> list[tuple[Path, Path | None]]:
+    """Each recording that is still to be done, with its output file if it has one."""
+    recordings = list(_recordings(args.audio))
+    if len(recordings) > 1 and args.align:
+        raise UserError(
+            f"--align times one recording, and {len(recordings)} were given. Do each in turn."
+        )
+    if not args.output:
+        if len(recordings) > 1 and args.format in ("srt", "vtt"):
+            raise UserError("subtitles need a file for each recording. Add --output DIR.")
+        return [(path, None) for path, _ in recordings]
+
+    suffix = ".jsonl" if args.format == "manifest" else f".{args.format}"
+    targets = [args.output / name.with_suffix(suffix) for _, name in recordings]
+    for target, count in Counter(targets).items():
         if count > 1:
             raise UserError(
-                f"{count} recordings would share {output}. Do them into separate folders."
+                f"{count} recordings would share {target}. Do them into separate folders."
             )
-        if output.exists():  # it may be a transcript that someone has typed
-            raise UserError(f"{output} is already there. Delete it, or give another --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    return outputs
+    args.output.mkdir(parents=True, exist_ok=True)
+    jobs = {target: path for target, (path, _) in zip(targets, recordings, strict=True)}
+    if kept := [target for target in targets if not outputs.is_free(target, outputs.UNMARKED)]:
+        warn(
+            f"{len(kept):,} of the {len(targets):,} outputs are already there, such as {kept[0]}. "
+            "They are kept, and those recordings passed over. To do them again, delete the files "
+            "or give another --output."
+        )
+    for target in kept:
+        del jobs[target]
+    return [(path, target) for target, path in jobs.items()]
 
 
 def _known_text(path: Path) -> str:
@@ -175,23 +193,16 @@ def _known_text(path: Path) -> str:
 
 def main(argv: list[str]) -> None:
     args = flags.transcribe(argv)
-    paths, names = map(list, zip(*_recordings(args.audio), strict=True))
-    if len(paths) > 1 and args.align:
-        raise UserError(
-            f"--align times one recording, and {len(paths)} were given. Do each in turn."
-        )
-    if len(paths) > 1 and args.format in ("srt", "vtt") and not args.output:
-        raise UserError("subtitles need a file for each recording. Add --output DIR.")
-    outputs = _outputs(names, args.output, args.format) if args.output else []
+    jobs = _jobs(args)
     text = _known_text(args.align) if args.align else None
     options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device")
     recognise = load(args.run, **{name: getattr(args, name) for name in options})
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
     failed = 0
-    for number, path in enumerate(paths):
-        if len(paths) > 1:
-            say(f"{number + 1} of {len(paths)}: {path}")
+    for number, (path, target) in enumerate(jobs):
+        if len(jobs) > 1:
+            say(f"{number + 1} of {len(jobs)}: {path}")
         try:
             transcript = recognise(path, text=text)
         except UserError as error:
@@ -206,16 +217,16 @@ def main(argv: list[str]) -> None:
                 "is the text of this recording, with its numbers spelt out."
             )
         result = formatted(transcript, path, args.format)
-        if outputs:
-            outputs[number].parent.mkdir(parents=True, exist_ok=True)
-            with files.replacing(outputs[number]) as file:
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(target) as file:
                 file.write(result.encode(errors="backslashreplace"))
         else:
             print(
-                f"{path}\t" * (args.format == "txt" and len(paths) > 1) + result, end="", flush=True
+                f"{path}\t" * (args.format == "txt" and len(jobs) > 1) + result, end="", flush=True
             )
-    if failed and len(paths) > 1:
-        raise UserError(f"{failed} of the {len(paths)} recordings could not be read: see above.")
+    if failed and len(jobs) > 1:
+        raise UserError(f"{failed} of the {len(jobs)} recordings could not be read: see above.")
     if failed:
         sys.exit(2)
 

@@ -1,6 +1,6 @@
 """Start-up, memory, planning, padding and reading, at one and ten million rows.
 
-    python bench/data.py [start] [plan] [padding] [loader] [--rows 1000000 10000000]
+    python bench/data.py [start] [short] [plan] [padding] [loader] [--rows 1000000 10000000]
 
 Durations and sentences are real: LibriSpeech's, repeated. Rows name stretches of one silent file
 through a thousand links. Linux only. `plan` runs Lhotse and SpeechBrain too, where installed.
@@ -9,6 +9,7 @@ through a thousand links. Linux only. `plan` runs Lhotse and SpeechBrain too, wh
 import argparse
 import importlib.util
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -24,7 +25,8 @@ from common import ROOT, corpus_file, machine, table
 import audio
 import augment
 import data
-from corpus import manifest
+from config import Config
+from corpus import manifest, overlap, split
 from corpus.index import open_index
 from extras.corpus_tools import shards
 from text import Normalizer, train_tokenizer
@@ -106,6 +108,25 @@ def start(folder: Path, sizes: list[int]):
             *(f"{run[0]:.1f}" for run in runs[:2]),
             *(f"{run[1]:,.0f}" for run in runs),
         ]
+
+
+def short(folder: Path, sizes: list[int]):
+    """A first --dry-run with all defaults on AN4's manifest repeated, and its check for overlap."""
+    source = corpus_file("an4/train.jsonl")
+    text, path = source.read_text("utf-8"), folder / "repeated.jsonl"
+    for times in 1, *(math.ceil(rows / text.count("\n")) for rows in sizes):
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(itertools.repeat(text, times))
+        words = ["--train", path, "--data-root", source.parent, "--out", folder / "dry"]
+        began = time.perf_counter()
+        _, peak, _ = watched([ROOT / "train.py", *words, "--dry-run", "--device", "cpu"])
+        seconds = time.perf_counter() - began
+        config = Config(train=(str(path),), data_root=str(source.parent))
+        corpus = split.select(config, None, check=False)
+        began = time.perf_counter()
+        overlap.shared(corpus.train, corpus.valid)
+        checking = time.perf_counter() - began
+        yield [f"{len(corpus.train.index):,}", f"{seconds:.1f}", f"{checking:.2f}", f"{peak:,.0f}"]
 
 
 def our_plan(path: Path, batch_seconds: float = BATCH_SECONDS) -> data.Plan:
@@ -225,7 +246,7 @@ def loader(folder: Path):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["start", "plan", "padding", "loader"])
+    parser.add_argument("parts", nargs="*", default=["start", "short", "plan", "padding", "loader"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     args = parser.parse_args()
     print(machine())
@@ -243,6 +264,8 @@ def main() -> None:
                 ],
                 start(folder, args.rows),
             )
+        if "short" in args.parts:
+            table(["Rows", "Seconds", "Checking overlap", "Peak MiB"], short(folder, args.rows))
         if "plan" in args.parts:
             table(
                 ["Planner", "Rows", "An epoch, s", "Peak MiB added", "Growth over 2 more epochs"],

@@ -195,7 +195,7 @@ def main() -> None:
     goal = min(curve[-1][1] for name, curve in curves.items() if name != "plainasr")
     reached = [f"by minute {at:.1f}" for at, wer in curves["plainasr"] if wer <= goal]
     print(f"\nThe peer's best is {goal:.1%}. plainasr reaches it {[*reached, 'never'][0]}.")
-    with plots.drawing(args.plot, (7, 4)) as figure:
+    with plots.drawing(args.plot, "a benchmark", (7, 4)) as figure:
         axes = figure.subplots()
         for name, curve in curves.items():
             axes.plot(*zip(*((at, 100 * wer) for at, wer in curve), strict=True), ".-", label=name)

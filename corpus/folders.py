@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,12 +15,14 @@ from console import UserError, nearest
 from corpus import manifest, tables, tars
 from corpus.manifest import NO_TRANSCRIPT, Row, to_row
 from corpus.tables import AUDIO_NAME
+from runtime import outputs
 
 SHARD_FORMAT = 1  # of what `prepare.py shard` writes
 SHARD_INFO = "shards.json"
 _OWN_NAMES = ("manifest.jsonl", "tarred_audio_manifest.json", "metadata.csv", "metadata.jsonl")
 _KALDI_NAMES = ("wav.scp", "text", "segments", "utt2dur", "utt2spk")
 _TEXT_SUFFIXES = (".txt", ".TXT", ".lab", ".normalized.txt")
+_RUN_FILES = ("config.json", "metrics.jsonl", "skipped.jsonl", "valid.jsonl", "held_out.jsonl")
 _SPLIT = re.compile(r"(?:.*[-_.])?(train|dev|val|test)(?:ing|id|idation)?(?![a-z])")
 
 _Reader = Callable[[str | None], Iterable[Row]]
@@ -88,6 +91,10 @@ def _kaldi(folder: Path, data_root: str | None) -> Iterator[Row]:
             f"is for {key}, which has no line of its own in {os.path.basename(source)}. Add one"
         )
         yield Row(str(folder / "text"), number, text=text, problem=problem)
+
+
+def is_run(folder: Path) -> bool:
+    return outputs.holds(folder / "config.json", outputs.RUN_CONFIG)
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
@@ -159,6 +166,17 @@ def _in_number_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda run: run[0].zfill(20), str(path)))
 
 
+def shard_info(folder: Path) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, LookupError):
+        info = json.loads((folder / SHARD_INFO).read_bytes())
+        if info["format"] > 0:
+            return info
+    raise UserError(
+        f"{folder / SHARD_INFO} is damaged. Copy it again, or delete it: shards that have their "
+        "manifest.jsonl are read without it."
+    )
+
+
 def _file(path: Path) -> tuple[_Reader, Iterable[Any]]:
     with path.open("rb") as file:
         head = file.read(512)
@@ -172,12 +190,8 @@ def _file(path: Path) -> tuple[_Reader, Iterable[Any]]:
         raise UserError(
             f"{path} is audio. Give a manifest, or a folder with a .txt beside each file."
         )
-    info = path.with_name(SHARD_INFO)
-    if (
-        path.name == _OWN_NAMES[0]
-        and info.exists()
-        and json.loads(info.read_bytes())["format"] > SHARD_FORMAT
-    ):
+    is_sharded = path.name == _OWN_NAMES[0] and path.with_name(SHARD_INFO).exists()
+    if is_sharded and shard_info(path.parent)["format"] > SHARD_FORMAT:
         raise UserError(f"{path.parent} was written by a later plainasr. Update this one.")
     return partial(manifest.rows, [path]), [path]
 
@@ -199,10 +213,15 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     ]:
         readers, files = zip(*buckets, strict=True)
         return lambda _: chain.from_iterable(read(None) for read in readers), chain(*files)
+    # A run may have its --out here, and what it writes is no part of the corpus.
+    ours = _RUN_FILES if is_run(path) else ()
     entries = (
         entry
         for entry in os.scandir(path)
-        if entry.is_dir() or entry.name.endswith((".tar", ".jsonl"))
+        if entry.name.endswith((".tar", ".jsonl"))
+        and entry.name not in ours
+        or entry.is_dir()
+        and not is_run(Path(entry))
     )
     splits = {match[1]: entry.name for entry in entries if (match := _SPLIT.match(entry.name))}
     if "train" in splits and len(splits) > 1:
@@ -222,6 +241,7 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
         "*/metadata.jsonl",
     ]
     found = sorted(each for pattern in patterns for each in path.glob(pattern))
+    found = [each for each in found if each.name not in ours]
     first = next(_beside(path), None)
     if first and not (first.problem and found):
         walked = (os.path.join(parent, name) for parent, names in _walk(path) for name in names)

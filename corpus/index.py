@@ -16,9 +16,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from corpus import folders, manifest
 from corpus.manifest import Row
 from runtime import files
 
-_VERSION = 3  # raise it when any manifest would be read differently
+_VERSION = 4  # raise it when any manifest would be read differently
 _CHUNK_ROWS = 1024
 _TRIED_ROWS = 20
 _MOST_WATCHED = 100_000
@@ -46,6 +46,11 @@ _RECORD = np.dtype(
         ("characters", "i4"),
         ("speaker", "u4"),  # a hash; 0 for none
         ("tar", "i4"),  # its place in `tars`; -1 for none
+        # Hashes, by which `overlap.py` finds a row again in another corpus.
+        ("folder", "u4"),
+        ("folder_name", "u4"),
+        ("file_name", "u4"),
+        ("text", "u4"),
     ]
 )
 
@@ -138,11 +143,30 @@ def _count_characters(text: str) -> Counter[str]:
     return Counter({chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
 
 
-def _numbered(names: Sequence[str], numbers: dict[str, int]) -> list[int]:
+def _numbered(names: Sequence[AnyStr], numbers: dict[AnyStr, int]) -> list[int]:
     """Each name's number, by the order in which names first appear."""
     for name in dict.fromkeys(names):
         numbers.setdefault(name, len(numbers))
     return list(map(numbers.__getitem__, names))
+
+
+def _hashes(names: Sequence[str]) -> list[int]:
+    """Of names that are mostly the same few."""
+    known = {name: zlib.crc32(name.encode(errors="replace")) for name in set(names)}
+    return list(map(known.__getitem__, names))
+
+
+def _add_hashes(part: np.ndarray, column: Any) -> None:
+    paths = "\0".join(column.path).replace("\\", "/").encode(errors="replace").split(b"\0")
+    folders, _, names = zip(*map(bytes.rpartition, paths, repeat(b"/")), strict=True)
+    numbers: dict[bytes, int] = {}
+    places = np.array(_numbered(folders, numbers))
+    part["folder"] = np.array(list(map(zlib.crc32, numbers)))[places]
+    last_parts = (folder.rpartition(b"/")[2] for folder in numbers)
+    part["folder_name"] = np.array(list(map(zlib.crc32, last_parts)))[places]
+    part["file_name"] = list(map(zlib.crc32, names))
+    part["text"] = list(map(zlib.crc32, map(str.encode, column.text)))
+    part["speaker"] = _hashes(column.speaker)
 
 
 def _build(paths: list[Path], root: str | None, folder: Path) -> None:
@@ -184,10 +208,7 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
             part["tar"][part["byte_size"] > 0] = _numbered(
                 [*compress(column.path, column.byte_size)], tars
             )
-            hashes = {
-                name: zlib.crc32(name.encode(errors="replace")) for name in set(column.speaker)
-            }
-            part["speaker"] = list(map(hashes.__getitem__, column.speaker))
+            _add_hashes(part, column)
             records.write(part.tobytes())
             strings.write(b"".join(packed))
             text = "\n".join(column.text) + "\n"
@@ -224,8 +245,8 @@ def _is_current(folder: Path) -> bool:
 
 def open_index(manifests: Sequence[str | Path], data_root: str | None = None) -> Index:
     """The rows of all these manifests in order. One process builds; others wait, then share."""
-    paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in manifests]
-    root = data_root and os.path.abspath(os.path.expanduser(data_root))
+    paths = [Path(os.path.abspath(files.expanded(path))) for path in manifests]
+    root = data_root and os.path.abspath(files.expanded(data_root))
     stamp = files.stamp(chain.from_iterable(map(folders.sources, paths)))
     name = [_VERSION, list(map(str, paths)), root]
     index = Index(files.cached(name, stamp, partial(_build, paths, root), _is_current))

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import audio
 from audio import Clip
-from console import UserError
 from corpus import tables, tars
 from corpus.tables import Record
 from runtime.files import replacing
@@ -323,11 +322,3 @@ def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
     """Write JSON lines. The file appears whole or not at all."""
     with replacing(path) as file:
         file.writelines(map(line, records))
-
-
-def check_output(output: Path, inputs: Iterable[str | Path]) -> None:
-    """Refuse, before any long work, an output that cannot be written or would erase an input."""
-    if (output.exists() and not output.is_file()) or not output.parent.is_dir():
-        raise UserError(f"the output {output} must name a file, in a folder that exists.")
-    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
-        raise UserError(f"the output {output} would overwrite an input. Choose another name.")

@@ -5,7 +5,9 @@ resonances (formants) of the sound being spoken. It shows that training works, a
 accuracy on people. Try: python -m corpus.synth runs/corpus
 """
 
+import io
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
 from console import Parser, command
+from runtime import files, outputs
 
 _FFT_SAMPLES = 2 * HOP_SAMPLES
 _UTTERANCES_A_VOICE = 10
@@ -105,12 +108,23 @@ def _speak(words: list[str], voice: _Voice, rng: np.random.Generator) -> np.ndar
     return wave * rng.uniform(0.2, 0.9) / np.abs(wave).max()
 
 
+def _write(path: Path, wave: np.ndarray) -> None:
+    encoded = io.BytesIO()
+    soundfile.write(encoded, wave, SAMPLE_RATE, format="WAV")
+    header = encoded.getvalue()[:44]  # which has the length, to a sample
+    outputs.check(path, outputs.Kind("this synthetic utterance", re.escape(header)))
+    with files.filling(path):
+        path.write_bytes(encoded.getvalue())
+
+
 def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> tuple[Path, Path]:
     """Write the audio and two manifests, which share no voice and no sentence."""
     rng = np.random.default_rng(0)
     spoken: set[str] = set()
-    for split, count in ("train", train_rows), ("valid", valid_rows):
+    for split in "train", "valid":
         (folder / split).mkdir(parents=True, exist_ok=True)
+        outputs.check(folder / f"{split}.jsonl", outputs.SYNTHETIC_ROWS)
+    for split, count in ("train", train_rows), ("valid", valid_rows):
         lines: list[str] = []
         for number in range(count):
             if number % _UTTERANCES_A_VOICE == 0:
@@ -120,11 +134,12 @@ def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> t
                 text = " ".join(rng.choice(list(_WORDS), rng.integers(2, 6)))
             spoken.add(text)
             wave, name = _speak(text.split(), voice, rng), f"{split}/{number:04}.wav"
-            soundfile.write(folder / name, wave, SAMPLE_RATE)
+            _write(folder / name, wave)
             speaker = f"{split}-voice-{number // _UTTERANCES_A_VOICE}"
             row = {"audio_filepath": name, "duration": len(wave) / SAMPLE_RATE, "text": text}
             lines.append(json.dumps(row | {"speaker": speaker}) + "\n")
-        (folder / f"{split}.jsonl").write_text("".join(lines), "utf-8")
+        with files.replacing(folder / f"{split}.jsonl") as file:
+            file.write("".join(lines).encode())
     return folder / "train.jsonl", folder / "valid.jsonl"
 
 

@@ -1,8 +1,6 @@
 """Where each member lies in other toolkits' tars. After this one scan, a row is a byte range."""
 
-import multiprocessing
 import os
-import signal
 import tarfile
 import time
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from console import ProgressBar, say
+from runtime import workers
 
 _MOST_TEXT_BYTES = 1 << 20
 
@@ -53,10 +52,10 @@ def scan(paths: list[Path]) -> Iterator[Listing]:
     began = time.monotonic()
     processes = min(len(paths), max(4, os.cpu_count() or 1), 32)
     with (
-        multiprocessing.Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool,
+        workers.mapping(processes, "scanning tars", "Free some, and run this again.") as mapping,
         ProgressBar(len(paths), name="scanning", unit=" tars") as bar,
     ):
-        for listing in pool.imap(_scan, map(str, paths)):
+        for listing in mapping(_scan, map(str, paths)):
             yield listing
             bar.update()
     say(f"scanned {len(paths):,} tars in {time.monotonic() - began:.1f} s, which is done only once")

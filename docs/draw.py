@@ -43,7 +43,7 @@ def lattice() -> np.ndarray:
 def _lattice(path: Path) -> None:
     sums = lattice()
     useful = {(len(WORKED) - 1, 3), (len(WORKED) - 1, 4)}  # on a path that finishes the text
-    with plots.drawing(path, (6, 4)) as figure:
+    with plots.drawing(path, "the manual", (6, 4)) as figure:
         axes = figure.subplots()
         for frame in range(len(WORKED) - 1, 0, -1):
             for state in range(len(_STATES)):
@@ -65,7 +65,7 @@ def _lattice(path: Path) -> None:
 
 
 def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], folder: Path) -> None:
-    with plots.drawing(folder / "waveform.png", (10, 2)) as figure:
+    with plots.drawing(folder / "waveform.png", "the manual", (10, 2)) as figure:
         axes, seconds = figure.subplots(), np.arange(len(wave)) / SAMPLE_RATE
         axes.plot(seconds, wave.numpy(), linewidth=0.3)
         axes.set(title=text, xlabel="seconds", xlim=(0, seconds[-1]))
@@ -80,7 +80,7 @@ def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], fold
 
 
 def _buckets(plan: Plan, path: Path) -> None:
-    with plots.drawing(path, (10, 3)) as figure:
+    with plots.drawing(path, "the manual", (10, 3)) as figure:
         corpus, batches = figure.subplots(1, 2)
         corpus.hist(plan.frames(plan.rows, 0, 0) / FRAME_RATE, 60)
         corpus.vlines(plan.edges / FRAME_RATE, 0, corpus.get_ylim()[1], "black", linewidth=0.7)

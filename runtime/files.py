@@ -5,8 +5,10 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,21 +16,77 @@ import filelock
 
 from console import UserError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def expanded(path: str | Path) -> Path:
+    """With ~ as the home folder, which a shell does not do inside quotes or a config file."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} starts in the home of no known user. Write it out.") from None
+
+
+@contextmanager
+def filling(path: Path) -> Iterator[None]:
+    """Within this, a full disk is an error that names `path`, which the system's does not."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save raises the latter, after the former
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not (isinstance(cause, OSError) and cause.errno in _NO_ROOM):
+            raise
+        raise UserError(
+            f"{path} could not be written, as its disk is full ({cause.strerror}). What was "
+            "there is whole. Free some space, and run the same command again."
+        ) from None
+
+
+def append(path: Path, lines: Iterable[bytes]) -> None:
+    with filling(path), path.open("ab") as file:
+        file.writelines(lines)
+
+
+def _is_standard_output(path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(1))
+    return False
+
+
+def is_stream(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, which can be written to but not replaced."""
+    return _is_standard_output(path) or (path.exists() and not (path.is_file() or path.is_dir()))
+
 
 @contextmanager
 def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Write beside `path`, and put the result in its place only once it is whole on the disk."""
-    partial = path.with_name(path.name + ".partial")
+    """Write beside `path`, and put the result in its place only once it is whole on the disk.
+
+    What was there becomes `keep_as`. Without that, a link or a device is written through.
+    """
+    if is_stream(path):
+        sys.stdout.flush()
+        with filling(path), open(os.dup(1) if _is_standard_output(path) else path, "wb") as file:
+            yield file
+        return
+    target = path if keep_as else Path(os.path.realpath(path))
+    partial = target.with_name(target.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with filling(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         if keep_as and path.exists():
             path.replace(keep_as)
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or failing that the first of NAME-2, NAME-3... that is free."""
+    names = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
@@ -76,7 +134,8 @@ def cached(
     versions = cache / hashlib.sha256(json.dumps(name).encode()).hexdigest()[:20]
     with ExitStack() as stack:
         try:
-            versions.mkdir(parents=True, exist_ok=True)
+            with filling(cache):
+                versions.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(versions.with_suffix(".lock")))
         except OSError as error:
             raise UserError(
@@ -85,6 +144,7 @@ def cached(
         folder = versions / stamp
         if not ((folder / "meta.json").exists() and is_current(folder)):
             shutil.rmtree(versions, ignore_errors=True)  # older ones, and builds that were killed
-            folder.mkdir(parents=True, exist_ok=True)
-            build(folder)
+            with filling(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                build(folder)
     return folder

@@ -71,7 +71,9 @@ def decode(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("manifest", help="a manifest or a corpus folder")
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
-    add("--output", type=Path, metavar="FILE.jsonl", help="write the rows, with pred_text")
+    add("--output", type=Path, metavar="FILE.jsonl", help="write the rows with their results")
+    add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
+    add("--by", metavar="COLUMN", help="give the rates for each value of this column")
     add("--nbest", type=_within(int, 1, 10_000), metavar="N", help="add the N best to --output")
     add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
     add("--row", type=_within(int, 1, 2**31), metavar="N", help="score only the Nth row")
@@ -113,14 +115,18 @@ def lm(argv: list[str]) -> argparse.Namespace:
         add("arpa", type=Path, help="plain or gzipped")
     else:
         parser.description = "Estimate an interpolated modified Kneser-Ney model."
-        add("text", type=Path, help="a sentence on each line, or a manifest or corpus folder")
+        add(
+            "text",
+            type=Path,
+            help="a run folder, a manifest or corpus folder, or a sentence on each line",
+        )
         add("arpa", type=Path, help="the file to write, gzipped if it ends in .gz")
         add(
             "--order", type=_within(int, 1, 6), default=3, metavar="N",
             help="words in the longest n-gram (default: 3)",
         )  # fmt: skip
-        add("--normalize", choices=("on", "off"), default="on", help="as in training")
-        add("--keep-chars", default="", help="as in training")
+        add("--normalize", choices=("on", "off"), help="as in training")
+        add("--keep-chars", help="as in training")
     return parser.read(argv[1:])
 
 

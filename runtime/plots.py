@@ -18,8 +18,9 @@ _Line = dict[str, Any]  # of metrics.jsonl
 
 @contextmanager
 def drawing(
-    path: Path, size: tuple[float, float], families: Iterable[str] = (), layout: Any = "constrained"
-) -> Iterator["Figure"]:
+    path: Path, subject: str, size: tuple[float, float], families: Iterable[str] = (),
+    layout: Any = "constrained",
+) -> Iterator["Figure"]:  # fmt: skip
     """A figure that becomes this PNG file. A `$` in its text is a dollar sign."""
     import matplotlib.figure  # slow to import, and not needed before step 1
 
@@ -32,7 +33,7 @@ def drawing(
         figure = matplotlib.figure.Figure(figsize=size, layout=layout)
         yield figure
         with files.replacing(path) as file:
-            figure.savefig(file, format="png")
+            figure.savefig(file, format="png", metadata={"Software": f"plainasr: {subject}"})
 
 
 def _series(lines: list[_Line], name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +64,7 @@ def _errors(axes: "Axes", lines: list[_Line], leading: str) -> None:
         axes.plot(steps, 100 * rates, ".-", label=name.upper())
     if validations := [line for line in lines if leading in line]:
         # As for best.pt, the loss decides a tie.
-        best = min(validations, key=lambda line: (line[leading], line["valid_loss"] or np.inf))
+        best = min(validations, key=lambda line: (line[leading], line.get("valid_loss") or np.inf))
         label = f"best: {best[leading]:.1%} at step {best['step']:,}"
         axes.plot(best["step"], 100 * best[leading], "k*", ms=11, label=label, clip_on=False)
     axes.yaxis.set_major_formatter("{x:g}%")
@@ -71,7 +72,8 @@ def _errors(axes: "Axes", lines: list[_Line], leading: str) -> None:
 
 def curves(lines: list[_Line], picture: Path, leading: str = "wer") -> None:
     """From the lines of metrics.jsonl. `leading` is the rate that chooses the best point."""
-    with drawing(picture, (10, 6.5), layout=None) as figure:  # fitting a layout doubles the time
+    # Fitting a layout would double the time.
+    with drawing(picture, "the curves", (10, 6.5), layout=None) as figure:
         margins = {"left": 0.07, "right": 0.98, "top": 0.9, "bottom": 0.08, "hspace": 0.25}
         loss, error, rate, speed = figure.subplots(2, 2, sharex=True, gridspec_kw=margins).flat
         _losses(loss, lines)

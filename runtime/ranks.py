@@ -24,6 +24,10 @@ _T = TypeVar("_T")
 _hosts: Any = None  # the Gloo group
 
 
+class Halt(UserError):
+    """Reading has failed between two steps. The model is unharmed, so a run can still be saved."""
+
+
 def device_named(device: str | torch.device | None) -> torch.device:
     name, _, index = str(device or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
     if name not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
@@ -99,6 +103,19 @@ def anyone(*flags: bool) -> list[bool]:
     if LAUNCHED:
         dist.all_reduce(votes, group=_hosts)
     return votes.bool().tolist()
+
+
+def each(function: Callable[[], _T]) -> _T:
+    """This rank's result. If one rank must halt, they all do, and none is left waiting for it."""
+    try:
+        result = function()
+    except Halt as halt:
+        anyone(True)
+        gather(str(halt))
+        raise
+    if anyone(False)[0]:
+        raise Halt(max(gather("")))
+    return result
 
 
 def together(function: Callable[[], _T]) -> list[_T]:

@@ -5,18 +5,21 @@ still be fed until it has saved.
 """
 
 import multiprocessing
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
-from console import UserError
+from runtime.ranks import Halt
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
 _STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
@@ -59,17 +62,33 @@ def shared(item: Any) -> Any:
     try:
         _share(get_worker_info() and item)
     except RuntimeError as error:
-        return UserError(
+        return Halt(
             f"a worker could not share its batch ({error}). Enlarge /dev/shm (in Docker, "
             "--shm-size 8g), or lower --workers, to 0 if need be."
         )
     return item
 
 
-def _raising(item: Any) -> Any:
-    if isinstance(item, UserError):
-        raise item
-    return item
+def _died(job: str, remedy: str) -> Halt:
+    return Halt(
+        f"a process that was {job} has died. The usual cause is that the system ran out of memory "
+        f"and killed it. {remedy}"
+    )
+
+
+def _watched(items: Iterator[Any], processes: set[BaseProcess]) -> Iterator[Any]:
+    try:
+        for item in items:
+            if isinstance(item, Halt):
+                raise item
+            yield item
+    except (RuntimeError, OSError, EOFError):
+        for process in processes:
+            process.join(0.2)  # its end of the connection closes a moment before it has ended
+        if all(process.is_alive() for process in processes):
+            raise
+        remedy = "Lower --workers, or look for a file that crashes its decoder: prepare.py check."
+        raise _died("reading audio", remedy) from None
 
 
 @contextmanager
@@ -81,9 +100,12 @@ def supervised(loader: DataLoader) -> Iterator[Iterator[Any]]:
             before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
             starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         items: Any = iter(loader)
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            # torch would report a worker's death at once, from the middle of whatever step.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ours = set(multiprocessing.active_children()) - others
     try:
-        yield map(_raising, items)
+        yield _watched(items, ours)
     finally:
         if loader.num_workers:
             items._shutdown_workers()
@@ -92,11 +114,31 @@ def supervised(loader: DataLoader) -> Iterator[Iterator[Any]]:
             worker.join()
 
 
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does, however that happens."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_with(parent: BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
 @contextmanager
-def mapping(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` over so many processes, which starts its work at once."""
+def mapping(count: int, job: str, remedy: str) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` over so many processes, which starts its work at once. The words are for an error."""
     if count < 2:
         yield map
         return
-    with multiprocessing.Pool(count, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        yield pool.imap
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(count, initializer=_follow_parent) as pool:
+        try:
+            pool.submit(int)  # fork now, before there are threads or a loader's workers
+            yield pool.map
+        except BrokenProcessPool:
+            raise _died(job, remedy) from None
+        except BaseException:  # do not wait for work that nobody wants any more
+            for process in set(multiprocessing.active_children()) - others:
+                process.kill()
+            raise

@@ -4,6 +4,7 @@ The kind `counted` is no fault: it prints how often each update exchanges its gr
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ if __name__ == "__main__":
             struck.touch()
             if kind == "inf":
                 hook = state.model.head.weight.register_hook(lambda grad: grad + float("inf"))
+            elif kind == "worker":
+                multiprocessing.active_children()[0].kill()
             elif kind == "group":  # as torchrun and Slurm do it: the workers get it too
                 os.killpg(0, signal.SIGTERM)
             else:

@@ -14,6 +14,8 @@ import soundfile
 import torch
 
 import augment
+import checkpoint
+import decode
 import train as train_module
 from config import Config, scheduled, settled, sized
 from extras.augmentation import effects
@@ -53,6 +55,29 @@ def train(*flags):
         train_module.main([str(flag) for flag in flags])
     finally:
         torch.set_flush_denormal(False)  # Hypothesis needs ordinary floats
+
+
+def decoded(capsys, *flags):
+    """The JSON that decode.py ends with, and all that it printed."""
+    capsys.readouterr()
+    decode.main([str(flag) for flag in flags])
+    out, err = capsys.readouterr()
+    return json.loads(out.splitlines()[-1]), out + err
+
+
+def after_step(patch, number, action):
+    step = train_module._step
+
+    def then(run, state, *rest):
+        step(run, state, *rest)
+        if state.progress.step == number:
+            action(state)
+
+    patch.setattr(train_module, "_step", then)
+
+
+def step_of(path):
+    return checkpoint.load(path).training["progress"]["step"]
 
 
 def settings_of(**asked):

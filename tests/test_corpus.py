@@ -1,10 +1,28 @@
 """Bad rows, as a run meets them."""
 
-import pytest
-from helpers import SMALL, metric, read_lines, rows_of, train, write_lines, write_tone
+import multiprocessing
+import os
+import shutil
+import signal
 
+import pytest
+from helpers import (
+    SMALL,
+    after_step,
+    metric,
+    read_lines,
+    rows_of,
+    run,
+    step_of,
+    train,
+    write_lines,
+    write_tone,
+)
+
+import decode
 from console import UserError
 from corpus.index import open_index
+from runtime import ranks
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
@@ -100,3 +118,64 @@ def test_transcripts_that_are_all_empty(speech, tmp_path):
     rows = [row | {"text": "..."} for row in rows_of(speech[0])]
     with pytest.raises(UserError, match="transcripts .* are empty"):
         train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
+
+
+@pytest.fixture
+def movable(speech, tmp_path):
+    """A corpus of its own, and the flags of a run on it."""
+    corpus = shutil.copytree(speech[0].parent, tmp_path / "corpus")
+    flags = ["--train", corpus / "train.jsonl", "--valid", corpus / "valid.jsonl", *SMALL]
+    return corpus, [*flags, "--out", tmp_path / "run", "--log-every", 10, "--workers", 0]
+
+
+@pytest.mark.parametrize(("steps", "back_at"), [(100, 0), (14, 0), (100, 15)])
+def test_updates_with_no_audio_are_never_saved(movable, tmp_path, monkeypatch, steps, back_at):
+    (corpus, flags), out = movable, tmp_path / "run"
+    flags += ["--max-steps", steps, "--save-every", 6]
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="missing.* are not saved"):
+        after_step(patch, 13, lambda _: (corpus / "train").rename(corpus / "away"))
+        after_step(patch, back_at, lambda _: (corpus / "away").rename(corpus / "train"))
+        train(*flags)
+    assert step_of(out / "last.pt") == 12 and not (out / "best.pt").exists()
+    assert read_lines(out / "skipped.jsonl") == []
+
+
+def test_a_validation_of_nothing_is_no_result(movable, tmp_path, monkeypatch):
+    (corpus, flags), out = movable, tmp_path / "run"
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="validation has failed"):
+        after_step(patch, 1, lambda _: (corpus / "valid").rename(corpus / "away"))
+        train(*flags, "--max-steps", 3)
+    assert step_of(out / "last.pt") == 3 and not (out / "best.pt").exists()
+    (corpus / "away").rename(corpus / "valid")
+    train(*flags, "--max-steps", 3)
+    assert metric(out, "valid_loss")[0] > 0
+
+
+def test_a_short_run_that_learns_from_no_row_does_not_finish(speech, tmp_path):
+    rows = [row | {"text": "far too long " * 30} for row in rows_of(speech[0])]
+    flags = [*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path / "run"]
+    with pytest.raises(UserError, match="too short for its transcript"):
+        train(*flags, "--max-steps", 10)
+    assert step_of(tmp_path / "run" / "last.pt") == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_dead_worker_on_one_rank_ends_all_after_a_save(small, tmp_path):
+    flags = [*small, "--out", tmp_path, "--max-steps", 50, "--workers", 1]
+    _, err = run("tests/faulty.py", *flags, ranks=2, status=2, FAULT="worker 3 1")
+    assert "has died" in err and "The run is saved" in err and "Traceback" not in err
+    assert 3 <= step_of(tmp_path / "last.pt") < 10
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_dead_search_process_is_an_error(trained, speech, monkeypatch):
+    def killing(heard, batch, real=decode._losses):
+        for child in multiprocessing.active_children()[:1]:
+            os.kill(child.pid, signal.SIGKILL)
+            child.join()
+        return real(heard, batch)
+
+    monkeypatch.setattr(ranks, "cores", lambda: 2)
+    monkeypatch.setattr(decode, "_losses", killing)
+    with pytest.raises(UserError, match="searching has died.*memory"):
+        decode.main([str(trained), str(speech[0]), "--beam", "4"])

@@ -1,5 +1,4 @@
 import itertools
-import json
 import math
 from collections import defaultdict
 
@@ -7,25 +6,17 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import read_lines, rows_of, run, write_lines
+from helpers import decoded, read_lines, rows_of, run, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
 import decode
 import lm
 from console import UserError
-from corpus import report, synth
-from corpus.manifest import Row
+from corpus import synth
 from decode import Scores, beam_search, count_errors, greedy
 from extras.ngrams import tuning
 from text import Normalizer
-
-
-def decoded(capsys, *flags):
-    capsys.readouterr()
-    decode.main([str(flag) for flag in flags])
-    out, err = capsys.readouterr()
-    return json.loads(out.splitlines()[-1]), err
 
 
 def test_a_blank_keeps_double_letters_and_padding_says_nothing():
@@ -225,20 +216,19 @@ def test_tuning_finds_the_bottom_of_a_bowl():
     assert tuning.tune(lambda weight, bonus: (weight - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
 
 
-def test_the_interval_is_the_binomials_for_one_word_utterances():
-    spread = 1.96 * math.sqrt(0.2 * 0.8 / 2000)
-    found = report.interval([1] * 400 + [0] * 1600, [1] * 2000)
-    assert found == pytest.approx([0.2 - spread, 0.2 + spread], abs=0.003)
+def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):
+    made, real = [], decode._Prefix
+    monkeypatch.setattr(decode, "_Prefix", lambda *a, **k: made.append(1) or real(*a, **k))
+    flat = torch.randn(5, 5000, generator=torch.manual_seed(0)).mul(0.1).log_softmax(-1).numpy()
+    found = beam_search(flat, ["", *(f" {n}" for n in range(4999))], 1000)
+    assert len(found) == 1000 and len(made) < 5 * 40 * 1000
 
 
-def test_the_report_aligns_and_counts_confusions(capsys):
-    row = Row("m.jsonl", 7, "a.wav")
-    pairs = [("the cat sat down", "the hat sat"), ("cat", "hat"), ("", "\x1b[2J"), ("", "")]
-    report.describe([report.Said(row, *pair) for pair in pairs], False)
-    out = capsys.readouterr().out
-    assert "commonest errors: cat > hat (2), down > * (1)" in out and "\x1b" not in out
-    assert "m.jsonl:7: a.wav has 2 of 4 wrong\n  REF: the cat sat down\n" in out
-    assert "  HYP: the hat sat ****\n             S        D\n" in out
+def test_spaces_beside_a_script_with_none_are_no_errors():
+    counts = count_errors(
+        ["我 用 iPhone 打 电话", "go 你 好 now then"], ["我用iPhone打电话", "go你好nowthen"]
+    )
+    assert (counts["character_errors"], counts["characters"]) == (1, 11 + 12)
 
 
 @pytest.mark.parametrize(

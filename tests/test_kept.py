@@ -21,7 +21,11 @@ from docs import reference
 from runtime import flags
 
 KEPT = ROOT / "tests" / "kept"
-VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
+VERSIONS = [
+    KEPT / str(version)
+    for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)
+    if (KEPT / str(version)).exists()
+]
 SEARCH = "mode beam lm lm-weight word-bonus device"
 FLAGS = {
     "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
@@ -29,7 +33,7 @@ FLAGS = {
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
     "workers log-every valid-every save-every save-minutes tensorboard dry-run",
-    "decode.py": f"{SEARCH} data-root output nbest tune row plot",
+    "decode.py": f"{SEARCH} data-root output nbest tune row plot against by",
     "transcribe.py": f"{SEARCH} format align output",
     "prepare.py check": "data-root valid output",
     "prepare.py shard": "data-root",

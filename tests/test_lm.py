@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 import lm
 from console import UserError
-from extras.ngrams import arpa, kneser_ney
-from text import Normalizer
+from extras.ngrams import arpa
 
 ARPA = """\\data\\
 ngram 1=6
@@ -71,7 +70,7 @@ def loaded(folder, data):
 
 def estimated(folder, lines, order):
     (folder / "text").write_text("\n".join(lines), "utf-8")
-    kneser_ney.train(folder / "text", folder / "ours.arpa", order, Normalizer())
+    lm.main(["train", str(folder / "text"), str(folder / "ours.arpa"), "--order", str(order)])
     return folder / "ours.arpa"
 
 
@@ -129,7 +128,7 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
 
 def test_a_stray_lower_case_word_does_not_hide_the_usual_one(tmp_path):
     (tmp_path / "text").write_text("I like Paris\n" * 50 + "part i is paris\n")
-    kneser_ney.train(tmp_path / "text", tmp_path / "lm.arpa", 3, Normalizer(enabled=False))
+    lm.main(["train", str(tmp_path / "text"), str(tmp_path / "lm.arpa"), "--normalize", "off"])
     model = lm.load(tmp_path / "lm.arpa")
     for cased, written in (False, "I like Paris"), (True, "i like paris"):
         fused = lm.Fusion(model, 1 / math.log(10), 0, cased).score("i like paris")

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import soundfile
-from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines
+from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines, write_tone
 
 import audio
 import prepare as prepare_module
@@ -192,3 +192,25 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="not unpacked"):
         prepare("librispeech", tmp_path / "out", "--archives", tmp_path, "--parts", "dev-clean")
     assert not (tmp_path / "escaped").exists()
+
+
+def test_the_check_names_doubtful_labels_and_a_few_of_each_kind(tmp_path, capsys):
+    short, long = write_tone(tmp_path / "a.wav", 0.2), write_tone(tmp_path / "b.wav", 16)
+    said = [(short, "ascending tones"), (long, "[a bell rings]"), (long, "it was in 1984 or so")]
+    said += [(long, "".join(map(chr, range(0x4E00 + n, 0x4E28 + n)))) for n in range(0, 800, 40)]
+    said += [(tmp_path / f"{n}.wav", "gone") for n in range(500)]
+    rows = [{"audio_filepath": str(path), "text": text} for path, text in said]
+    prepare("check", write_lines(tmp_path / "m.jsonl", rows))
+    out = capsys.readouterr().out
+    for line, doubt in enumerate(["an impossible pace", "tags in brackets", "digits"], 1):
+        assert f"m.jsonl:{line}:" in out.partition(f"1 rows have {doubt}")[2].splitlines()[1]
+    assert "and 495 more like it" in out and len(out.splitlines()) < 70
+
+
+def test_a_damaged_shards_file_is_named(speech, tmp_path):
+    prepare("shard", speech[1], tmp_path)
+    for damage in "{", "[]", '{"format": "x"}':
+        (tmp_path / "shards.json").write_text(damage)
+        for words in ["check", tmp_path], ["shard", speech[1], tmp_path]:
+            with pytest.raises(UserError, match="shards.json is damaged"):
+                prepare(*words)

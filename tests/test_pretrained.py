@@ -242,3 +242,12 @@ def test_a_resumed_run_has_exactly_the_same_losses_with_dropout_and_masks(tuning
     train(*flags, "--out", tmp_path / "again")
     assert metric(tmp_path / "again", "loss") == metric(tmp_path / "alone", "loss")
     assert checkpoint.load(tmp_path / "alone" / "previous.pt").training["progress"]["step"] == 3
+
+
+def test_the_blank_is_the_tokenizers_where_the_config_has_another(tmp_path):
+    saved_by_transformers(tmp_path)
+    right = checkpoint.trained(tmp_path, torch.device("cpu"))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"pad_token_id": 0}))
+    found = checkpoint.trained(tmp_path, torch.device("cpu"))
+    assert found.model.head.bias.equal(right.model.head.bias) and found.tokenizer == right.tokenizer

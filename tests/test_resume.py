@@ -6,12 +6,24 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SEED, SMALL, metric, read_lines, rows_of, run, train, write_lines
+from helpers import (
+    SEED,
+    SMALL,
+    after_step,
+    metric,
+    read_lines,
+    rows_of,
+    run,
+    step_of,
+    train,
+    write_lines,
+)
 
 import audio
 import checkpoint
 import decode
 import train as train_module
+from config import FORMAT
 from console import UserError
 from runtime import files
 
@@ -40,21 +52,6 @@ def alone(flags, tmp_path_factory):
 
 def figures(out):
     return [line | {"audio_per_second": 0} for line in read_lines(out / "metrics.jsonl")]
-
-
-def step_of(path):
-    return checkpoint.load(path).training["progress"]["step"]
-
-
-def after_step(patch, number, action):
-    step = train_module._step
-
-    def then(run, state, *rest):
-        step(run, state, *rest)
-        if state.progress.step == number:
-            action(state)
-
-    patch.setattr(train_module, "_step", then)
 
 
 def stopped_at(number, *flags):
@@ -193,20 +190,6 @@ def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
         assert "another live run" in run("train.py", *flags, "--out", tmp_path, status=2)[1]
 
 
-@pytest.mark.parametrize("name", ["valid.jsonl", "config.json"])
-def test_the_users_own_files_are_not_overwritten(flags, tmp_path, name):
-    (tmp_path / name).write_text("{}")
-    with pytest.raises(UserError, match=f"would overwrite .*{name}"):
-        train(*flags, "--out", tmp_path)
-
-
-def test_a_lone_best_checkpoint_is_not_overwritten(flags, finished):
-    for name in "last.pt", "previous.pt":
-        (finished / name).unlink()
-    with pytest.raises(UserError, match="another --out"):
-        train(*flags, "--out", finished)
-
-
 @pytest.mark.parametrize("poison", [float("nan"), 1e30])
 def test_a_run_that_diverges_prints_a_command_that_works(flags, alone, tmp_path, poison):
     out, more = tmp_path / "run", ["--save-every", 4, "--epochs", 3]
@@ -313,6 +296,6 @@ def test_a_strangers_pickle_is_never_run(tmp_path, monkeypatch):
 
 
 def test_a_later_format_is_refused(alone, tmp_path):
-    torch.save(torch.load(alone / "best.pt") | {"format": 2}, tmp_path / "later.pt")
+    torch.save(torch.load(alone / "best.pt") | {"format": FORMAT + 1}, tmp_path / "later.pt")
     with pytest.raises(UserError, match="later plainasr"):
         checkpoint.load(tmp_path / "later.pt")

@@ -96,3 +96,9 @@ def test_cer_leads_only_for_scripts_without_spaces():
         False,
         False,
     ]
+
+
+def test_the_tokenizers_own_marks_do_not_break_it():
+    texts = ["a ▅ b", "a▁b ⁇"]
+    tokenizer = train_tokenizer(texts, "".join(texts), "char", 0, Normalizer(enabled=False))
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == ["a b", "a b ⁇"]

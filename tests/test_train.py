@@ -55,7 +55,7 @@ def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys
         40,
     )
     assert metric(tmp_path / "run", "wer")[-1] == 0
-    assert "warning" not in capsys.readouterr().err
+    assert capsys.readouterr().err.count("warning") == 1  # that it validates on the same rows
 
 
 def test_the_run_folder(trained):
@@ -73,7 +73,7 @@ def test_the_run_folder(trained):
     }
     assert lines[-1].keys() == {"step", "valid_loss", "wer", "cer"}
     assert (lines[0]["step"], lines[-1]["step"]) == (1, 200)
-    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 1
+    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 2
     assert json.loads((trained / "config.json").read_text())["warmup_steps"] == 20
 
 
@@ -210,7 +210,9 @@ def test_without_a_compiler_one_line_says_so(small, tmp_path, monkeypatch, capsy
     assert len(metric(tmp_path, "loss")) == 2
 
 
-def test_compiled_blocks_with_accumulation_give_the_same_losses(small, tmp_path, monkeypatch):
+def test_compiled_blocks_with_accumulation_give_the_same_losses(
+    small, tmp_path, monkeypatch, capsys
+):
     real, compiled = torch.compile, []
 
     def whole(function, **options):
@@ -232,7 +234,7 @@ def test_compiled_blocks_with_accumulation_give_the_same_losses(small, tmp_path,
             "--compile",
             mode,
         )
-    assert len(compiled) == 3  # the trial, and two blocks
+    assert len(compiled) == 2 and "without it" not in capsys.readouterr().err
     assert metric(tmp_path / "on", "loss") == pytest.approx(
         metric(tmp_path / "off", "loss"), rel=1e-4
     )

@@ -319,11 +319,10 @@ def test_a_bad_file_is_reported_and_the_rest_are_done(trained, speech, tmp_path)
     assert " --> " in (tmp_path / "o/a.srt").read_text() == (tmp_path / "o/deep/c.srt").read_text()
 
 
-def test_outputs_never_replace_a_file_or_each_other(trained, tmp_path):
+def test_outputs_never_replace_each_other(trained, tmp_path):
     for name in "a.wav", "a.txt", "b.wav", "b.flac":
         (tmp_path / name).touch()
     for names, flags, message in [
-        (["a.wav"], ["--output", tmp_path], "a.txt is already there"),
         (["b.wav", "b.flac"], ["--output", tmp_path], "would share"),
         (["a.wav", "b.wav"], ["--format", "vtt"], "Add --output"),
         (["a.wav"], ["--align", tmp_path / "a.txt"], "is empty"),

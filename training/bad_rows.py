@@ -2,20 +2,24 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from audio import MISSING
 from console import say, warn
 from corpus import manifest, selection
 from corpus.manifest import Row
-from corpus.selection import Corpus
-from runtime import ranks
+from corpus.split import Corpus
+from decode import Scores
+from runtime import files, ranks
+from training.folder import SKIPPED
 from training.meter import Step
 from training.run import Run
 
-SKIPPED = "skipped.jsonl"
 _JUDGED_ROWS, _JUDGED_STEPS = 200, 20  # too many are bad when half of so many in a row are
+_FEWEST_ROWS = 20  # or when a run would save, and all of at least so many were bad
 _NAMED_ROWS = 10  # on the screen; the file lists them all
 
 
@@ -28,6 +32,8 @@ class BadRows:
         self._listed = {split: np.zeros(len(index), bool) for split, index in self._indexes.items()}
         self._named, self._recent_steps, self._recent_rows = 0, 0, 0
         self._recent_bad: list[tuple[Row, str]] = []
+        self._unjudged: list[Step] = []  # with bad rows, which may be signs of a lost corpus
+        self._has_learnt, self._lately_bad = False, False
         ranks.first(lambda: self._open(run))
 
     def _open(self, run: Run) -> None:
@@ -38,8 +44,9 @@ class BadRows:
                 if not line.endswith(b"\n"):  # a kill cut it short
                     file.truncate(file.tell() - len(line))
                     break
-                entry = json.loads(line)
-                self._listed[entry["split"]][entry["row"] : entry["row"] + 1] = True
+                with suppress(ValueError, TypeError, LookupError):  # at worst, it is listed again
+                    entry = json.loads(line)
+                    self._listed[entry["split"]][entry["row"]] = True
 
     def _entry(self, split: str, number: int, reason: str) -> dict[str, Any]:
         self._listed[split][number] = True
@@ -55,25 +62,57 @@ class BadRows:
         new = {row: problem for row, problem in problems.items() if not self._listed[split][row]}
         if not new or ranks.RANK != 0:
             return
-        with self._path.open("ab") as file:
-            file.writelines(manifest.line(self._entry(split, *item)) for item in new.items())
+        files.append(self._path, (manifest.line(self._entry(split, *item)) for item in new.items()))
         for row, problem in list(new.items())[: max(_NAMED_ROWS - self._named, 0)]:
             named = self._indexes[split][row].named(problem)
             warn(f"{named}. {outcome} {SKIPPED} lists all such rows.")
         self._named += len(new)
 
     def trained(self, step: Step) -> None:
-        self._list("train", step.problems, "It is set aside.")
+        if step.problems:
+            self._unjudged.append(step)
+        self._has_learnt |= len(step.problems) < step.rows
         self._recent_steps += 1
         self._recent_rows += step.rows
         index = self._indexes["train"]
         self._recent_bad += [(index[row], problem) for row, problem in step.problems.items()]
 
+    def too_few_scored(self, scores: Scores) -> str:
+        """What is wrong, if most of the validation rows could not be read."""
+        index = self._indexes["valid"]
+        bad = [
+            (index[row], why) for row, why in scores.problems.items() if row not in scores.losses
+        ]
+        tried = len(scores.hypotheses)
+        return selection.too_many_bad(bad, tried) if 2 * len(bad) > tried else ""
+
     def validated(self, problems: dict[int, str]) -> None:
         self._list("valid", problems, "What cannot be read counts as deletions.")
 
-    def too_many(self) -> str:
-        """What is wrong, if most of the latest rows were bad. All ranks must ask together."""
+    def _outage(self, steps: list[Step]) -> str:
+        """Has the audio gone as a whole, or was it gone for a while?"""
+        index = self._indexes["train"]
+        if problem := selection.probe(index):
+            return problem
+        for step in steps:
+            missing = [index[row] for row, problem in step.problems.items() if problem == MISSING]
+            if 2 * len(missing) > step.rows and not selection.unreadable(missing[:20]):
+                return f"{missing[0].named('was missing')} at step {step.number:,}, and is back."
+        return ""
+
+    def too_many(self, saving: bool) -> str:
+        """Why the latest updates must not be kept, if so. All ranks must ask together."""
+        steps, self._unjudged = self._unjudged, []
+        self._lately_bad |= bool(steps)
+        is_mostly_bad = any(2 * len(step.problems) > step.rows for step in steps)
+        if is_mostly_bad or (saving and self._lately_bad):
+            self._lately_bad = False
+            if problem := ranks.first(lambda: self._outage(steps)):
+                return problem
+        for step in steps:
+            self._list("train", step.problems, "It is set aside.")
+        if saving and not self._has_learnt and self._recent_rows >= _FEWEST_ROWS:
+            return selection.too_many_bad(self._recent_bad, self._recent_rows)
         if self._recent_rows < _JUDGED_ROWS or self._recent_steps < _JUDGED_STEPS:
             return ""
         bad, rows = self._recent_bad, self._recent_rows

@@ -4,9 +4,11 @@ The compiler works once for each bucket's shape, which can take longer than a sh
 `--compile auto` first times some updates, and works out how much training is left.
 """
 
+import functools
 import statistics
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -22,20 +24,34 @@ _TIMED_UPDATES = 60
 _PAYING_SECONDS = 100
 
 
+def _with_fallback(forward: Callable[..., _T], failed: threading.Event) -> Callable[..., _T]:
+    """`forward`, compiled until the compiler first fails, on this block or on another."""
+    compiled = functools.cache(lambda: torch.compile(forward, dynamic=False))
+
+    def guarded(*inputs: object) -> _T:
+        if not failed.is_set():
+            try:
+                return compiled()(*inputs)
+            except Exception as error:  # no C compiler, no Triton, too old a card, a bug in it...
+                failed.set()
+                reason = str(error).strip().partition("\n")[0][:120]
+                say(f"the compiler cannot run here ({reason}), so training goes on without it.")
+        return forward(*inputs)
+
+    return guarded
+
+
 def _compile(run: Run, state: State) -> None:
     """The blocks share their code, so the compiler's work does not grow with the depth."""
-    try:
-        trial = torch.ones(8, device=state.device, requires_grad=True)
-        torch.compile(lambda x: (x.sin() * x).sum())(trial).backward()
-    except Exception as error:  # no C compiler, no Triton, too old a card...
-        reason = str(error).strip().partition("\n")[0][:120]
-        return say(f"the compiler cannot run here ({reason}), so training goes on without it.")
     shapes = len(run.plan.edges)
     say(f"compiling the blocks: the first update of each of {shapes} shapes will be slow.")
     torch._dynamo.config.recompile_limit = 2 * shapes + 8  # past this, shapes run uncompiled
     torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
+    # Compile each backward pass with its forward pass, where a failure can still be undone.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    failed = threading.Event()
     for block in state.model.encoder.blocks:
-        block.compile(dynamic=False)
+        block.forward = _with_fallback(block.forward, failed)
 
 
 def when_it_pays(batches: Iterator[_T], run: Run, state: State) -> Iterator[_T]:

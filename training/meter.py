@@ -87,10 +87,15 @@ class Meter:
 
     def timing(self, batches: Iterator[_T]) -> Iterator[_T]:
         """The same batches, with the wait for each one timed."""
-        while True:
+
+        def fetched() -> _T:
             asked = time.perf_counter()
             batch = next(batches)
             self._waited += time.perf_counter() - asked
+            return batch
+
+        while True:
+            batch = ranks.each(fetched)  # no rank begins a step that another has no batch for
             self._began = self._mark()
             yield batch
 

@@ -3,20 +3,35 @@
 import json
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 from console import UserError
 from runtime import files, plots, ranks
+from training.folder import CURVES, METRICS
 from training.run import Progress, Run
 
 _PLOT_SECONDS = 20  # between drawings at least, and a hundred times as long as drawing takes
+
+
+def _parsed(text: bytes) -> dict[str, Any] | None:
+    """None for a line that a kill or an editor has damaged: no model is at stake in it."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        line = json.loads(text)
+        needed = ("step", "wer", "cer") if "wer" in line or "cer" in line else ("step",)
+        figures = [value for name, value in line.items() if name != "rows_by_rank"]
+        if all(line[name] >= 0 for name in needed) and all(
+            isinstance(value, int | float | None) for value in figures
+        ):
+            return line
+    return None
 
 
 class Metrics:
     """Every rank has one, and only the first rank's writes."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
-        self._path, self._picture = run.out / "metrics.jsonl", run.out / "curves.png"
+        self._path, self._picture = run.out / METRICS, run.out / CURVES
         self._leading = "cer" if run.judged_by_cer else "wer"
         self._next_plot = time.monotonic() + _PLOT_SECONDS
         self._board: Any = None
@@ -26,7 +41,7 @@ class Metrics:
 
     def _lines(self) -> list[dict[str, Any]]:
         lines = self._path.read_bytes().splitlines(True) if self._path.exists() else []
-        return [json.loads(line) for line in lines if line[:1] == b"{" and line[-2:] == b"}\n"]
+        return list(filter(None, map(_parsed, lines)))
 
     def _go_back_to(self, progress: Progress) -> None:
         """A killed run wrote lines beyond its checkpoint, and perhaps half of one."""
@@ -51,8 +66,7 @@ class Metrics:
                 line[name] = None  # JSON has no infinity
             elif self._board and name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, line["step"])
-        with self._path.open("ab") as file:
-            file.write(json.dumps(line).encode() + b"\n")
+        files.append(self._path, [json.dumps(line).encode() + b"\n"])
 
     def draw(self, only_if_due: bool = False) -> None:
         began = time.monotonic()

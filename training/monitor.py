@@ -95,7 +95,7 @@ class Monitor:
         self._losses.clear()
         self.health.validated(step, loss, error, said_share, is_last)
 
-    def conclude(self, saved: bool, finished: bool) -> None:
+    def conclude(self, saved: bool, finished: bool, best: tuple[float, float] | None) -> None:
         """A run's last words."""
         run, progress = self._run, self._progress
         self.bad_rows.summarise()
@@ -108,7 +108,8 @@ class Monitor:
             if progress.share_done(run.settings) < 1:
                 say(f"stopped early, after {progress.stale_validations} validations with no gain.")
             if ranks.RANK == 0:
-                rate = f"{'CER' if run.judged_by_cer else 'WER'} {progress.best_error:.2%}"
+                error = best[0] if best else progress.best_error
+                rate = f"{'CER' if run.judged_by_cer else 'WER'} {error:.2%}"
                 print(
                     f"finished {progress.step:,} updates. Best validation {rate}: {run.out / BEST}"
                 )

@@ -1,13 +1,14 @@
 """Where a training command starts: afresh, where it stopped, or from a checkpoint with changes.
 
 The same command must give the same losses, so any change that would alter them is refused and
-named. `--resume-from` is the way to make such a change on purpose.
+named. `--resume-from` is the way to make such a change on purpose. No start loses a trained model:
+one that the run would write over is first moved out of its way.
 """
 
 import math
 import shlex
 import sys
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,21 @@ import checkpoint
 import console
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint, Resumable
 from config import Config, Settings, flag, overridden
-from console import UserError, warn
-from corpus.selection import Corpus
+from console import UserError
+from corpus import lineage
+from corpus.split import Corpus
 from runtime import ranks
-from training.bad_rows import SKIPPED
+from training import folder
 from training.run import Progress
 
 _ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained")
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
 _DATA = ("train", "valid", "data_root")
+_NO_GAINS_YET: dict[str, Any] = {
+    "best_error": math.inf,
+    "best_loss": math.inf,
+    "stale_validations": 0,
+}
 _FIXED = [setting.name for setting in fields(Config) if not setting.metadata.get("free")]
 
 
@@ -33,6 +40,8 @@ class Start:
     saved: Checkpoint | None = None  # of this run, or of --resume-from, or of --init
     continuing: bool = False  # the same run, with the same losses
     progress: Progress = field(default_factory=Progress)
+    in_the_way: list[Path] = field(default_factory=list)  # checkpoints to keep under other names
+    afresh: bool = False  # the bare demo, whose earlier checkpoints go
 
     @property
     def training(self) -> Resumable | None:
@@ -74,7 +83,7 @@ def _refuse_changes(
             )
 
 
-def _branch(asked: dict[str, Any], source: str, in_place_of: Checkpoint | None) -> Start:
+def _branch(asked: dict[str, Any], source: str) -> Start:
     saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
     _refuse_changes(asked, saved.config, (*_ARCHITECTURE, *_TEXT, "head", "optimizer"), source)
     if not saved.training:
@@ -82,71 +91,57 @@ def _branch(asked: dict[str, Any], source: str, in_place_of: Checkpoint | None) 
             f"{source} has no optimizer to go on with. Give {LAST} or {PREVIOUS}, or fine-tune it "
             "with --init."
         )
-    # The best so far is that of the best.pt which the run would replace, if there is one.
-    rival = (
-        in_place_of.training["progress"]
-        if in_place_of and in_place_of.training
-        else asdict(Progress())
-    )
-    saved.training["progress"] |= {name: rival[name] for name in ("best_error", "best_loss")}
-    saved.training["progress"]["stale_validations"] = 0
+    if asked.get("init", saved.config.init) != saved.config.init:  # a run's own config names it
+        raise UserError(
+            "--init and --resume-from both say which weights to start from. Give only one: --init "
+            "begins a new schedule, and --resume-from goes on with the old."
+        )
+    saved.training["progress"] |= _NO_GAINS_YET
     saved.training["scaler"] = {}  # a run that diverged may have driven the scale to 0
     return Start(_going_on(asked, saved.config), saved)
 
 
-def _set_aside(damaged: Path) -> None:
-    """Or the next save would put it in the place of the good checkpoint before it."""
-    if damaged.exists():
-        damaged.replace(damaged.with_name("damaged.pt"))
-
-
-def _protect_strangers(out: Path) -> None:
-    """A folder that is not a run's may hold the user's own files under a run's names."""
-    config = out / "config.json"
-    if not (config.is_file() and config.read_bytes().startswith(b'{\n  "format": ')):
-        for path in config, out / "valid.jsonl", out / "metrics.jsonl", out / SKIPPED:
-            if path.exists():
-                raise UserError(f"a run would overwrite {path}. Give --out a folder of its own.")
+def _fine_tuning(asked: dict[str, Any], source: str) -> Start:
+    saved = checkpoint.load(source)
+    saved.training = None
+    _refuse_changes(asked, saved.config, _ARCHITECTURE, source)
+    kept = [*_ARCHITECTURE, "head", "normalize", "keep_chars"]
+    return Start(_inheriting(asked, saved.config, kept), saved)
 
 
 def starting_point(asked: dict[str, Any], out: Path, afresh: bool) -> Start:
     """Decide from the settings that were `asked` for, and from what `out` already holds."""
-    found = checkpoint.first_whole([out / LAST, out / PREVIOUS])
-    if not found:
-        _protect_strangers(out)
-    if not found and (out / BEST).exists() and not afresh:
-        raise UserError(f"{out} has a {BEST}, but no {LAST} to go on from. Give another --out.")
-    held = (
-        found[0] if found and found[0].training and found[0].training["progress"]["step"] else None
-    )
-    if afresh and held and held.config.train:
-        raise UserError(f"{out} holds a run on other data. Move it, or give the demo an --out.")
-    source = asked.get("resume_from")
-    if found and held and not afresh:
+    source, init = asked.get("resume_from"), asked.get("init")
+    held, held_path, passed_over = folder.latest(out)
+    folder.check_outputs(out, held is not None, asked.get("train", ()))
+    if afresh:
+        folder.check_demo(out, held)
+        return Start(Config(**asked), afresh=True)
+    if held:
         differences = _differences(asked, held)
         if source in (None, held.config.resume_from) and not differences:
-            if found[1].name == PREVIOUS:
-                ranks.gather(None)  # all have read it
-                ranks.first(lambda: _set_aside(out / LAST))
-            return Start(_going_on(asked, held.config), held, continuing=True)
+            config = _going_on(asked, held.config)
+            return Start(config, held, continuing=True, in_the_way=passed_over)
         if not source:
             raise UserError(
                 f"{out} holds a run with other settings: {'; '.join(differences)}. Put them back, "
-                f"give another --out, or go on with the change by adding --resume-from {found[1]}"
+                f"give another --out, or go on with the change by adding --resume-from {held_path}"
             )
-        if out.resolve() not in (Path(source).resolve(), Path(source).resolve().parent):
-            raise UserError(f"{out} already holds a run, which would be lost. Give another --out.")
+
+    is_in_place = source and lineage.folder_of(source).resolve() == out.resolve()
+    if held and not is_in_place:
+        raise UserError(f"{out} already holds a run, which would be lost. Give another --out.")
+    if (out / BEST).exists() and not is_in_place:
+        raise UserError(f"{out} has a {BEST}, but no {LAST} to go on from. Give another --out.")
     if source:
-        return _branch(asked, source, held)
-    if init := asked.get("init"):
-        saved = checkpoint.load(init)
-        saved.training = None
-        _refuse_changes(asked, saved.config, _ARCHITECTURE, init)
-        return Start(
-            _inheriting(asked, saved.config, [*_ARCHITECTURE, "head", "normalize", "keep_chars"]),
-            saved,
-        )
-    return Start(Config(**asked))
+        start = _branch(asked, source)
+        if held and not folder.is_source(held_path, source):  # it goes back, or to a kept one
+            passed_over += [out / LAST, out / PREVIOUS]
+        start.in_the_way = [path for path in passed_over if not folder.is_source(path, source)]
+        return start
+    start = _fine_tuning(asked, init) if init else Start(Config(**asked))
+    start.in_the_way = passed_over
+    return start
 
 
 def progress_on(corpus: Corpus, start: Start) -> Progress:
@@ -168,10 +163,14 @@ def progress_on(corpus: Corpus, start: Start) -> Progress:
             "on with the new one: give another --out, and --resume-from "
             f"{Path(start.config.out or '') / LAST}"
         )
-    if corpus.valid.identity() != training["valid"] and progress.best_error < math.inf:
-        warn(f"the validation rows have changed, so {BEST} will be chosen afresh on the new ones.")
-        progress.best_error, progress.best_loss, progress.stale_validations = math.inf, math.inf, 0
+    if not is_same_validation(corpus, start):
+        progress = replace(progress, **_NO_GAINS_YET)
     return progress
+
+
+def is_same_validation(corpus: Corpus, start: Start) -> bool:
+    then = start.training["valid"] if start.training else {}
+    return then in ({"content": corpus.valid.content()}, corpus.valid.identity())  # format 2, or 1
 
 
 def retry_command(settings: Settings, precision: str) -> str:

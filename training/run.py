@@ -9,8 +9,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from config import Settings
-from corpus.selection import Corpus
+from corpus.split import Corpus, Parent
 from data import Plan
+from decode import Scores
 from model import Model
 from text import Tokenizer, is_unspaced
 
@@ -23,6 +24,7 @@ class Run:
     asked: dict[str, Any]  # only what the user set
     out: Path
     corpus: Corpus
+    parent: Parent | None  # the run whose held-out rows this one keeps
     tokenizer: Tokenizer
     plan: Plan
     layout: dict[str, Any] | None  # of a pretrained encoder
@@ -34,6 +36,10 @@ class Run:
         """A script with no spaces has no words to count."""
         return is_unspaced(self.corpus.train.index.characters)
 
+    def judged(self, scores: Scores) -> tuple[float, float]:
+        """Lower is better. The loss breaks a tie in the errors."""
+        return scores.cer if self.judged_by_cer else scores.wer, scores.loss
+
 
 @dataclass
 class Progress:
@@ -44,9 +50,10 @@ class Progress:
     number: int = 0  # of the next update, within the epoch
     epoch_updates: int = 1
     validation_due: bool = False
+    # For --patience: the lowest error, the loss at the last gain, and the validations since.
     best_error: float = math.inf
     best_loss: float = math.inf
-    stale_validations: int = 0  # since the last gain
+    stale_validations: int = 0
 
     @property
     def epochs_done(self) -> float:
@@ -72,4 +79,5 @@ class State:
     precision: str
     workers: int
     most_rows: list[int] = field(default_factory=list)  # that fit at a time, for each bucket
+    best: tuple[float, float] | None = None  # the error and the loss of best.pt, once known
     ddp: DistributedDataParallel | None = None  # the model, wrapped, under torchrun

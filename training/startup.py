@@ -4,7 +4,7 @@ Every rank works these out alike. Only the first one trains the tokenizer and wr
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +19,10 @@ from audio import HOP_SAMPLES, SAMPLE_RATE, Framing
 from checkpoint import Checkpoint
 from config import DEMO, PRESETS, Config, flag, overridden, scheduled, settled, sized
 from console import UserError, say, warn
-from corpus import selection, synth
+from corpus import lineage, split, synth
 from corpus.report import warn_of_unknown
-from corpus.selection import Corpus, Selection
+from corpus.selection import Selection
+from corpus.split import Corpus, Parent
 from data import Plan
 from model import Model
 from runtime import files, ranks
@@ -30,7 +31,7 @@ from training import resume
 from training.resume import Start
 from training.run import Run
 
-_DEMO_OUT, _DEMO_CORPUS = "runs/demo", "synthetic-speech"
+_DEMO_OUT = "runs/demo"
 _TOKENIZER_ROWS = 50_000
 _MOST_UNFIT = 0.02  # the share of rows that the default subsampling may leave too few frames
 
@@ -110,8 +111,31 @@ def _layout(source: str) -> dict[str, Any]:
     return published.read_layout(source)
 
 
-def first_model(run: Run, start: Start) -> Model:
+def _check_size(model: Model, device: torch.device) -> None:
+    """Refuse a model that cannot fit, before building it has used up the machine's memory."""
+    if device.type == "cuda":
+        available = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    parameters = sum(weight.numel() for weight in model.parameters())
+    needed = 4 * 4 * parameters  # in float32: the weights, their average, gradients and momentum
+    if needed > available:
+        raise UserError(
+            f"a model of {parameters / 1e6:,.0f} M parameters needs over {needed / 1e9:,.0f} GB to "
+            f"train, and the {device.type} has {available / 1e9:,.0f} GB. Lower --layers or "
+            "--width, or choose a smaller model."
+        )
+
+
+def first_model(run: Run, start: Start, device: torch.device) -> Model:
     """With random weights, or published ones, or the average that a checkpoint has saved."""
+    with torch.device("meta"):  # shapes with no contents
+        outline = checkpoint.build_model(run.settings, run.tokenizer, run.layout)
+    _check_size(outline, device)
+    if run.settings.dry_run and device.type != "cuda" and not (start.saved or run.layout):
+        return outline  # there are no weights to try loading, and no memory trial
     torch.manual_seed(run.settings.seed)
     model = checkpoint.build_model(run.settings, run.tokenizer, run.layout)
     if start.saved:
@@ -120,7 +144,7 @@ def first_model(run: Run, start: Start) -> Model:
         from extras.pretrained import published
 
         ranks.together(lambda: bool(published.load_weights(model.encoder, source)))
-    return model
+    return model.to(device)
 
 
 @torch.no_grad()
@@ -155,10 +179,21 @@ def _claim(out: Path, stack: ExitStack) -> None:
     stack.enter_context(files.locked(out / ".lock", busy))
 
 
-def _demo_corpus(out: Path) -> tuple[Path, Path]:
-    manifests = out / _DEMO_CORPUS / "train.jsonl", out / _DEMO_CORPUS / "valid.jsonl"
-    say(f"no --train, so this is the demo, on synthetic speech in {out / _DEMO_CORPUS}")
-    return manifests if all(map(Path.exists, manifests)) else synth.make_corpus(out / _DEMO_CORPUS)
+def _make_demo_corpus(out: Path) -> None:
+    corpus = out / lineage.DEMO_CORPUS
+    say(f"no --train, so this is the demo, on synthetic speech in {corpus}")
+    if not (corpus / "train.jsonl").exists() or not (corpus / "valid.jsonl").exists():
+        synth.make_corpus(corpus)
+
+
+def _parent(start: Start, config: Config, out: Path) -> Parent | None:
+    if not start.saved:
+        return None
+    if start.continuing:
+        return lineage.itself(start.saved, out, config)
+    source = config.resume_from or config.init
+    assert source
+    return lineage.parent(start.saved, source, config, is_resumed=bool(start.training))
 
 
 def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start]:
@@ -172,16 +207,16 @@ def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start
         layout = layout or ranks.first(lambda: _layout(source))
         config = _shaped_by(layout, config, asked)
     entries = augment.parse(config.augment, bool(config.pretrained))
-    train: Sequence[str | Path] = config.train
-    valid: Sequence[str | Path] = config.valid
     if not config.train:
-        train, valid = ([path] for path in ranks.first(lambda: _demo_corpus(out)))
+        ranks.first(lambda: _make_demo_corpus(out))
         if not saved and not layout:
             demo = {
                 k: v for k, v in DEMO.items() if not (config.preset and k in ("layers", "width"))
             }
             config = Config(**overridden(demo, asked))
-    corpus = selection.select(config, train, valid, check=not start.continuing)
+    with_manifests = lineage.with_manifests(config, out)
+    parent = _parent(start, with_manifests, out)
+    corpus = split.select(with_manifests, parent, check=not start.continuing)
     progress = start.progress = resume.progress_on(corpus, start)
     corpus.summarise()
     if config.shard_window and not corpus.train.index.tars:
@@ -208,7 +243,9 @@ def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start
         progress.epoch_updates = updates_now
     updates = settings.epochs * epoch_updates if settings.epochs else settings.max_steps
     assert updates
-    run = Run(settings, asked, out, corpus, tokenizer, plan, layout, updates, start.continuing)
+    run = Run(
+        settings, asked, out, corpus, parent, tokenizer, plan, layout, updates, start.continuing
+    )
     return run, start
 
 
@@ -225,10 +262,10 @@ def opened(asked: dict[str, Any]) -> Iterator[tuple[Run, Start]]:
         raise UserError("--valid needs --train. To score a model, use decode.py.")
     asked = asked | {"out": asked.get("out") or _DEMO_OUT}
     for name in asked.keys() & {"train", "valid"}:  # a run's config then serves from any folder
-        asked[name] = tuple(os.path.abspath(os.path.expanduser(path)) for path in asked[name])
+        asked[name] = tuple(os.path.abspath(files.expanded(path)) for path in asked[name])
     if asked.get("data_root"):
-        asked["data_root"] = os.path.abspath(os.path.expanduser(asked["data_root"]))
-    out = Path(asked["out"]).expanduser()
+        asked["data_root"] = os.path.abspath(files.expanded(asked["data_root"]))
+    out = files.expanded(asked["out"])
     with ExitStack() as stack:
         ranks.first(lambda: _claim(out, stack))
         if not all(ranks.gather((out / ".lock").exists())):

@@ -1,5 +1,6 @@
 """What augmentation does to one recording, as a file to hear and a picture to see."""
 
+import io
 from pathlib import Path
 
 import soundfile
@@ -11,15 +12,12 @@ from torch import Tensor
 import audio
 from audio import HOP_SAMPLES, SAMPLE_RATE
 from console import UserError, say
-from corpus import manifest
 from extras.pictures import features
 from model import FFT_SAMPLES, WINDOW_SAMPLES, Augment, Encoder
-from runtime import files
+from runtime import files, outputs
 
 
-def _read(path: str, outputs: list[Path | None]) -> Tensor:
-    for output in filter(None, outputs):
-        manifest.check_output(output, [path])
+def _read(path: str) -> Tensor:
     try:
         return audio.read(audio.Clip(path))
     except audio.BadAudio as error:
@@ -44,9 +42,22 @@ def _resynthesised(power: Tensor) -> Tensor:
     return wave[: len(power) * HOP_SAMPLES - HOP_SAMPLES // 2]
 
 
+def _as_wav(wave: Tensor) -> bytes:
+    """As floats: the model's input is neither rounded nor clipped."""
+    encoded = io.BytesIO()
+    with soundfile.SoundFile(encoded, "w", SAMPLE_RATE, 1, "FLOAT", format="WAV") as file:
+        file.software = "plainasr"
+        file.write(wave.numpy())
+    return encoded.getvalue()
+
+
 def show(source: str, output: Path, plot: Path | None, augment: Augment) -> None:
     """Write what the model would get, by the steps of training, and perhaps its picture."""
-    waves = _read(source, [output, plot])[None]  # (1, S)
+    outputs.check(output, outputs.AUGMENTED_SOUND, [source])
+    if plot:
+        outputs.check(plot, outputs.picture("features"), [source])
+        outputs.check_apart(output, plot)
+    waves = _read(source)[None]  # (1, S)
     lengths = torch.tensor([waves.shape[1]])
     plain, _ = Encoder.features(waves, lengths)
     results: dict[str, Tensor] = {}
@@ -63,9 +74,8 @@ def show(source: str, output: Path, plot: Path | None, augment: Augment) -> None
     wave = results["signal"]
     if "spectrogram" in changed:
         wave = _resynthesised(results["spectrogram"])
-    # As floats: the model's input is neither rounded nor clipped.
     with files.replacing(output) as file:
-        soundfile.write(file, wave.numpy(), SAMPLE_RATE, "FLOAT", format="WAV")
+        file.write(_as_wav(wave))
     if "features" in changed:
         say("effects on the features cannot be heard, but --plot shows them.")
     if plot:

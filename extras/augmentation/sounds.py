@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from console import UserError, say, warn
 from corpus import folders
 from corpus.manifest import NO_TRANSCRIPT, Row
 from corpus.tables import AUDIO_NAME
+from runtime import files
 
 LEAD_SAMPLES = 16  # of a response, before its direct path
 _MOST_CLIPS = 1000
@@ -25,7 +25,7 @@ _MOST_RESPONSE_SAMPLES = SAMPLE_RATE
 
 def _clips(source: str, part: Callable[[Tensor, int], Tensor]) -> Iterator[Tensor]:
     """`part(wave, number of clips)` for each clip of a file, a folder or a manifest."""
-    path = Path(source).expanduser()
+    path = files.expanded(source)
     is_audio = AUDIO_NAME.search(source)
     rows = [Row(source, 1, str(path))] if is_audio else list(folders.read(path))
     if len(rows) > _MOST_CLIPS:

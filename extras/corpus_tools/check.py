@@ -2,23 +2,31 @@
 
 import hashlib
 import os
+import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import audio
-from console import ProgressBar, UserError
+from console import ProgressBar, UserError, printable
 from corpus import manifest, selection
 from corpus.index import Index
 from corpus.manifest import Row
+from runtime import files
 from text import Normalizer
 
 _RARE = 10  # occurrences
+_SHOWN = 5  # of each kind
+_SHOWN_LETTERS = 200
+_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>]*>")
+# Letters a second. Ordinary speech has 12 to 15, or 4 to 6 in a script such as Chinese.
+_FASTEST_PACE, _SLOWEST_PACE, _SLOW_SECONDS = 35, 0.5, 10
 _SECONDS = [0, 1, 2, 4, 8, 12, 16, 20, 30, 60, 120, np.inf]
 
 
@@ -27,6 +35,42 @@ class _Finding(NamedTuple):
     problem: str
     kind: str = ""  # its rate and channels
     sound: int = 0  # a hash of the samples, so that a copy under another name is found too
+
+
+class _Kinds:
+    """Remarks on rows: how many there are of each kind, and the first few."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, kind: str, remark: str) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= _SHOWN:
+            self._firsts[kind].append(remark)
+
+    def items(self) -> Iterator[tuple[str, int, list[str]]]:
+        return ((kind, count, self._firsts[kind]) for kind, count in self._counts.most_common())
+
+
+def _print_some(lines: Iterable[str], count: int) -> None:
+    for line in islice(lines, _SHOWN):
+        print(printable(line))
+    if count > _SHOWN:
+        print(f"  and {count - _SHOWN:,} more like it")
+
+
+def _doubts(row: Row, text: str) -> Iterator[str]:
+    """Why the transcript may not be what was said. `text` is its normalised form."""
+    letters, seconds = sum(map(str.isalnum, text)), row.duration or 0
+    if letters > _FASTEST_PACE * seconds:
+        yield "an impossible pace, with too much text for the audio. Check the pairing and times"
+    elif seconds > _SLOW_SECONDS and row.text.strip() and letters < _SLOWEST_PACE * seconds:
+        yield "a very slow pace, with little text for much audio. See that none is missing"
+    if _TAG.search(row.text):
+        yield "tags in brackets, which nobody says. Remove them"
+    if any(map(str.isdecimal, text)):
+        yield "digits, which a model must learn to spell by heart. Write the words that were said"
 
 
 def _examine(row: Row) -> _Finding:
@@ -61,22 +105,22 @@ def _print_copies(
     is_itself = matches == np.arange(len(sounds)) if index is originals else np.False_
     copies = np.flatnonzero((theirs[matches] == sounds) & (sounds != 0) & ~is_itself)
     print(f"{kind}: {len(copies):,} rows" + ", which are kept" * bool(len(copies)))
-    for number in copies:
-        original = originals[matches[number]]
-        print("  " + index[number].named(f"has the audio of {original.source}:{original.line}"))
+    pairs = ((index[number], originals[matches[number]]) for number in copies)
+    lines = ("  " + row.named(f"has the audio of {twin.source}:{twin.line}") for row, twin in pairs)
+    _print_some(lines, len(copies))
 
 
 def _print_alphabet(characters: Counter[str], index: Index) -> None:
     del characters[" "]
-    print(
-        f"alphabet: {len(characters):,} characters after normalisation: "
-        f"{' '.join(sorted(characters))}"
-    )
-    for char in sorted(char for char in characters if characters[char] < _RARE):
-        print(
-            f"  rare: {char} (U+{ord(char):04X} {unicodedata.name(char, '')}), {characters[char]} "
-            "in all"
-        )
+    shown = " ".join(sorted(char for char, _ in characters.most_common(_SHOWN_LETTERS)))
+    more = " ..." if len(characters) > _SHOWN_LETTERS else ""
+    print(printable(f"alphabet: {len(characters):,} characters after normalisation: {shown}{more}"))
+    rare = sorted((count, char) for char, count in characters.items() if count < _RARE)
+    for count, char in rare[: 4 * _SHOWN]:
+        name = unicodedata.name(char, "")
+        print(printable(f"  rare: {char} (U+{ord(char):04X} {name}), {count} in all"))
+    if len(rare) > 4 * _SHOWN:
+        print(f"  and {len(rare) - 4 * _SHOWN:,} more that are seen under {_RARE} times")
     print(f"normalisation removes: {Normalizer().removed(index.characters) or 'nothing'}")
 
 
@@ -85,16 +129,20 @@ def check(index: Index, valid: Index | None, output: Path | None) -> None:
     kinds: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     bad: list[tuple[Row, str]] = []
-    empty, normalize = 0, Normalizer()
+    empty, normalize, unusable, doubtful = 0, Normalizer(), _Kinds(), _Kinds()
     for number, (row, problem, kind, sound) in enumerate(_findings(index)):
         if problem:
-            print(f"unusable: {row.named(problem)}.")
+            unusable.add(selection.kind_of(problem), f"unusable: {row.named(problem)}.")
             bad += [(row, problem)] * (len(bad) < 1000)
             continue
         sounds[number], text = sound, normalize(row.text)
         kinds[kind] += 1
         characters.update(text)
         empty += not text
+        for doubt in _doubts(row, text):
+            doubtful.add(doubt, "  " + row.named(f"({row.duration:.1f} s) has {row.text[:60]!r}"))
+    for _, count, lines in unusable.items():
+        _print_some(lines, count)
     durations = index.records["duration"][sounds != 0]
     if not len(durations):
         raise UserError(selection.too_many_bad(bad, len(bad)))
@@ -115,9 +163,15 @@ def check(index: Index, valid: Index | None, output: Path | None) -> None:
         f"empty transcripts: {empty:,} rows"
         + ", which are trained on as having no speech" * bool(empty)
     )
+    for doubt, count, lines in doubtful.items():
+        print(f"doubtful: {count:,} rows have {doubt}.")
+        _print_some(lines, count)
     _print_copies("duplicates", index, sounds, index, sounds)
     if valid:
         theirs = np.fromiter((finding.sound for finding in _findings(valid)), np.uint64)
         _print_copies("shared with validation", index, sounds, valid, theirs)
     if output:
-        manifest.write(output, (index[number].fields() for number in np.flatnonzero(sounds)))
+        written = (manifest.line(index[number].fields()) for number in np.flatnonzero(sounds))
+        with files.replacing(output) as file:
+            file.write(next(written)[:-1] + b"\t\n")  # the sign of `outputs.CHECKED_ROWS`
+            file.writelines(written)

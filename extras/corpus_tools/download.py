@@ -14,6 +14,7 @@ import audio
 from console import ProgressBar, UserError, nearest, say
 from corpus import folders, manifest, tables
 from corpus.manifest import Row
+from runtime import files, outputs
 
 _ATTEMPTS = 5
 
@@ -63,6 +64,7 @@ def _fetch_rest(url: str, partial: Path) -> None:
         length = response.headers.get("Content-Length")
         total = have + int(length) if length else None
         with (
+            files.filling(partial),
             partial.open("ab" if have else "wb") as file,
             ProgressBar(total, have, url.rpartition("/")[2], "B") as bar,
         ):
@@ -98,7 +100,7 @@ def _unpack(archive: Path, algorithm: str, checksum: str, folder: Path) -> None:
             f"{archive} has the {algorithm} {found}, not {checksum}. Delete it and run this again."
         )
     try:
-        with tarfile.open(archive) as tar:
+        with files.filling(folder), tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")  # nothing outside the folder, and no devices
     except tarfile.TarError as error:
         raise UserError(
@@ -135,6 +137,8 @@ def download(
     for part in parts or corpus.checksums:
         splits = ["train", "test"] if name == "an4" else [part]
         manifests = [folder / f"{split}.jsonl" for split in splits]
+        for path in manifests:
+            outputs.check(path, outputs.PUBLIC_ROWS)
         if not all(map(Path.exists, manifests)):
             archive = (archives or folder) / f"{part}.tar.gz"
             if archives and not archive.exists():

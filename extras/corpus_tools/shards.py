@@ -5,7 +5,6 @@ shards gives the same losses as on the files. Rows are shuffled among the tars.
 """
 
 import io
-import json
 import math
 import os
 import queue
@@ -24,7 +23,7 @@ import soundfile
 import audio
 from console import ProgressBar, UserError, say, warn
 from corpus import manifest
-from corpus.folders import SHARD_FORMAT, SHARD_INFO
+from corpus.folders import SHARD_FORMAT, SHARD_INFO, shard_info
 from corpus.index import Index
 from corpus.manifest import Row
 from data import Plan, Update
@@ -107,7 +106,7 @@ def write(index: Index, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     info = {"format": SHARD_FORMAT, "corpus": index.digests}
     if (folder / SHARD_INFO).exists():
-        if json.loads((folder / SHARD_INFO).read_bytes()) != info:
+        if shard_info(folder) != info:
             raise UserError(f"{folder} holds shards of another corpus. Give a new folder.")
     elif (folder / "manifest.jsonl").exists() or any(folder.glob("shard-*")):
         raise UserError(f"{folder} already has a manifest.jsonl or shards. Give a new folder.")

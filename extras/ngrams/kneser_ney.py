@@ -13,16 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from console import ProgressBar, UserError, warn
-from corpus import folders, manifest, tables
+from console import ProgressBar, UserError
 from extras.ngrams.arpa import END, START, UNKNOWN
-from runtime import files
-from text import Normalizer, split_words
+from runtime import files, outputs
+from text import split_words
 
 _MARKERS = (START, END, UNKNOWN)  # the first three words
 _MOST_WORDS = 100_000_000  # about 100 bytes of memory each
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
-_MANIFEST_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".tar", ".scp"}
 
 
 class _Order(NamedTuple):
@@ -102,27 +100,12 @@ def _arpa_lines(orders: list[_Order], vocabulary: list[str]) -> Iterator[str]:
     yield "\n\\end\\\n"
 
 
-def _sentences(path: Path) -> Iterable[str]:
-    if path.is_file() and not _MANIFEST_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
-        first = next((line for _, line in tables.lines(path) if line.strip()), "")
-        if '"audio_filepath"' not in first:
-            yield from (line for _, line in tables.lines(path))
-            return
-    bad, example = 0, ""
-    for row in folders.read(path):
-        yield row.text
-        if row.problem and not row.text:
-            bad, example = bad + 1, example or row.named(row.problem)
-    if bad:
-        warn(f"{bad:,} rows gave no text, such as {example}.")
-
-
-def train(source: Path, output: Path, highest: int, normalize: Normalizer) -> None:
-    manifest.check_output(output, [source])
+def train(source: Path, sentences: Iterable[str], output: Path, highest: int) -> None:
+    """`sentences` are the normalised ones of `source`."""
+    outputs.check(output, outputs.LANGUAGE_MODEL, [source])
     text, numbers = array("i"), {marker: number for number, marker in enumerate(_MARKERS)}
-    for sentence in _sentences(source):
-        written = " ".join(word for word in sentence.split() if word.lower() not in _MARKERS)
-        if words := split_words(normalize(written)):
+    for sentence in sentences:
+        if words := split_words(sentence):
             text.extend([0, *(numbers.setdefault(word, len(numbers)) for word in words), 1])
         if len(text) > _MOST_WORDS:
             raise UserError(

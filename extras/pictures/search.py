@@ -47,7 +47,7 @@ def _draw(
     best = probabilities.argmax(1)
     texts = [text for hypotheses in beams.values() for text, _ in hypotheses]
     families, codes = _fonts("".join([reference, *texts, *(spellings[token] for token in best)]))
-    with drawing(path, (12, 5), families) as figure:
+    with drawing(path, "a search", (12, 5), families) as figure:
         peaks, beam = figure.subplots(2, sharex=True)
         peaks.set_title(f"reference: {reference[:120].translate(codes)}", loc="left")
         peaks.fill_between(times, probabilities[:, BLANK], color="0.88", label="blank")

@@ -155,6 +155,17 @@ class _Alphabet(Tokenizer):
         return [tokens[char] for char in text + " " * bool(text) if char in tokens]
 
 
+def _blank(source: str, tokens: dict[str, int]) -> int:
+    """The tokenizer's padding, by which transformers decodes. config.json's may be another."""
+    padding = _json(source, "tokenizer_config.json", "special_tokens_map.json").get("pad_token")
+    if isinstance(padding, dict):
+        padding = padding.get("content")
+    for name in str(padding), "<pad>", "[PAD]":
+        if name in tokens:
+            return tokens[name]
+    return _json(source, "config.json").get("pad_token_id") or 0
+
+
 def recogniser(source: str) -> tuple[Model, Tokenizer]:
     """A model that was published with its CTC head, ready to decode."""
     encoder = WaveEncoder(read_layout(source))
@@ -165,7 +176,7 @@ def recogniser(source: str) -> tuple[Model, Tokenizer]:
             f"{source} has no CTC head with a vocab.json, so it cannot write text yet. Train one: "
             f"train.py --pretrained {source}"
         )
-    normalize, blank = Normalizer(), _json(source, "config.json").get("pad_token_id") or 0
+    normalize, blank = Normalizer(), _blank(source, names)
     spelt = {
         token: " " if name == "|" else normalize(f"0{name}0")[1:-1]
         for name, token in names.items()

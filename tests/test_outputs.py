@@ -1,0 +1,175 @@
+"""Every flag that writes, against the one rule: an output may replace only its own kind."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import pytest
+from helpers import ROOT, SMALL, read_lines, rows_of, run, train, write_lines, write_tone
+from matplotlib.figure import Figure
+
+import augment
+import decode
+import lm
+import prepare
+import transcribe
+from console import UserError
+from corpus import synth
+from corpus.index import open_index
+from runtime import files
+
+WRITERS = {
+    "decode --output": (decode, "{run} {valid} --row 1 --output {out}"),
+    "decode --plot": (decode, "{run} {valid} --row 1 --plot {out}"),
+    "check --output": (prepare, "check {valid} --output {out}"),
+    "lm train": (lm, "train {valid} {out}"),
+    "augment": (augment, "{sound} {out}"),
+    "augment --plot": (augment, "{sound} {out}.wav --plot {out}"),
+}
+
+
+@pytest.fixture(scope="module")
+def write(trained, speech):
+    def written(writer, out):
+        module, words = WRITERS[writer]
+        known = {
+            "run": trained,
+            "valid": speech[1],
+            "sound": rows_of(speech[1])[0]["audio_filepath"],
+        }
+        module.main([word.format(out=out, **known) for word in words.split()])
+        return out
+
+    return written
+
+
+@pytest.fixture(scope="module")
+def kinds(write, trained, speech, tmp_path_factory):
+    """A file of each kind that a command writes, and of those that people have."""
+    folder = tmp_path_factory.mktemp("kinds")
+    (folder / "notes").write_text("one two\n")
+    (folder / "arpa").write_text("\\data\\\nngram 1=1\n\n\\1-grams:\n-1\ta\n\n\\end\\\n")
+    Figure().savefig(folder / "figure.png")
+    theirs = [
+        folder / "notes",
+        folder / "arpa",
+        folder / "figure.png",
+        write_tone(folder / "a.wav"),
+    ]
+    theirs += [write_lines(folder / "rows", rows_of(speech[1])), trained / "best.pt"]
+    ours = {writer: write(writer, folder / str(n)) for n, writer in enumerate(WRITERS)}
+    return ours | {path.name: path for path in [*theirs, trained / "held_out.jsonl"]}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_an_output_replaces_its_own_kind_and_no_other(writer, write, kinds, tmp_path):
+    for kind, path in kinds.items():
+        out = shutil.copy(path, tmp_path / "out")
+        if kind == writer:
+            out.write_bytes(path.read_bytes() + b"\nmore\n")
+            assert b"\nmore\n" not in write(writer, out).read_bytes()
+            continue
+        with pytest.raises(UserError, match="would overwrite .*out, which is not"):
+            write(writer, out)
+        assert out.read_bytes() == path.read_bytes()
+
+
+def test_a_gzipped_lm_is_replaced_too_and_so_is_an_empty_file(write, tmp_path):
+    (tmp_path / "lm.gz").touch()
+    for _ in range(2):
+        assert write("lm train", tmp_path / "lm.gz").read_bytes().startswith(b"\x1f\x8b")
+
+
+def test_two_outputs_cannot_be_one_file(trained, speech, tmp_path):
+    with pytest.raises(UserError, match="two outputs"):
+        decode.main(
+            [str(trained), str(speech[1]), *f"--output {tmp_path}/o --plot {tmp_path}/o".split()]
+        )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
+def test_links_pipes_and_devices_are_written_through(write, trained, speech, tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    assert write("check --output", tmp_path / "link").is_symlink()
+    assert len(read_lines(tmp_path / "real")) == 11
+    os.mkfifo(pipe := tmp_path / "pipe")
+    received = []
+    reader = threading.Thread(target=lambda: received.append(pipe.read_bytes()), daemon=True)
+    reader.start()
+    write("check --output", pipe)
+    reader.join(30)
+    assert pipe.is_fifo() and received == [(tmp_path / "real").read_bytes()]
+    out, _ = run("decode.py", trained, speech[1], "--output", "/dev/stdout")
+    assert out.count('"pred_text"') == 11 and '{"wer"' in out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["valid.jsonl", "held_out.jsonl", "config.json", "metrics.jsonl", "curves.png"]
+)
+def test_a_run_leaves_the_users_files_alone(small, kinds, tmp_path, name):
+    shutil.copy(kinds["figure.png" if name == "curves.png" else "rows"], tmp_path / name)
+    with pytest.raises(UserError, match=f"would overwrite .*{name}"):
+        train(*small, "--out", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train/0000.wav"])
+def test_the_synthetic_corpus_replaces_only_itself(tmp_path, name):
+    for _ in range(2):
+        synth.make_corpus(tmp_path, 1, 1)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="would overwrite"):
+        synth.make_corpus(tmp_path, 1, 1)
+
+
+def test_transcribing_a_folder_goes_on_and_keeps_what_is_there(trained, speech, tmp_path, capsys):
+    words = [str(trained), str(speech[1].parent / "valid"), "--output", str(tmp_path)]
+    (tmp_path / "0003.txt").write_text("typed by hand")
+    transcribe.main(words)
+    assert "1 of the 11 outputs are already there" in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == 11
+    assert (tmp_path / "0003.txt").read_text() == "typed by hand"
+
+
+@pytest.mark.parametrize("layout", ["manifest", "beside"])
+def test_a_run_in_its_corpus_folder_goes_on(speech, tmp_path, layout):
+    rows = rows_of(speech[0])[:20]
+    if layout == "manifest":
+        write_lines(tmp_path / "train.jsonl", rows)
+    for number, row in enumerate(rows if layout == "beside" else []):
+        shutil.copy(row["audio_filepath"], tmp_path / f"{number}.wav")
+        (tmp_path / f"{number}.txt").write_text(row["text"])
+    for steps in 2, 3:
+        train(*SMALL, "--train", tmp_path, "--out", tmp_path, "--max-steps", steps)
+    assert read_lines(tmp_path / "metrics.jsonl")[-1]["step"] == 3
+
+
+def test_a_full_disk_under_the_cache_is_named(speech, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("PLAINASR_CACHE", str(tmp_path))
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UserError, match=f"{tmp_path}.* its disk is full"):
+        open_index([speech[0]])
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_device_is_named(write):
+    for fill in partial(write, "lm train"), partial(files.append, lines=[b"x"]):
+        with pytest.raises(UserError, match="/dev/full could not be written.* is full"):
+            fill(ROOT / "/dev/full")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pipe that can break")
+def test_a_closed_pipe_is_a_quiet_end(kinds):
+    words = [sys.executable, ROOT / "lm.py", "score", kinds["lm train"]]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(words, **pipes) as process:
+        process.stdout.close()
+        process.stdin.write(b"one two\n")
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -1,0 +1,159 @@
+"""What decode.py says beyond the rates: intervals, comparisons, groups and doubtful labels."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import decoded, read_lines, rows_of, write_lines, write_tone
+
+import data
+import decode
+from console import UserError
+from corpus import comparison
+from decode import Hypothesis
+
+
+@pytest.fixture
+def saying(monkeypatch, trained, tmp_path, capsys):
+    """Scores a system that writes what it is told to, from pairs of a reference and that."""
+    sound = write_tone(tmp_path / "a.wav", 100)
+
+    def scored(pairs, *flags, **columns):
+        rows = [
+            {"audio_filepath": str(sound), "offset": n, "duration": 1, "text": text}
+            | {name: values[n] for name, values in columns.items()}
+            for n, (text, _) in enumerate(pairs)
+        ]
+
+        def searched(outputs, search):
+            for output in outputs:
+                yield output, ([Hypothesis(pairs[row][1])] for row in output.rows)
+
+        monkeypatch.setattr(decode, "_searched", searched)
+        return decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows), *flags)
+
+    return scored
+
+
+def test_the_interval_is_the_binomials_for_one_word_utterances():
+    spread = 1.96 * math.sqrt(0.2 * 0.8 / 2000)
+    found = comparison.interval([1] * 400 + [0] * 1600, [1] * 2000)
+    assert found == pytest.approx([0.2 - spread, 0.2 + spread], abs=0.003)
+
+
+@pytest.mark.parametrize("utterances", [25, 130, 1000])
+def test_the_paired_interval_of_equal_systems_covers_zero_95_times_in_100(utterances):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        sizes, hardness = rng.integers(1, 20, utterances), rng.beta(1, 5, utterances)
+        changes = rng.binomial(sizes, hardness) - rng.binomial(sizes, hardness)
+        low, high = comparison.paired_interval(changes, sizes)
+        covered.append(low <= 0 <= high)
+    assert 0.925 < np.mean(covered) < 0.98
+
+
+def test_errors_are_aligned_and_counted(saying):
+    pairs = [("the cat sat down", "the hat sat"), ("cat", "hat"), ("", "\x1b[2J"), ("", "")]
+    _, out = saying(pairs)
+    assert "commonest errors: cat > hat (2), down > * (1)" in out and "\x1b" not in out
+    assert "a.wav has 2 of 4 wrong\n  REF: the cat sat down\n" in out
+    assert "  HYP: the hat sat ****\n             S        D\n" in out
+
+
+def test_chinese_has_one_count_for_its_rate_and_its_interval(saying):
+    result, _ = saying([("我 用 iPhone 打 电话 给你", "我用iphone打电话给你")] * 3)
+    assert result["cer"] == 0 and result["interval"] == [0, 0]
+    result, _ = saying([("我 用 iPhone 打 电话 给你", "我用iphane打电话给你")] * 3)
+    assert result["interval"] == pytest.approx([1 / 13, 1 / 13]) and result["cer"] == 1 / 13
+
+
+def test_a_gain_is_shown_where_the_two_intervals_overlap(saying, tmp_path):
+    def system(extra):
+        return [("a " * 10, "b " * (wrong + extra) + "a " * (10 - wrong - extra)) for wrong in hard]
+
+    hard, other = [0, 8, 1, 7] * 5, tmp_path / "other.jsonl"
+    worse, _ = saying(system(1), "--output", other)
+    write_lines(other, read_lines(other)[::-1])
+    better, out = saying(system(0), "--against", other)
+    assert better["interval"][1] > worse["interval"][0]
+    assert better["difference"] == pytest.approx(better["wer"] - worse["wer"]) == -0.1
+    assert better["difference_interval"] == pytest.approx([-0.1, -0.1])
+    assert "this system is better" in out and "has 1 fewer wrong" in out
+    same, out = saying(system(1), "--against", other)
+    assert same["difference_interval"] == [0, 0] and "as many errors" in out
+
+
+def test_a_few_lucky_utterances_are_no_proof(saying, tmp_path):
+    saying([("a", "b")] * 4, "--output", tmp_path / "other")
+    assert "could be chance" in saying([("a", "a")] * 4, "--against", tmp_path / "other")[1]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda rows: rows[1:], r"m.jsonl:1: .* is not in"),
+        (lambda rows: [rows[0] | {"text": "c"}, rows[1]], r"m.jsonl:1: .* with this transcript"),
+        (lambda rows: [*rows, rows[0] | {"offset": 7}], r"other:3: this row is not among"),
+        (lambda rows: [rows[0], rows[1] | {"pred_text": None}], r"other:2: this is no row"),
+    ],
+)
+def test_rows_that_do_not_match_are_an_error(saying, tmp_path, edit, message):
+    pairs, other = [("a", "a"), ("b", "a")], tmp_path / "other"
+    saying(pairs, "--output", other)
+    write_lines(other, edit(read_lines(other)))
+    with pytest.raises(UserError, match=message):
+        saying(pairs, "--against", other)
+
+
+def test_rates_by_a_column_and_the_rows_own_columns(saying, tmp_path):
+    pairs = [("a b", "a b"), ("a b", "a c"), ("a b c d", "a"), ("a", "a")]
+    columns = {"accent": ["north", "north", "south", None], "speaker": [1, 2, 2, 2], "age": [7] * 4}
+    result, out = saying(pairs, "--by", "accent", "--output", tmp_path / "o", **columns)
+    assert result["by"] == {
+        "": {"wer": 0, "cer": 0, "utterances": 1},
+        "north": {"wer": 1 / 4, "cer": 1 / 6, "utterances": 2},
+        "south": {"wer": 3 / 4, "cer": 6 / 7, "utterances": 1},
+    }
+    assert out.index("south") < out.index("north")
+    written = read_lines(tmp_path / "o")
+    assert [(row["accent"], row["age"], row["errors"]) for row in written][1:3] == [
+        ("north", 7, 1),
+        ("south", 7, 3),
+    ]
+    assert saying(pairs, "--by", "speaker", **columns)[0]["by"]["2"]["utterances"] == 3
+    assert list(saying(pairs, "--by", "age", **columns)[0]["by"]) == ["7"]
+    with pytest.raises(UserError, match="no column acent. Did you mean accent"):
+        saying(pairs, "--by", "acent", **columns)
+
+
+def test_swapped_transcripts_are_the_least_likely(trained, speech, tmp_path, capsys):
+    rows = rows_of(speech[0])
+    rows[4]["text"], rows[9]["text"] = rows[9]["text"], rows[4]["text"]
+    rows[20]["text"] *= 30  # which cannot fit
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    _, out = decoded(capsys, trained, path, "--output", tmp_path / "o")
+    listed = out[out.index("least likely") :].splitlines()[1:7]
+    assert "inf" in listed[0] and "m.jsonl:21:" in listed[0]
+    assert all(any(f"m.jsonl:{line}:" in each for each in listed) for line in (5, 10))
+    losses = [row["loss"] for row in read_lines(tmp_path / "o")]
+    assert losses[20] is None and losses[4] > 2 * np.median(losses[:20])
+
+
+def test_one_wrong_duration_pads_no_other_row(trained, speech, tmp_path, capsys, monkeypatch):
+    rows, sizes, collate = rows_of(speech[0])[:30], [], data.collate
+    for place, seconds in (3, 40), (7, 900):
+        sound = write_tone(tmp_path / f"{seconds}.wav", seconds)
+        rows[place] |= {"audio_filepath": str(sound), "duration": 1.5}
+
+    def measured(*arguments):
+        batch = collate(*arguments)
+        sizes.append(batch.waves.numel() / 16000)
+        return batch
+
+    monkeypatch.setattr(data, "collate", measured)
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    result, out = decoded(capsys, trained, path, "--output", tmp_path / "o")
+    assert (result["utterances"], result["bad_rows"]) == (30, 2) and max(sizes) < 100
+    assert "m.jsonl:8: " in out and "900.00 s, not 1.5 s" in out
+    written = read_lines(tmp_path / "o")
+    assert written[3]["loss"] > 0 and written[7]["loss"] is None
