@@ -93,6 +93,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             continue  # for want of the internet, a corpus or a cluster, only the flags are checked
         if name != "train" and "runs/mine" in words and not (home / "runs/mine").exists():
             shutil.copytree(trained, home / "runs/mine")
+            shutil.copy(trained / "held_out.jsonl", home / "runs/mine/valid.jsonl")
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go left")))
         with contextlib.redirect_stdout(io.StringIO()) as out:
             train(*shortened(words)) if name == "train" else importlib.import_module(name).main(
