@@ -2,12 +2,12 @@
 
 A clip is a whole file, a stretch of one, or a byte range in a tar. Whatever is wrong with it
 becomes a `BadAudio` that says why, so that a caller can name the row and go on.
+`runtime/decoders.py` chooses the library that reads it.
 """
 
 import io
 import math
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,19 +21,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime import decoders
+from runtime.decoders import BadAudio as BadAudio
+from runtime.filters import filter_margin as filter_margin
+from runtime.filters import sinc_filters as sinc_filters
+
 SAMPLE_RATE = 16_000
 HOP_SAMPLES = 160
 FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
 MISSING = "is missing"  # the problem of a file that is not there
-_ZERO_CROSSINGS = 12  # of the resampling filter, on each side
-_ROLLOFF = 0.97
 
 _Lengths = TypeVar("_Lengths", int, np.ndarray, Tensor)
-
-
-class BadAudio(Exception):
-    """The message completes a sentence that starts with the file's name."""
 
 
 class WrongDuration(BadAudio):
@@ -48,6 +47,7 @@ class Clip(NamedTuple):
     duration: float | None = None
     byte_offset: int = 0
     byte_size: int = 0  # above 0 for a member of a tar
+    channel: int | None = None  # from 0; None is all of them, mixed
 
 
 def frame_count(samples: _Lengths) -> _Lengths:
@@ -72,42 +72,40 @@ def file_bytes(clip: Clip) -> bytes:
         return file.read(clip.byte_size or -1)
 
 
-def _source(clip: Clip | BinaryIO) -> str | BinaryIO:
+def _source(clip: Clip | BinaryIO) -> tuple[str | BinaryIO, int]:
+    """What to open, and its size."""
     if not isinstance(clip, Clip):
+        size = clip.seek(0, os.SEEK_END)
         clip.seek(0)
-        return clip
+        return clip, size
     status = os.stat(clip.path)
     if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
         raise BadAudio("is not a regular file")
     if status.st_size < max(1, clip.byte_offset + clip.byte_size):
         raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
-    return io.BytesIO(file_bytes(clip)) if clip.byte_size else clip.path
+    if clip.byte_size:
+        return io.BytesIO(file_bytes(clip)), clip.byte_size
+    return clip.path, status.st_size
 
 
 @contextmanager
-def _opened(clip: Clip | BinaryIO) -> Iterator[soundfile.SoundFile]:
+def _opened(clip: Clip | BinaryIO) -> Iterator[soundfile.SoundFile | decoders.FFmpeg]:
+    offset, channel = (clip.offset, clip.channel) if isinstance(clip, Clip) else (None, None)
     try:
-        with soundfile.SoundFile(_source(clip), "r") as file:
-            # libsndfile only logs a WAV that ends early. Streamed ones claim 2 GB or more.
-            sizes = re.search(r"data : (\d+) \(should be (\d+)\)", file.extra_info)
-            if sizes and int(sizes[2]) + 4096 < int(sizes[1]) < 0x7FFF0000:
-                raise BadAudio("is cut short. Copy it again")
+        with decoders.opened(*_source(clip), seeking=bool(offset)) as file:
             if not 1000 <= file.samplerate <= 768_000:
                 raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
+            if channel and channel >= max(file.channels, 2):  # some call a mono file's channel 1
+                raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
             yield file
     except FileNotFoundError:
         raise BadAudio(MISSING) from None
     except (OSError, ValueError) as error:
         raise BadAudio(f"cannot be opened ({error})") from None
-    except soundfile.LibsndfileError as error:
-        raise BadAudio(
-            f"cannot be decoded ({error.error_string.rstrip('.')}). WAV, FLAC, MP3, Ogg and Opus "
-            "are read; convert others, such as M4A: ffmpeg -i IN OUT.flac"
-        ) from None
 
 
 def measure(clip: Clip) -> float:
-    """Seconds from the clip's offset to the end of its file, by the header."""
+    """Seconds from the clip's offset to the end of its file, found without decoding it."""
     with _opened(clip) as file:
         seconds = file.frames / file.samplerate - (clip.offset or 0)
     if seconds <= 0:
@@ -123,6 +121,11 @@ def header_seconds(path: str | BinaryIO) -> float:
 def rate(clip: Clip) -> int:
     with _opened(clip) as file:
         return file.samplerate
+
+
+def channel_count(path: str | BinaryIO) -> int:
+    with _opened(Clip(path) if isinstance(path, str) else path) as file:
+        return file.channels
 
 
 def _check_duration(clip: Clip, seconds: float) -> None:
@@ -143,38 +146,49 @@ def check_header(clip: Clip) -> None:
     _check_duration(clip, seconds if clip.offset is None else min(seconds, clip.duration or 0))
 
 
-def _finite(samples: np.ndarray) -> np.ndarray:
+def _next_samples(
+    file: soundfile.SoundFile | decoders.FFmpeg, count: int, channel: int | None
+) -> np.ndarray:
+    samples = file.read(count, dtype="float32", always_2d=True)
     if not np.isfinite(samples.sum()):
         raise BadAudio("holds samples that are not numbers. Export it again")
-    return samples
+    return samples if channel is None or file.channels == 1 else samples[:, [channel]]
 
 
 def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
     """The samples as stored, (S, channels), and their rate. Strict: the duration must be right."""
     with _opened(clip) as file:
-        rate, count = file.samplerate, file.frames
-        if clip.offset is not None:
-            start = round(clip.offset * rate)
-            if start >= max(count, 1):
-                raise BadAudio("ends before the row's offset")
+        rate, start = file.samplerate, round((clip.offset or 0) * file.samplerate)
+        if start and isinstance(file, soundfile.SoundFile) and start >= file.frames:
+            raise BadAudio("ends before the row's offset")
+        seconds = clip.duration or math.inf
+        if clip.offset is None:  # a second's row must not make us read half an hour
+            seconds = 1.1 * seconds + 1 if strict else math.inf
+        if seconds > LONGEST_SECONDS:
+            if file.frames - start > LONGEST_SECONDS * rate:
+                raise BadAudio(f"is over {LONGEST_SECONDS} s long. Cut it into rows with `offset`")
+            seconds = (file.frames - start) / rate + 1
+        if start:
             file.seek(start)
-            count = min(count - start, round(clip.duration * rate) if clip.duration else count)
-        if strict and clip.duration and count > clip.duration * rate:
-            _check_duration(clip, count / rate)  # before half an hour is read for a second's row
-        if count > LONGEST_SECONDS * rate:
-            raise BadAudio(f"is over {LONGEST_SECONDS} s long. Cut it into rows with `offset`")
-        samples = file.read(count, dtype="float32", always_2d=True)
-    if strict and not len(samples):
-        raise BadAudio("holds no audio")
+        samples = _next_samples(file, round(seconds * rate), clip.channel)
+        if strict and clip.offset is None and len(samples) == round(seconds * rate):
+            _check_duration(clip, file.frames / rate)
+    if not len(samples) and (strict or start):
+        raise BadAudio("ends before the row's offset" if start else "holds no audio")
     if strict:
         _check_duration(clip, len(samples) / rate)
-    return _finite(samples), rate
+    return samples, rate
 
 
 def _mono(samples: np.ndarray) -> Tensor:
     channels = samples.shape[1]
-    mono = samples[:, 0] if channels == 1 else samples @ np.full(channels, 1 / channels, "f4")
-    return torch.from_numpy(mono)
+    if channels == 1:
+        return torch.from_numpy(samples[:, 0])
+    # A channel that was wired the wrong way round would cancel the first, so it is turned over.
+    some = np.ascontiguousarray(samples[::16].T)
+    energies = np.einsum("cs,cs->c", some, some)
+    is_inverted = some @ some[0] < -0.5 * np.sqrt(energies * energies[0])
+    return torch.from_numpy(samples @ (np.where(is_inverted, -1, 1) / channels).astype("f4"))
 
 
 def _ratio(rate: int) -> tuple[int, int]:
@@ -191,39 +205,22 @@ def read(clip: Clip) -> Tensor:
     return convert(*decode(clip))
 
 
-def stream(path: str | BinaryIO) -> Iterator[Tensor]:
+def stream(path: str | BinaryIO, channel: int | None = None) -> Iterator[Tensor]:
     """What `read` would give, ten seconds at a time, for a file of any length."""
     with _opened(Clip(path) if isinstance(path, str) else path) as file:
         take, give = _ratio(file.samplerate)
         blocks = math.ceil(filter_margin(min(1, give / take)) / take)  # that the filter reaches
         held = torch.zeros(blocks * take)
         count = take * math.ceil(10 * file.samplerate / take)
-        file.seekable = bool  # soundfile seeks after each read, which puts a click in an MP3
-        while len(samples := _finite(file.read(count, dtype="float32", always_2d=True))) == count:
+        if channel is not None and not 0 <= channel < file.channels:
+            raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
+        if isinstance(file, soundfile.SoundFile):
+            file.seekable = bool  # it would seek after each read, which puts a click in an MP3
+        while len(samples := _next_samples(file, count, channel)) == count:
             held = torch.cat([held, _mono(samples)])
             yield resample(held, take, give)[blocks * give : -blocks * give]
             held = held[-2 * blocks * take :]
         yield resample(torch.cat([held, _mono(samples)]), take, give)[blocks * give :]
-
-
-def filter_margin(band: float) -> int:
-    """How many samples to each side it takes to keep only this lowest share of the spectrum."""
-    return math.ceil(_ZERO_CROSSINGS / band)
-
-
-def sinc_filters(steps: Tensor, bands: Tensor, give: int, margin: int, size: int) -> Tensor:
-    """(B, size, give): matrices that read `give` samples, `steps` apart, from one block."""
-    steps, bands = steps[:, None, None], bands[:, None, None]
-    inputs = torch.arange(size, device=steps.device)[:, None] - margin
-    crossings = (inputs - torch.arange(give, device=steps.device) * steps) * bands
-    window = (
-        (crossings * (torch.pi / 2 / _ZERO_CROSSINGS))
-        .clamp_(-torch.pi / 2, torch.pi / 2)
-        .cos_()
-        .square_()
-    )
-    angles = crossings.mul_(_ROLLOFF * torch.pi).abs_().clamp_(min=1e-6)
-    return angles.sin().div_(angles).mul_(window).mul_(_ROLLOFF * bands)  # torch.sinc is far slower
 
 
 @lru_cache(maxsize=32)

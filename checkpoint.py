@@ -1,12 +1,14 @@
 """Saving and loading. A checkpoint is complete in itself, and holds no code.
 
-`best.pt` has the format's version, the config, the tokenizer and the averaged weights. `last.pt`,
-and `previous.pt` before it, add `training`: the raw weights, the optimizers and the position.
+`best.pt` has the format's version, the config, the tokenizer with its normalisation, and the
+averaged weights. `last.pt`, and `previous.pt` before it, add `training`: the raw weights, the
+optimizers and the position.
 """
 
 import pickle
 import re
 import shutil
+import unicodedata
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,10 +20,11 @@ from audio import SAMPLE_RATE
 from config import FORMAT, Config, Settings, settled
 from console import UserError, nearest, warn
 from model import BLOCKS, AnyEncoder, Decoder, Encoder, Model
-from runtime import files
+from runtime import files, texts
 from text import Normalizer, Tokenizer
 
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
+_MOST_RULE_BYTES = 1_000_000
 
 
 class Damaged(UserError):
@@ -71,8 +74,25 @@ class Trained(NamedTuple):
         return self.model.encoder.framing.hop_samples / SAMPLE_RATE
 
 
+def _read_rules(path: Path) -> tuple[tuple[str, str], ...]:
+    rules: dict[str, str] = {}
+    if not path.is_file():
+        raise UserError(f"there is no file {path}. Give --text-rules a text file.")
+    for number, line in enumerate(texts.whole(path, _MOST_RULE_BYTES).split("\n"), 1):
+        if not line.strip(" \t"):
+            continue
+        # An editor may have taken the tab from the end of a line that puts nothing.
+        find, _, put = unicodedata.normalize("NFC", line).rstrip("\t").partition("\t")
+        if not find or "\t" in put or ("\t" not in line and " " in find):
+            raise UserError(f"{path}:{number}: write what to find, one tab, and what to put.")
+        if rules.setdefault(find, put) != put:
+            raise UserError(f"{path}:{number}: an earlier line has {find} too. Keep only one.")
+    return tuple(rules.items())
+
+
 def normalizer(config: Config) -> Normalizer:
-    return Normalizer(config.normalize == "on", config.keep_chars)
+    rules = _read_rules(files.expanded(config.text_rules)) if config.text_rules else ()
+    return Normalizer(config.normalize == "on", config.keep_chars, rules)
 
 
 def check_encoder(config: Config) -> None:
@@ -118,6 +138,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "format": FORMAT,
         "config": asdict(checkpoint.config),
         "tokenizer": checkpoint.tokenizer.model,
+        "normalizer": asdict(checkpoint.tokenizer.normalize),
         "weights": checkpoint.weights,
         "layout": checkpoint.layout,
         "usual_seconds": checkpoint.usual_seconds,
@@ -147,7 +168,9 @@ def _load_file(path: Path) -> Checkpoint:
             f"{path} has format {contents['format']}, from a later plainasr. Update this one."
         )
     config = settled(Config(**contents["config"]))
-    tokenizer = Tokenizer(contents["tokenizer"], normalizer(config))
+    as_in_format_1 = {"enabled": config.normalize == "on", "keep": config.keep_chars, "version": 1}
+    normalize = Normalizer(**contents.get("normalizer", as_in_format_1))
+    tokenizer = Tokenizer(contents["tokenizer"], normalize)
     rest = (contents[name] for name in ("weights", "layout", "usual_seconds", "training"))
     return Checkpoint(config, tokenizer, *rest)
 

@@ -58,6 +58,9 @@ class Config:
         None, "The folder for this run. The same command again resumes it.", free=True)
     data_root: str | None = setting(
         None, "Where audio paths start. By default, in the manifest's folder.", free=True)
+    tier: tuple[str, ...] = setting(
+        (), "The tiers of ELAN and Praat files that hold the speech. * matches any letters.",
+        free=True)
     min_seconds: float = setting(
         0.1, "Shorter utterances are left out of training.", least=0)
     max_seconds: float = setting(
@@ -70,6 +73,9 @@ class Config:
         "on", "Whether transcripts lose their capitals and punctuation.", choices=("on", "off"))
     keep_chars: str = setting(
         "", "Characters that normalisation must not remove.")
+    text_rules: str | None = setting(
+        None, "A file of replacements to make before normalisation. On each line: what to find, a "
+        "tab, and what to put.", free=True)  # the rules themselves are kept, and may not change
     tokens: str | None = setting(
         None, "Whether the model writes characters or pieces of words (byte-pair encoding). "
         "By default, characters where there is little text.", choices=("char", "bpe"))

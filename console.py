@@ -27,6 +27,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def escaped(name: object) -> str:
+    """A file's name on one line, with what cannot be shown spelt out, such as \\n or \\x1b."""
+    unfit = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
+    return re.sub(unfit, lambda match: ascii(match[0])[1:-1], str(name))
+
+
 def _as_typed(message: str) -> str:
     """With any script that it names spelt as this user would run it."""
     script = r"(?<![\w/\\.-])(?:python )?(train|decode|transcribe|prepare|lm|augment)\.py\b"

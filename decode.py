@@ -241,7 +241,7 @@ class Search:
         """The same texts, and the greedy one, in the order that both heads together prefer."""
         from extras.heads.rescoring import rescore
 
-        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer
+        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer.for_output
         if not decoder or heard.lengths[row] == 0:
             return found
         texts = [hypothesis.text for hypothesis in found]

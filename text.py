@@ -2,14 +2,14 @@
 
 Normalisation goes by Unicode category, not by a list of letters, so it is right for any script:
 letters, marks, digits and tone signs stay, while punctuation and symbols go. It uses NFC, as NFKC
-would turn the tones of `ma⁵⁵` into `ma55`.
+would turn the tones of `ma⁵⁵` into `ma55`. What only one language needs, its user writes as rules.
 """
 
 import io
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 
@@ -28,6 +28,13 @@ _UNSPACED_RANGES = (
 )
 _UNSPACED = f"[{_UNSPACED_RANGES}]"
 _WORD = re.compile(rf"{_UNSPACED}|[^\s{_UNSPACED_RANGES}]+")
+TAG = re.compile(r"\[[^\[\]]{0,200}\]|<[^\s<>][^<>]{0,200}>")  # such as [noise] or <unk>
+# What people type for an apostrophe. Unicode has two as letters, which stay so where they are
+# sounds. They are only another way to type it in Ukrainian, and in Uzbek's oʻ and gʻ.
+_APOSTROPHES = re.compile(
+    r"[‘‛`´′᾽]|(?<=[\u0400-\u04ff])ʼ(?=\w)|(?<=g)ʻ(?=\w)|(?<=o)ʻ(?=[b-df-hj-np-tv-z])"
+)
+_HYPHENS = re.compile("[\u2010\u2011]")
 _GAP_IN_UNSPACED = re.compile(f"(?<={_UNSPACED}){_GAP}+(?={_UNSPACED})")
 
 
@@ -56,10 +63,36 @@ def _replacement(char: str, keep: str) -> str:
 class Normalizer:
     enabled: bool = True  # off: case and punctuation stay, and only the spacing is tidied
     keep: str = ""
+    rules: tuple[tuple[str, str], ...] = ()  # what to find and what to put, before all else
+    version: int = 2  # a checkpoint keeps its own. 1 knew no tags and no look-alikes
+
+    @cached_property
+    def _finder(self) -> re.Pattern[str]:
+        longest_first = sorted(dict(self.rules), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
+
+    def ruled(self, text: str) -> str:
+        """After the rules, in one pass: what one has put, no other finds."""
+        if not self.rules:
+            return text
+        puts = dict(self.rules)
+        return self._finder.sub(lambda found: puts[found[0]], unicodedata.normalize("NFC", text))
+
+    def is_tag(self, bracketed: str) -> bool:
+        return self.enabled and self.version > 1 and bracketed[0] not in self.keep
+
+    def marked(self, text: str) -> str:
+        """Half-way: in lower case, with no tags, and with one form of each mark."""
+        text = _fold(self.ruled(text))
+        if self.version == 1:
+            return text
+        text = TAG.sub(lambda tag: " " if self.is_tag(tag[0]) else tag[0], text)
+        text = _APOSTROPHES.sub(lambda mark: mark[0] if mark[0] in self.keep else "'", text)
+        return _HYPHENS.sub(lambda mark: mark[0] if mark[0] in self.keep else "-", text)
 
     def __call__(self, text: str) -> str:
+        text = self.marked(text) if self.enabled else self.ruled(text)
         if self.enabled:
-            text = _fold(text)
             text = text.translate({ord(char): _replacement(char, self.keep) for char in set(text)})
             text = _GAP_IN_UNSPACED.sub("", text)
         # SentencePiece writes a space as ▁ and an unknown as ▅, so it could not give those back.
@@ -71,11 +104,17 @@ class Normalizer:
 
     def alphabet(self, characters: Iterable[str]) -> set[str]:
         """Every character that text made of these can have once normalised, but for the space."""
-        return {new for old in characters for new in self(f"0{old}0")[1:-1]} - {" "}
+        characters = set(characters)
+        ruled = {new for old in characters for new in self.ruled(old)}
+        ruled.update(*(put for find, put in self.rules if set(find) <= characters))
+        if self.enabled and self.version > 1 and ruled & set("ʼʻ"):
+            ruled.add("'")
+        plain = replace(self, rules=())
+        return {new for old in ruled for new in plain(f"0{old}0")[1:-1]} - {" "}
 
     def removed(self, counts: dict[str, int]) -> str:
         """Those of the counted characters that are removed, commonest first, ready to print."""
-        gone = [c for c in counts if self.enabled and _replacement(c, self.keep) in ("", _GAP)]
+        gone = [c for c in counts if self.enabled and not c.isspace() and not self.alphabet(c)]
         gone.sort(key=lambda char: -counts[char])
         return " ".join(f"{c if c.isprintable() else ascii(c)} ({counts[c]:,})" for c in gone)
 
@@ -119,6 +158,11 @@ class Tokenizer:
     def spellings(self) -> list[str]:
         """What each token adds to the text. A word starts with a space."""
         return ["" if each in _SILENT else each.replace("▁", " ") for each in self.pieces()]
+
+    @cached_property
+    def for_output(self) -> "Tokenizer":
+        """For text that a model wrote. The rules are for people's, and must not apply twice."""
+        return replace(self, normalize=replace(self.normalize, rules=()))
 
     def __len__(self) -> int:
         return len(self.spellings)

@@ -28,19 +28,20 @@ from torch import Tensor
 import audio
 import checkpoint
 from audio import SAMPLE_RATE
-from console import ProgressBar, UserError, say, warn
-from corpus import tables
+from console import ProgressBar, UserError, escaped, say, warn
+from corpus import folders, tables, transcripts
+from corpus.annotated import ANNOTATION_NAME
 from decode import Search, searching
 from extras.recordings import windows
 from extras.recordings.align import Word, align
-from extras.recordings.subtitles import Transcript, formatted
+from extras.recordings.subtitles import Channels, Transcript, formatted
 from runtime import files, outputs, ranks
 from text import join_words
 
-_MOST_TEXT_BYTES = 20_000_000  # of --align: some hundreds of hours
+_SUFFIXES = {"manifest": ".jsonl", "textgrid": ".TextGrid"}
 
 
-def _from_array(samples: Any, rate: int | None) -> Tensor:
+def _from_array(samples: Any, rate: int | None, channel: int | None) -> Tensor:
     samples = np.asarray(samples.detach().cpu() if isinstance(samples, Tensor) else samples)
     if not rate or not 1000 <= rate <= 768_000 or samples.ndim not in (1, 2):
         raise UserError("give samples as (S,) or (S, channels), with their rate: (samples, 16000).")
@@ -53,6 +54,10 @@ def _from_array(samples: Any, rate: int | None) -> Tensor:
     samples = samples[:, None] if samples.ndim == 1 else samples
     if 0 < len(samples) < samples.shape[1] > 32 or not samples.shape[1]:  # as torchaudio has them
         samples = samples.T
+    if channel is not None:
+        if not 0 <= channel < samples.shape[1]:
+            raise UserError(f"there is no channel {channel}. Count the {samples.shape[1]} from 0.")
+        samples = samples[:, [channel]]
     return audio.convert(np.array(samples, "f4"), int(rate))
 
 
@@ -70,24 +75,30 @@ class _Recogniser:
         self._search, self._trained = search, search.trained
 
     def __call__(
-        self, sound: Any, rate: int | None = None, *, text: str | None = None
+        self,
+        sound: Any,
+        rate: int | None = None,
+        *,
+        text: str | None = None,
+        channel: int | None = None,
     ) -> Transcript:
         """From a path, a file's bytes, an open file, or an array and its rate.
 
-        With `text`, it times those words, and searches for none.
+        With `text`, it times those words, and searches for none. With `channel`, from 0, it hears
+        only that one.
         """
         source: str | BinaryIO
         if isinstance(sound, str | os.PathLike):
-            name = source = os.fspath(sound)
+            name, source = escaped(os.fspath(sound)), os.fspath(sound)
         elif isinstance(sound, bytes | bytearray | memoryview) or hasattr(sound, "read"):
             name, source = "the recording", _seekable(sound)
         else:
-            wave = _from_array(sound, rate)
+            wave = _from_array(sound, rate, channel)
             pieces = iter(wave.split(10 * SAMPLE_RATE))
             return self._transcribe(pieces, len(wave) / SAMPLE_RATE, text)
         try:
             promised = audio.header_seconds(source)
-            transcript = self._transcribe(audio.stream(source), promised, text)
+            transcript = self._transcribe(audio.stream(source, channel), promised, text)
         except audio.BadAudio as error:
             raise UserError(f"{name} {error}.") from None
         if transcript.duration < 0.95 * promised - 0.25:
@@ -112,7 +123,7 @@ class _Recogniser:
                 for start, heard in stretches:
                     texts.append(next(self._search(heard))[0].text)
                     stretch = start, heard.log_probs[0].cpu().numpy()
-                    words += align([stretch], frame_seconds, texts[-1], tokenizer)
+                    words += align([stretch], frame_seconds, texts[-1], tokenizer.for_output)
                 text = join_words(filter(None, texts))
             else:
                 text = " ".join(text.split())
@@ -144,9 +155,12 @@ def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
         visible = [name for name in names if not any(part[0] == "." for part in name.parts)]
         found = sorted(name for name in visible if tables.AUDIO_NAME.search(name.name))
         if not found:
-            raise UserError(f"{path} has no audio files. WAV, FLAC, MP3, Ogg and Opus are read.")
+            raise UserError(f"{path} has no audio or video files. Name any that lack a suffix.")
         if others := sorted(set(visible) - set(found)):
-            say(f"passing over {len(others):,} files of {path} with no audio, such as {others[0]}")
+            say(
+                f"passing over {len(others):,} files of {path} with no audio, such as "
+                f"{escaped(others[0])}"
+            )
         yield from ((path / name, name) for name in found)
 
 
@@ -158,11 +172,11 @@ def _jobs(args: Namespace) -> list[tuple[Path, Path | None]]:
             f"--align times one recording, and {len(recordings)} were given. Do each in turn."
         )
     if not args.output:
-        if len(recordings) > 1 and args.format in ("srt", "vtt"):
-            raise UserError("subtitles need a file for each recording. Add --output DIR.")
+        if len(recordings) > 1 and args.format in ("srt", "vtt", "eaf", "textgrid"):
+            raise UserError(f"{args.format} needs a file for each recording. Add --output DIR.")
         return [(path, None) for path, _ in recordings]
 
-    suffix = ".jsonl" if args.format == "manifest" else f".{args.format}"
+    suffix = _SUFFIXES.get(args.format, f".{args.format}")
     targets = [args.output / name.with_suffix(suffix) for _, name in recordings]
     for target, count in Counter(targets).items():
         if count > 1:
@@ -182,19 +196,45 @@ def _jobs(args: Namespace) -> list[tuple[Path, Path | None]]:
     return [(path, target) for target, path in jobs.items()]
 
 
-def _known_text(path: Path) -> str:
-    if path.stat().st_size > _MOST_TEXT_BYTES:
-        raise UserError(f"{path} is over {_MOST_TEXT_BYTES:,} bytes. Give one recording's text.")
-    text = "".join(line for _, line in tables.lines(path))
+def _known_text(path: Path, tiers: list[str]) -> str:
+    if ANNOTATION_NAME.search(path.name):
+        rows = sorted(folders.read(path, None, tiers), key=lambda row: row.offset or 0)
+        if len({row.path for row in rows}) > 1:
+            raise UserError(f"{path} has several recordings. Give --align the lines of one.")
+        text: str | None = " ".join(row.text for row in rows)
+    else:
+        text = transcripts.read(path)
+    if text is None:
+        raise UserError(f"{path} {transcripts.TIMED}.")
     if not text.strip():
         raise UserError(f"{path} is empty. Give --align the words of the recording, as plain text.")
     return text
 
 
+def _channels(recognise: _Recogniser, path: Path, apart: bool, text: str | None) -> Channels:
+    if not apart:
+        return {None: recognise(path, text=text)}
+    try:
+        count = audio.channel_count(str(path))
+    except audio.BadAudio as error:
+        raise UserError(f"{escaped(path)} {error}.") from None
+    return {channel: recognise(path, channel=channel) for channel in range(count)}
+
+
+def _warn_of_unheard(words: list[Word], source: Path) -> None:
+    doubtful = [word for word in words if word.confidence < 0.1]
+    if 5 * len(doubtful) > len(words):
+        warn(
+            f"{len(doubtful):,} of the {len(words):,} words of {source} were not heard, such as "
+            f"{doubtful[0].word!r}, so their times are guesses. See that it is the text of this "
+            "recording, with its numbers spelt out."
+        )
+
+
 def main(argv: list[str]) -> None:
     args = flags.transcribe(argv)
     jobs = _jobs(args)
-    text = _known_text(args.align) if args.align else None
+    text = _known_text(args.align, args.tier or []) if args.align else None
     options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device")
     recognise = load(args.run, **{name: getattr(args, name) for name in options})
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
@@ -202,29 +242,25 @@ def main(argv: list[str]) -> None:
     failed = 0
     for number, (path, target) in enumerate(jobs):
         if len(jobs) > 1:
-            say(f"{number + 1} of {len(jobs)}: {path}")
+            say(f"{number + 1} of {len(jobs)}: {escaped(path)}")
         try:
-            transcript = recognise(path, text=text)
+            channels = _channels(recognise, path, args.channels == "apart", text)
         except UserError as error:
             say(f"error: {error}")
             failed += 1
             continue
-        doubtful = [word for word in transcript.words if word.confidence < 0.1]
-        if text and 5 * len(doubtful) > len(transcript.words):
-            warn(
-                f"{len(doubtful):,} of the {len(transcript.words):,} words of {args.align} were "
-                f"not heard, such as {doubtful[0].word!r}, so their times are guesses. See that it "
-                "is the text of this recording, with its numbers spelt out."
-            )
-        result = formatted(transcript, path, args.format)
+        if text:
+            _warn_of_unheard(channels[None].words, args.align)
+        result = formatted(channels, path, args.format, target.parent if target else Path())
         if target:
             target.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(target) as file:
                 file.write(result.encode(errors="backslashreplace"))
+        elif args.format == "txt" and len(jobs) > 1:
+            print("".join(f"{escaped(path)}\t{line}" for line in result.splitlines(True)), end="")
         else:
-            print(
-                f"{path}\t" * (args.format == "txt" and len(jobs) > 1) + result, end="", flush=True
-            )
+            print(result, end="")
+        sys.stdout.flush()
     if failed and len(jobs) > 1:
         raise UserError(f"{failed} of the {len(jobs)} recordings could not be read: see above.")
     if failed:

@@ -7,6 +7,7 @@ hard utterances. Drawing the same utterances for both takes that out (Bisani and
 import json
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from console import UserError
-from corpus import tables
 from corpus.selection import Selection
+from runtime.texts import lines
 from text import Normalizer
 
 _RESAMPLINGS = 1000
@@ -57,14 +58,14 @@ def _key(fields: dict[str, Any]) -> tuple[str, float, int]:
 
 def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
     """What another system wrote for each of these rows. It must have had the same, in any order."""
-    theirs = defaultdict(list)
-    for number, line in tables.lines(path):
+    theirs, as_output = defaultdict(list), replace(normalize, rules=())
+    for number, line in lines(path):
         try:
             if line.strip():
                 fields = json.loads(line)
                 key = *_key(fields), normalize(fields["text"])
                 theirs[key].append(
-                    (fields["audio_filepath"], number, normalize(fields["pred_text"]))
+                    (fields["audio_filepath"], number, as_output(fields["pred_text"]))
                 )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise UserError(

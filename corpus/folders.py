@@ -1,36 +1,41 @@
 """What a path on the command line holds, told by its content, and the corpora that are folders."""
 
+import glob
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from console import UserError, nearest
-from corpus import manifest, tables, tars
+from corpus import annotated, manifest, tables, tars, transcripts
+from corpus.annotated import ANNOTATION_NAME as ANNOTATION_NAME
 from corpus.manifest import NO_TRANSCRIPT, Row, to_row
 from corpus.tables import AUDIO_NAME
 from runtime import outputs
+from runtime.texts import lines
 
 SHARD_FORMAT = 1  # of what `prepare.py shard` writes
 SHARD_INFO = "shards.json"
 _OWN_NAMES = ("manifest.jsonl", "tarred_audio_manifest.json", "metadata.csv", "metadata.jsonl")
 _KALDI_NAMES = ("wav.scp", "text", "segments", "utt2dur", "utt2spk")
+_PLAIN_AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aif", ".aiff")
 _TEXT_SUFFIXES = (".txt", ".TXT", ".lab", ".normalized.txt")
-_RUN_FILES = ("config.json", "metrics.jsonl", "skipped.jsonl", "valid.jsonl", "held_out.jsonl")
-_SPLIT = re.compile(r"(?:.*[-_.])?(train|dev|val|test)(?:ing|id|idation)?(?![a-z])")
+_RUN_FILES = re.compile(r"config\.json|(metrics|skipped|held_out|valid(-earlier.*)?)\.jsonl")
+_SPLIT = re.compile(r"(?:.*[-_.])?(train|dev|val|test)(?:ing|id|idation)?(?![a-z])", re.I)
 
-_Reader = Callable[[str | None], Iterable[Row]]
+_Reader = Callable[[str | None], Iterable[Row]]  # given --data-root
+_Tiers = Sequence[str]
 
 
 def _keyed(path: Path | str) -> Iterator[tuple[int, str, str]]:
     """The line number, first word and rest of each line, if the file is there."""
-    for number, line in tables.lines(path) if os.path.exists(path) else ():
+    for number, line in lines(path) if os.path.exists(path) else ():
         if words := line.split(maxsplit=1):
             yield number, words[0], "".join(words[1:]).strip()
 
@@ -75,6 +80,7 @@ def _kaldi(folder: Path, data_root: str | None) -> Iterator[Row]:
             recording, start, end, *_ = *value.split(), "?", "?", "?"
             record |= {"path": recordings.get(recording, recording), "start": start}
             record["end"] = None if re.fullmatch(r"-1(\.0*)?", end) else end
+            record["channel"] = "".join(value.split()[3:4])
             record["problem"] = "is not in wav.scp. Add it" * (recording not in recordings)
         else:
             record["duration"] = durations.take(key)
@@ -109,27 +115,70 @@ def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
             yield parent, sorted(name for name in names if not name.startswith("."))
 
 
-def _beside(folder: Path, _: str | None = None) -> Iterator[Row]:
+def _with_text(root: str, name: str, text_name: str) -> Row:
+    row = Row(root + text_name, 1, root + name)
+    try:
+        text = transcripts.read(row.source)
+    except (UserError, OSError):
+        return row._replace(problem=f"{NO_TRANSCRIPT} in UTF-8 beside it. Save one under this name")
+    if text is None:
+        return row._replace(problem=transcripts.TIMED)
+    return to_row(row.source, 1, {"path": "-", "text": text}, root)._replace(path=row.path)
+
+
+def _whole_files(parent: str, names: list[str]) -> Iterator[Row]:
     """Audio with a .txt beside each file, or as in LibriSpeech, a .trans.txt in each folder."""
+    present, root = set(names), os.path.join(parent, "")
+    by_stem, listed = annotated.by_stem(names), set()
+    for source in (root + name for name in names if name.endswith(".trans.txt")):
+        for number, key, text in _keyed(source):
+            listed.add(name := by_stem.get(key, [key + ".flac"])[0])
+            yield Row(source, number, root + name, text, speaker=key.partition("-")[0])
+    for name in filter(AUDIO_NAME.search, names):
+        stem = os.path.splitext(name)[0]
+        options = [start + end for start in (stem, name) for end in _TEXT_SUFFIXES]
+        is_source = name != by_stem[stem][0] and not name.lower().endswith(_PLAIN_AUDIO)
+        if name not in listed and not is_source:  # such as the video that a WAV was taken from
+            yield _with_text(root, name, next(filter(present.__contains__, options), options[0]))
+
+
+def _beside(folder: Path, tiers: _Tiers, data_root: str | None) -> Iterator[Row]:
+    """Recordings, each with its words or its annotation beside it. With both, --tier chooses."""
+    annotations, unsaid = [], []
     for parent, names in _walk(folder):
-        present, root = set(names), os.path.join(parent, "")
-        sounds = [name for name in names if AUDIO_NAME.search(name)]
-        by_stem, listed = {os.path.splitext(name)[0]: name for name in sounds}, set()
-        for source in (root + name for name in names if name.endswith(".trans.txt")):
-            for number, key, text in _keyed(source):
-                listed.add(name := by_stem.get(key, key + ".flac"))
-                yield Row(source, number, root + name, text, speaker=key.partition("-")[0])
-        for name in (name for name in sounds if name not in listed):
-            options = [
-                stem + end for stem in (os.path.splitext(name)[0], name) for end in _TEXT_SUFFIXES
-            ]
-            source = root + next((option for option in options if option in present), options[0])
-            try:
-                text = " ".join(line.strip() for _, line in tables.lines(source)).strip()
-                yield to_row(source, 1, {"path": name, "text": text}, root)
-            except (UserError, OSError):
-                problem = f"{NO_TRANSCRIPT} in UTF-8 beside it. Save one under this name"
-                yield Row(source, 1, root + name, problem=problem)
+        here = [Path(parent, name) for name in filter(ANNOTATION_NAME.search, names)]
+        stems = {stem for path in here for stem in (path.stem, Path(path.stem).stem)}
+        with_text = set()
+        for row in _whole_files(parent, names):
+            stem = Path(row.path).stem if here or row.problem else ""
+            if here and (row.problem or (tiers and stem in stems)):
+                unsaid.append(row)
+            else:
+                with_text.add(stem)
+                yield row
+        annotations += [path for path in here if not {path.stem, Path(path.stem).stem} & with_text]
+    heard = {os.path.splitext(path)[0] for path in annotations}
+    for row in annotated.rows(annotations, data_root, tiers):
+        heard.add(os.path.splitext(row.path)[0])
+        yield row
+    yield from (row for row in unsaid if os.path.splitext(row.path)[0] not in heard)
+
+
+def _fairseq(path: Path, data_root: str | None) -> Iterator[Row]:
+    """A folder, then lines of a file and its samples. The words are in a .wrd, line for line."""
+    listed = [(number, line.strip()) for number, line in lines(path) if line.strip()]
+    said = [line.strip() for _, line in lines(path.with_suffix(".wrd"))]
+    while len(said) >= len(listed) and not said[-1]:
+        said.pop()
+    if len(said) != len(listed) - 1:
+        raise UserError(
+            f"{path} lists {len(listed) - 1:,} files, and its .wrd has {len(said):,} lines. Give "
+            "each file one line."
+        )
+    root = os.path.join(path.parent, data_root or listed[0][1])
+    root = os.path.join(root if os.path.isdir(root) else path.parent, "")
+    for (number, line), text in zip(listed[1:], said, strict=True):
+        yield to_row(str(path), number, {"path": line.partition("\t")[0], "text": text}, root)
 
 
 def _webdataset(paths: list[Path], _: str | None) -> Iterator[Row]:
@@ -177,7 +226,19 @@ def shard_info(folder: Path) -> dict[str, Any]:
     )
 
 
-def _file(path: Path) -> tuple[_Reader, Iterable[Any]]:
+def _is_fairseq(path: Path) -> bool:
+    head = "".join(line for _, line in islice(lines(path), 2))
+    return bool(re.fullmatch(r"[^\t\n]+\n[^\t]+\t\d+\s*", head))
+
+
+def _recordings_beside(path: Path) -> list[str]:
+    stem = Path(path.stem).stem
+    return sorted(str(each) for each in path.parent.glob(glob.escape(stem) + ".*"))
+
+
+def _file(path: Path, tiers: _Tiers = ()) -> tuple[_Reader, Iterable[Any]]:
+    if ANNOTATION_NAME.search(path.name):
+        return partial(annotated.rows, [path], tiers=tiers), [path, *_recordings_beside(path)]
     with path.open("rb") as file:
         head = file.read(512)
     if head[257:262] == b"ustar" or path.name.endswith((".tar", ".tar.gz", ".tgz")):
@@ -190,13 +251,37 @@ def _file(path: Path) -> tuple[_Reader, Iterable[Any]]:
         raise UserError(
             f"{path} is audio. Give a manifest, or a folder with a .txt beside each file."
         )
+    if path.suffix == ".tsv" and path.with_suffix(".wrd").exists() and _is_fairseq(path):
+        return partial(_fairseq, path), [path, path.with_suffix(".wrd")]
     is_sharded = path.name == _OWN_NAMES[0] and path.with_name(SHARD_INFO).exists()
     if is_sharded and shard_info(path.parent)["format"] > SHARD_FORMAT:
         raise UserError(f"{path.parent} was written by a later plainasr. Update this one.")
     return partial(manifest.rows, [path]), [path]
 
 
-def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
+def _is_read(name: str) -> bool:
+    return name.endswith(_TEXT_SUFFIXES) or bool(
+        AUDIO_NAME.search(name) or ANNOTATION_NAME.search(name)
+    )
+
+
+def _is_manifest(path: Path) -> bool:
+    with suppress(UserError, OSError):
+        rows = (record for _, record in islice(tables.records(path), 20))
+        return any(
+            isinstance(row, dict) and ("text" in row or "supervisions" in row) for row in rows
+        )
+    return False
+
+
+def _is_annotated(folder: Path, listed: list[Path]) -> bool:
+    """A manifest comes first, but a table of speakers or a video's metadata is none."""
+    if any(path.name == "wav.scp" or _is_manifest(path) for path in listed):
+        return False
+    return any(ANNOTATION_NAME.search(name) for _, names in _walk(folder) for name in names)
+
+
+def _folder(path: Path, tiers: _Tiers = ()) -> tuple[_Reader, Iterable[Any]]:
     if (path / "wav.scp").exists():
         return partial(_kaldi, path), [path / name for name in _KALDI_NAMES]
     for name in _OWN_NAMES:
@@ -214,7 +299,7 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
         readers, files = zip(*buckets, strict=True)
         return lambda _: chain.from_iterable(read(None) for read in readers), chain(*files)
     # A run may have its --out here, and what it writes is no part of the corpus.
-    ours = _RUN_FILES if is_run(path) else ()
+    ours = set(filter(_RUN_FILES.fullmatch, os.listdir(path))) if is_run(path) else set()
     entries = (
         entry
         for entry in os.scandir(path)
@@ -223,7 +308,9 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
         or entry.is_dir()
         and not is_run(Path(entry))
     )
-    splits = {match[1]: entry.name for entry in entries if (match := _SPLIT.match(entry.name))}
+    splits = {
+        match[1].lower(): entry.name for entry in entries if (match := _SPLIT.match(entry.name))
+    }
     if "train" in splits and len(splits) > 1:
         raise UserError(
             f"{path} holds several splits: {', '.join(sorted(splits.values()))}. Give the one that "
@@ -234,6 +321,7 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     patterns = [
         "*.[ct]sv",
         "*.json",
+        "*.list",
         "*.jsonl",
         "*.jsonl.gz",
         "*/wav.scp",
@@ -242,12 +330,11 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     ]
     found = sorted(each for pattern in patterns for each in path.glob(pattern))
     found = [each for each in found if each.name not in ours]
-    first = next(_beside(path), None)
-    if first and not (first.problem and found):
-        walked = (os.path.join(parent, name) for parent, names in _walk(path) for name in names)
-        return partial(_beside, path), (
-            f for f in walked if AUDIO_NAME.search(f) or f.endswith(_TEXT_SUFFIXES)
-        )
+    firsts = (row for parent, names in _walk(path) for row in _whole_files(parent, names))
+    first = next(firsts, None)
+    walked = (os.path.join(parent, name) for parent, names in _walk(path) for name in names)
+    if (first and not first.problem) or (first and not found) or _is_annotated(path, found):
+        return partial(_beside, path, tiers), filter(_is_read, walked)
     if len(found) == 1:
         return _recognise(found[0])
     if found:  # to take them all might be to train on a test set
@@ -256,12 +343,12 @@ def _folder(path: Path) -> tuple[_Reader, Iterable[Any]]:
     raise UserError(f"{path} has no manifest and no audio. docs/data.md lists what can be read.")
 
 
-def _recognise(path: Path) -> tuple[_Reader, Iterable[Any]]:
+def _recognise(path: Path, tiers: _Tiers = ()) -> tuple[_Reader, Iterable[Any]]:
     """How to read a corpus, and the files that its rows come from."""
     if path.is_dir() or path.name == "wav.scp" and path.exists():
-        return _folder(path if path.is_dir() else path.parent)
+        return _folder(path if path.is_dir() else path.parent, tiers)
     if path.is_file():
-        return _file(path)
+        return _file(path, tiers)
     if path.exists():
         raise UserError(f"{path} is a pipe or a device. Save the manifest as a file.")
     names = os.listdir(path.parent)[:1000] if path.parent.is_dir() else []
@@ -274,8 +361,8 @@ def sources(path: Path) -> Iterable[Any]:
     return _recognise(path)[1]
 
 
-def read(path: Path, data_root: str | None = None) -> Iterator[Row]:
-    rows = iter(_recognise(path)[0](data_root))
+def read(path: Path, data_root: str | None = None, tiers: _Tiers = ()) -> Iterator[Row]:
+    rows = iter(_recognise(path, tiers)[0](data_root))
     first = next(rows, None)
     if first is None:
         raise UserError(f"{path} has no rows. docs/data.md shows what a manifest looks like.")

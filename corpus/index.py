@@ -10,6 +10,8 @@ import json
 import math
 import mmap
 import os
+import re
+import string
 import unicodedata
 import zlib
 from collections import Counter
@@ -27,12 +29,15 @@ from console import ProgressBar, UserError, warn
 from corpus import folders, manifest
 from corpus.manifest import Row
 from runtime import files
+from text import TAG
 
 _VERSION = 4  # raise it when any manifest would be read differently
 _CHUNK_ROWS = 1024
 _TRIED_ROWS = 20
 _MOST_WATCHED = 100_000
 _MOST_ROWS = 2**31 - 1
+_SUFFIX = re.compile(rb"\.[^.\0]*(?=\0|$)")
+_NO_LETTERS = (string.punctuation + string.whitespace).encode()
 _RECORD = np.dtype(
     [
         ("duration", "f8"),  # seconds; 0 for a row with a problem
@@ -46,6 +51,7 @@ _RECORD = np.dtype(
         ("characters", "i4"),
         ("speaker", "u4"),  # a hash; 0 for none
         ("tar", "i4"),  # its place in `tars`; -1 for none
+        ("channel", "i2"),  # -1 for all
         # Hashes, by which `overlap.py` finds a row again in another corpus.
         ("folder", "u4"),
         ("folder_name", "u4"),
@@ -65,6 +71,8 @@ class Index:
         self.notes: list[str] = meta["notes"]
         self.tars: list[str] = meta["tars"]  # in the order in which the rows first name them
         self.characters: dict[str, int] = meta["characters"]  # how often each is in the texts
+        self.tags: dict[str, int] = meta["tags"]  # how many begin with [ and with <
+        self.overlapped: int = meta["overlapped"]  # rows in which another speaker talks too
         self.digests: dict[str, str] = meta["digests"]  # of the durations and of the texts
         self.records = np.memmap(folder / "records", _RECORD, "r").view(np.ndarray)
         with (folder / "strings").open("rb") as file:
@@ -77,15 +85,15 @@ class Index:
         return len(self.records)
 
     def __getitem__(self, row: int | np.integer) -> Row:
-        duration, offset, byte_offset, byte_size, start, size, source, line, *_ = self.records[
-            row
-        ].item()
+        record = self.records[row]
+        duration, offset, byte_offset, byte_size, start, size, source, line, *_ = record.item()
+        channel = int(record["channel"])
         strings = self._strings[start : start + size].decode(errors="surrogatepass")
         path, speaker, problem, written, text = strings.split("\0", 4)
         offset = None if math.isnan(offset) else offset
         return Row(
             self.sources[source], line, path, text, duration or None, offset, speaker,
-            byte_offset, byte_size, problem, written,
+            byte_offset, byte_size, problem, written, None if channel < 0 else channel,
         )  # fmt: skip
 
 
@@ -102,7 +110,7 @@ def _doubting(rows: Iterator[Row], notes: list[str]) -> Iterator[Row]:
     whole = {
         (row.path, row.text)
         for row in head
-        if row.offset is None and not (row.byte_size or row.problem)
+        if row.offset is None and row.channel is None and not (row.byte_size or row.problem)
     }
     if len(whole) > 2 * len({path for path, _ in whole}):
         notes.append(
@@ -164,19 +172,24 @@ def _add_hashes(part: np.ndarray, column: Any) -> None:
     part["folder"] = np.array(list(map(zlib.crc32, numbers)))[places]
     last_parts = (folder.rpartition(b"/")[2] for folder in numbers)
     part["folder_name"] = np.array(list(map(zlib.crc32, last_parts)))[places]
-    part["file_name"] = list(map(zlib.crc32, names))
-    part["text"] = list(map(zlib.crc32, map(str.encode, column.text)))
+    # Converting a file changes its suffix, and tidying a text its case and punctuation.
+    stems = _SUFFIX.sub(b"", b"\0".join(names)).split(b"\0")
+    part["file_name"] = list(map(zlib.crc32, stems))
+    texts = b"\xff".join(map(str.encode, map(str.lower, column.text)))  # a byte that UTF-8 lacks
+    part["text"] = list(map(zlib.crc32, texts.translate(None, _NO_LETTERS).split(b"\xff")))
     part["speaker"] = _hashes(column.speaker)
 
 
-def _build(paths: list[Path], root: str | None, folder: Path) -> None:
+def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Path) -> None:
     notes: list[str] = []
     sources: dict[str, int] = {}
     tars: dict[str, int] = {}
     broken: set[str] = set()
     characters: Counter[str] = Counter()
+    tags: Counter[str] = Counter()
+    overlapped = 0
     digests = {"durations": hashlib.sha256(), "transcripts": hashlib.sha256()}
-    rows = chain.from_iterable(_doubting(folders.read(path, root), notes) for path in paths)
+    rows = chain.from_iterable(_doubting(folders.read(path, root, tiers), notes) for path in paths)
     with (
         files.replacing(folder / "records") as records,
         files.replacing(folder / "strings") as strings,
@@ -204,6 +217,7 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
             part["strings_start"] = strings.tell() + np.cumsum(sizes) - sizes
             part["characters"] = list(map(len, column.text))
             part["source"] = _numbered(column.source, sources)
+            part["channel"] = np.nan_to_num(np.array(column.channel, float), nan=-1)
             part["tar"] = -1
             part["tar"][part["byte_size"] > 0] = _numbered(
                 [*compress(column.path, column.byte_size)], tars
@@ -212,6 +226,8 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
             records.write(part.tobytes())
             strings.write(b"".join(packed))
             text = "\n".join(column.text) + "\n"
+            tags.update(tag[0] for tag in TAG.findall(text))
+            overlapped += column.written.count(manifest.OVERLAPPED)
             characters += _count_characters(text)
             digests["durations"].update(np.rint(part["duration"] * audio.SAMPLE_RATE).tobytes())
             digests["transcripts"].update(text.encode())
@@ -232,7 +248,7 @@ def _build(paths: list[Path], root: str | None, folder: Path) -> None:
     meta = {
         "sources": list(sources), "tars": list(tars), "notes": notes, "characters": characters,
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},
-        "watched": watched, "stamp": files.stamp(watched),
+        "tags": tags, "overlapped": overlapped, "watched": watched, "stamp": files.stamp(watched),
     }  # fmt: skip
     with files.replacing(folder / "meta.json") as file:  # written last: it marks the index as whole
         file.write(json.dumps(meta).encode())
@@ -243,13 +259,15 @@ def _is_current(folder: Path) -> bool:
     return meta["stamp"] == files.stamp(meta["watched"])
 
 
-def open_index(manifests: Sequence[str | Path], data_root: str | None = None) -> Index:
+def open_index(
+    manifests: Sequence[str | Path], data_root: str | None = None, tiers: Sequence[str] = ()
+) -> Index:
     """The rows of all these manifests in order. One process builds; others wait, then share."""
     paths = [Path(os.path.abspath(files.expanded(path))) for path in manifests]
     root = data_root and os.path.abspath(files.expanded(data_root))
     stamp = files.stamp(chain.from_iterable(map(folders.sources, paths)))
-    name = [_VERSION, list(map(str, paths)), root]
-    index = Index(files.cached(name, stamp, partial(_build, paths, root), _is_current))
+    name = [_VERSION, list(map(str, paths)), root, list(tiers)]
+    index = Index(files.cached(name, stamp, partial(_build, paths, root, tiers), _is_current))
     for note in index.notes:
         warn(note)
     return index

@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint import Checkpoint
+import checkpoint
+from checkpoint import LAST, PREVIOUS, Checkpoint
 from config import Config
-from console import UserError, warn
+from console import UserError, say, warn
 from corpus import folders, manifest
 from corpus.index import Index, open_index
 from corpus.overlap import shared
 from corpus.selection import Selection, everything
-from corpus.split import Corpus, Parent, Split, held_afresh, usable_rows
+from corpus.split import Corpus, Parent, Split, held_afresh, usable_rows, warn_of_overlap
+from runtime import files
 
 VALID, HELD_OUT = "valid.jsonl", "held_out.jsonl"
 DEMO_CORPUS = "synthetic-speech"
@@ -49,7 +51,7 @@ def _held_and_valid(config: Config, folder: Path) -> tuple[Selection | None, Sel
             valid = held.where(np.array([row.columns.get(_MARK) is True for row in held]))
             return held, valid if len(valid.rows) else None
         if config.valid:
-            held = everything(open_index(config.valid, config.data_root))
+            held = everything(open_index(config.valid, config.data_root, config.tier))
             return held, held
         if is_run:
             held = everything(open_index([folder / VALID]))
@@ -73,7 +75,14 @@ def _split_of(saved: Checkpoint, index: Index) -> Split | None:
 def _trained(saved: Checkpoint, folder: Path, held: Selection | None) -> tuple[Selection, bool]:
     """The rows of its --train that it did not hold out, and whether the corpus is as it was."""
     config = with_manifests(saved.config, folder)
-    usable, _ = usable_rows(open_index(config.train, config.data_root), config)
+    if gone := [path for path in config.train if not os.path.exists(path)]:
+        raise UserError(
+            f"{folder} trained on {gone[0]}, which is gone. Put it or a link back there."
+        )
+    if not saved.training and folders.is_run(folder):  # best.pt has no record of the corpus
+        with suppress(UserError):
+            saved = checkpoint.load(folder, (LAST, PREVIOUS))
+    usable, _ = usable_rows(open_index(config.train, config.data_root, config.tier), config)
     if split := _split_of(saved, usable.index):
         return usable.where(~np.isin(usable.rows, split.held)), True
     if not held:
@@ -85,20 +94,31 @@ def _trained(saved: Checkpoint, folder: Path, held: Selection | None) -> tuple[S
 
 
 def trained_rows(saved: Checkpoint, folder: Path) -> Selection:
-    rows, is_exact = _trained(saved, folder, _held_and_valid(saved.config, folder)[0])
+    held, valid = _held_and_valid(saved.config, folder)
+    rows, is_exact = _trained(saved, folder, held)
     if not is_exact:
-        warn(
-            f"the corpus of {folder} may have changed. Its rows are taken, but for those held out."
-        )
+        warn(f"the corpus of {folder} has changed. All its rows are taken but those held out.")
+    if valid:
+        warn_of_overlap(valid, rows, f"{folder} trained on")
     return rows
+
+
+def is_only_remeasured(saved: Checkpoint, index: Index) -> bool:
+    """Format 1 believed some MP3s' wrong lengths, and could not read M4A. Its runs go on."""
+    training = saved.training
+    if not training or "split" in training:
+        return False
+    changed = [name for name, digest in index.digests.items() if digest != training["train"][name]]
+    return changed == ["durations"]
 
 
 def itself(saved: Checkpoint, folder: Path, config: Config) -> Parent:
     """A run that goes on is its own parent."""
     held, valid = _held_and_valid(saved.config, folder)
-    split = _split_of(saved, open_index(config.train, config.data_root))
+    index = open_index(config.train, config.data_root, config.tier)
+    split = _split_of(saved, index)
     # With no split the corpus has changed, which is refused later, and nothing need be compared.
-    if not split:
+    if not split and not is_only_remeasured(saved, index):
         held = valid = None
     return Parent("this run", held, valid, split=split, is_resumed=True)
 
@@ -111,14 +131,14 @@ def parent(saved: Checkpoint, source: str, config: Config, is_resumed: bool) -> 
     with suppress(UserError):  # its corpus may be gone
         trained, _ = _trained(saved, folder, held)
     if is_resumed:
-        split = _split_of(saved, open_index(config.train, config.data_root))
+        split = _split_of(saved, open_index(config.train, config.data_root, config.tier))
     if not held and not (split and (len(split.valid) or config.valid)):
         warn(
             f"the rows that {source} held out are not known, as its run's {VALID} is not beside "
             "it. Validation may be on rows that it trained on, and flatter this run. Give its "
             "run's folder, or a --valid that it never heard."
         )
-    return Parent(source, held, valid, trained, split, is_resumed)
+    return Parent(str(folder) if held else source, held, valid, trained, split, is_resumed)
 
 
 def _unmarked(rows: Selection) -> Iterator[dict[str, Any]]:
@@ -126,10 +146,25 @@ def _unmarked(rows: Selection) -> Iterator[dict[str, Any]]:
         yield {name: value for name, value in row.fields().items() if name != _MARK}
 
 
+def _rewrite_valid(folder: Path, corpus: Corpus, with_valid: bool, written: bytes) -> None:
+    """`written` is what the run last put in valid.jsonl, which its user may since have edited."""
+    path, lines = folder / VALID, b"".join(map(manifest.line, _unmarked(corpus.valid)))
+    if path.exists() and not any(map(path.samefile, corpus.valid.index.sources)):
+        if path.read_bytes() == written or (with_valid and path.read_bytes() == lines):
+            path.unlink()  # with --valid, it would be out of date
+        elif with_valid:
+            path.replace(kept := files.unused_name(folder / "valid-earlier.jsonl"))
+            say(f"{path} is kept as {kept.name}. To correct a validation row, edit the corpus.")
+    if with_valid:
+        with files.replacing(path) as file:
+            file.write(lines)
+
+
 def record(folder: Path, corpus: Corpus, before: Parent | None, with_valid: bool) -> None:
     """Write what a run holds out, for its user and for the runs that come from it."""
-    if with_valid:
-        manifest.write(folder / VALID, _unmarked(corpus.valid))
+    earlier = (folder / HELD_OUT).read_bytes() if (folder / HELD_OUT).exists() else b""
+    ending = f', "{_MARK}": true}}\n'.encode()
+    marked = [line for line in earlier.splitlines(True) if line.endswith(ending)]
     rows = [row | {_MARK: True} for row in _unmarked(corpus.valid)]
     if before and before.held:
         # As this corpus has them if it does, and else as they were, since they may come back.
@@ -138,3 +173,4 @@ def record(folder: Path, corpus: Corpus, before: Parent | None, with_valid: bool
         for each in ours.where(~shared(ours, corpus.valid)), before.held.where(gone):
             rows += (row | {_MARK: False} for row in _unmarked(each))
     manifest.write(folder / HELD_OUT, rows)
+    _rewrite_valid(folder, corpus, with_valid, b"".join(marked).replace(ending, b"}\n"))

@@ -9,18 +9,23 @@ import json
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import audio
 from audio import Clip
+from console import escaped
 from corpus import tables, tars
 from corpus.tables import Record
 from runtime.files import replacing
 
 NO_TRANSCRIPT = "has no transcript"  # a problem for speech, but not for a list of noises
+OVERLAPPED = '{"overlapped": true}'  # the columns of an annotated row where others talk too
 AUDIO_FOLDERS = ("clips", "wavs")
 _MOST_CHARACTERS = 100_000  # in one transcript
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
@@ -29,6 +34,15 @@ _PLAIN_ROLES = set("path text duration start speaker byte_offset byte_size shard
 _MISSING = (None, "", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _ROOT_MARK = re.compile(r"(\$data_root|\$?\{data_root\})/?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _channel(value: object) -> int | None:
+    """A column of this name may also hold a broadcaster, or a kind of line."""
+    return int(match[1]) if (match := re.fullmatch(r"(\d\d?)(\.0)?", str(value))) else None
+
+
+def _is_channel(name: str, value: object) -> bool:
+    return name.strip().lower() == "channel" and _channel(value) is not None
 
 
 class Row(NamedTuple):
@@ -43,22 +57,28 @@ class Row(NamedTuple):
     byte_size: int = 0
     problem: str = ""
     written: str = ""  # its columns as a JSON object, if it has any that the fields above lack
+    channel: int | None = None
 
     @property
     def columns(self) -> dict[str, Any]:
         """The user's own, such as an accent or a language."""
         columns = json.loads(self.written, strict=False) if self.written else {}
-        return {name: columns[name] for name in tables.others(tuple(columns))}
+        names = tables.others(tuple(columns))
+        return {name: columns[name] for name in names if not _is_channel(name, columns[name])}
 
     @property
     def clip(self) -> Clip:
-        return Clip(self.path, self.offset, self.duration, self.byte_offset, self.byte_size)
+        return Clip(
+            self.path, self.offset, self.duration, self.byte_offset, self.byte_size, self.channel
+        )
 
     def fields(self) -> dict[str, Any]:
         """The row as our own manifests write it."""
         fields = {"audio_filepath": self.path, "duration": self.duration, "text": self.text}
         if self.offset is not None:
             fields["offset"] = self.offset
+        if self.channel is not None:
+            fields["channel"] = self.channel
         if self.speaker:
             fields["speaker"] = self.speaker
         if self.byte_size:
@@ -66,7 +86,7 @@ class Row(NamedTuple):
         return fields | {name: value for name, value in self.columns.items() if name not in fields}
 
     def named(self, problem: str) -> str:
-        return f"{self.source}:{self.line}: {self.path or 'the row'} {problem}"
+        return f"{escaped(self.source)}:{self.line}: {escaped(self.path or 'the row')} {problem}"
 
 
 class _BadRow(Exception):
@@ -124,6 +144,16 @@ def _stretch(record: dict[str, Any], path: str) -> tuple[float | None, float | N
     return start / ticks, round((end - start) / ticks, 6)
 
 
+def _located(written: str, root: str) -> str:
+    """Spaces around a path are a slip, and backslashes are from Windows, unless a file says not."""
+    path = written.strip().replace("\\", "/")
+    if path != written and os.name == "posix" and os.path.isfile(os.path.join(root, written)):
+        return os.path.join(root, written)
+    if "data_root" in path and (mark := _ROOT_MARK.match(path)):
+        path = path[mark.end() :]
+    return path if path[:1] == "/" or path[1:3] == ":/" else root + path
+
+
 def to_row(source: str, line: int, record: Record, root: str) -> Row:
     """`root` is where relative paths start, and ends in a separator."""
     if isinstance(record, str):
@@ -135,13 +165,9 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
         record, path = record | inner | {"in_samples": True}, inner.get("path")
     has_text = isinstance(text, str) and (text.isascii() or not _SURROGATE.search(text))
     text = text if isinstance(text, str) and has_text else ""
-    if not isinstance(path, str) or not (path := path.strip()) or "\0" in path:
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
         return Row(source, line, "", text, problem="names no audio file. Give its audio_filepath")
-    if "data_root" in path and (mark := _ROOT_MARK.match(path)):
-        path = path[mark.end() :]
-    path = path.replace("\\", "/")
-    if path[0] != "/" and path[1:3] != ":/":
-        path = root + path
+    path = _located(path, root)
     try:
         if problem := record.get("problem"):
             raise _BadRow(str(problem).replace("\0", ""))
@@ -157,9 +183,11 @@ def to_row(source: str, line: int, record: Record, root: str) -> Row:
             start, size = (int(_number(record, role) or 0) for role in ("byte_offset", "byte_size"))
         problem = "" if has_text else f"{NO_TRANSCRIPT}. Give it as a string, under the name `text`"
         written = record.get("written", "").replace("\0", "")
+        channel = _channel(record["channel"]) if "channel" in record else None
         return Row(
-            source, line, path, text, duration, offset, speaker, start, size, problem, written
-        )
+            source, line, path, text, duration, offset, speaker, start, size, problem, written,
+            channel,
+        )  # fmt: skip
     except (_BadRow, audio.BadAudio) as error:
         return Row(source, line, path, text, problem=str(error))
 
@@ -212,6 +240,7 @@ def _plain_rows(
                     *spans,
                     repeat(""),
                     written,
+                    repeat(None),
                 ),
             )
         )
@@ -222,7 +251,7 @@ def _plain_rows(
 def _from_cut(cut: dict[str, Any]) -> list[Record]:
     """A Lhotse cut, as one record for each of its supervisions."""
     try:
-        recording, channel = cut["recording"], cut.get("channel", "0")
+        recording, channel = cut["recording"], cut.get("channel", [])
         sources = recording["sources"]
         source = next((each for each in sources if channel in each["channels"]), sources[0])
         problem = ""
@@ -232,16 +261,15 @@ def _from_cut(cut: dict[str, Any]) -> list[Record]:
             )
         elif any(each["name"] != "Resample" for each in recording.get("transforms") or ()):
             problem = "is a perturbed cut. Use the plain cuts, as training perturbs them itself"
-        elif len(source["channels"]) > 1 and not isinstance(channel, list):
-            problem = (
-                "is one channel of several, which would be mixed. Save it as a file of its own"
-            )
         records: list[Record] = []
         for said in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
             start, duration = float(cut["start"]) + float(said["start"]), float(said["duration"])
             whole = start == 0 and abs(duration - float(recording["duration"])) < 0.01
             record = {"path": source["source"][:4096], "duration": duration, "problem": problem}
             record |= {"text": said.get("text"), "speaker": said.get("speaker")}
+            heard = np.ravel(said.get("channel", channel)).tolist()
+            if len(source["channels"]) > 1 and len(heard) == 1:
+                record["channel"] = source["channels"].index(heard[0])
             records.append(record | {"start": None if whole else round(start, 6)})
         return records
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -278,13 +306,22 @@ def _tars_for(manifests: list[Path], root: str) -> list[Path]:
     return []
 
 
+def _audio_by_id(root: str) -> dict[str, list[str]]:
+    """For a table that gives names alone: the audio files with each, anywhere below it."""
+    found = defaultdict(list)
+    for parent, _, names in sorted(os.walk(root)):
+        for name in sorted(filter(tables.AUDIO_NAME.search, names)):
+            found[os.path.splitext(name)[0]].append(os.path.join(parent, name))
+    return found
+
+
 def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
     """The rows of one manifest, or of the shards of one."""
     head = islice(tables.records(manifests[0]), 20)
     root = os.path.join(data_root or manifests[0].parent, "")
     known = [record for _, record in head if isinstance(record, dict)]
     names = [name for record in known if isinstance(name := record.get("path"), str)]
-    suffix, in_tars = "", []
+    suffix, in_tars, by_id = "", [], {}
     if names and not any(os.path.exists(to_row("", 0, record, root).path) for record in known):
         # Common Voice keeps its audio in clips/, and LJ Speech in wavs/, named with no suffix.
         suffix = "" if any(map(tables.AUDIO_NAME.search, names)) else ".wav"
@@ -295,6 +332,8 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
         else:
             is_tarred = "shard" in known[0] or "tarred" in manifests[0].name
             in_tars = _tars_for(manifests, root) if is_tarred else []
+            if suffix and not any(os.path.exists(f"{root}{name}{suffix}") for name in names):
+                by_id = _audio_by_id(root)
 
     def one_by_one(source: str, records: Iterable[tuple[int, Record]]) -> Iterator[Row]:
         for line, record in records:
@@ -302,7 +341,10 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
                 yield from (to_row(source, line, each, root) for each in _from_cut(record))
                 continue
             if suffix and isinstance(record, dict) and record.get("path"):
-                record["path"] = f"{record['path']}{suffix}"
+                found = by_id.get(str(record["path"]), [f"{record['path']}{suffix}"])
+                record["path"] = found[0]
+                if len(found) > 1:
+                    record["problem"] = f"has the same name as {found[1]}. Give the row its path"
             yield to_row(source, line, record, root)
 
     converted = chain.from_iterable(

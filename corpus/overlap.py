@@ -18,6 +18,7 @@ import audio
 from corpus.manifest import Row
 from corpus.selection import Selection
 from runtime.hashing import mix
+from text import Normalizer
 
 _CHUNK_ROWS = 1 << 15
 _SIEVE_SIZE = 1 << 20
@@ -37,7 +38,8 @@ def _keys(hashes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 def _moments(records: np.ndarray, *shares: float) -> list[np.ndarray]:
     """Keys for the file, and for the time in it that is each share of the way through the row."""
     paths = records["folder"].astype(np.uint64) << 32 | records["file_name"]
-    files, starts = mix(paths, records["byte_offset"]), np.fmax(records["offset"], 0)
+    files = mix(mix(paths, records["byte_offset"]), records["channel"].clip(0))
+    starts = np.fmax(records["offset"], 0)
     return [_keys(files, starts + share * records["duration"]) for share in shares]
 
 
@@ -109,9 +111,9 @@ def _sound_alike(one: Tensor, other: Tensor | None) -> bool:
 
 def _likeness(row: Row, other: Row) -> tuple[bool, int, bool, bool]:
     """For audio that is no longer where it was. Greater is more alike, and a first True is sure."""
-    endings = [path.replace("\\", "/").split("/")[::-1] for path in (row.path, other.path)]
-    same_parts = len(os.path.commonprefix(endings))
-    same_text = row.text == other.text
+    stems = (os.path.splitext(path)[0].replace("\\", "/") for path in (row.path, other.path))
+    same_parts = len(os.path.commonprefix([stem.split("/")[::-1] for stem in stems]))
+    same_text = Normalizer()(row.text) == Normalizer()(other.text)
     return same_parts > 0 and same_text, same_parts, row.speaker == other.speaker, same_text
 
 

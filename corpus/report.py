@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jiwer
 import numpy as np
 
-from console import UserError, nearest, printable, warn
+from console import UserError, nearest, printable, say, warn
 from corpus import comparison, lineage, manifest
-from corpus.index import open_index
+from corpus.index import Index, open_index
 from corpus.manifest import Row
 from corpus.selection import Selection, everything
 from runtime import outputs
@@ -25,6 +25,7 @@ _LISTED = 10  # lines of any one kind, where --output or the JSON has them all
 _LISTED_IN_TRAINING = 200  # unlikely transcripts, where finding them is the purpose
 _SHOWN_STRETCHES = 2  # of an utterance that takes many lines
 _NOTHING = "*"
+_NO_FIT = 1e9  # the loss of a text with more tokens than frames, as JSON has no infinity
 
 _Count = Callable[[list[str], list[str]], Counter[str]]  # decode.count_errors
 
@@ -43,7 +44,7 @@ class Said(NamedTuple):
 
 
 def rows_to_score(args: Namespace) -> Selection:
-    index = open_index([args.manifest], args.data_root)
+    index = open_index([args.manifest], args.data_root, args.tier or ())
     inputs = [args.manifest, args.run, args.lm or "", args.against or "", *index.sources]
     if args.output:
         outputs.check(args.output, outputs.SCORED_ROWS, inputs)
@@ -63,6 +64,11 @@ def warn_of_unknown(tokenizer: Tokenizer, characters: dict[str, int]) -> None:
             f"the model cannot write {' '.join(unknown[:60])}, which its first training text did "
             "not have. They stay in the references, as errors. To add them, train with --init."
         )
+
+
+def say_tags(index: Index, normalize: Normalizer) -> None:
+    if count := sum(count for bracket, count in index.tags.items() if normalize.is_tag(bracket)):
+        say(f"tags     {count:,} in brackets, such as [noise] or <unk>, are left out of the text")
 
 
 def _tally(counts: Counter[str], by_character: bool) -> tuple[int, int]:
@@ -136,7 +142,8 @@ def _least_likely_lines(said: list[Said], most: int) -> Iterator[str]:
     if count := min(len(known) // 10, most):
         yield "least likely transcripts, by their loss for a second (--output has every row's):"
     for loss, each in known[:count]:
-        yield f"  {loss:6.2f}  {each.row.named(repr(each.reference[:60]))}"
+        texts = f"{each.reference[:50]!r}, heard as {each.hypothesis[:50]!r}"
+        yield f"  {loss:6.2f}  {each.row.named(texts)}"
 
 
 def _value(row: Row, column: str) -> str:
@@ -175,6 +182,7 @@ class Report:
     ) -> None:
         self._args, self._index, self._normalize, self._count = args, rows.index, normalize, count
         self._by_character = is_unspaced(rows.index.characters)
+        say_tags(rows.index, normalize)
         if args.by:
             _check_column(rows, args.by, args.manifest)
         self._theirs = comparison.hypotheses(args.against, rows, normalize) if args.against else []
@@ -184,7 +192,7 @@ class Report:
         fields.pop("nbest", None)  # an earlier search's, if the manifest is itself an --output
         fields["pred_text"] = said.hypothesis
         fields["errors"] = _tally(said.counts, self._by_character)[0]
-        fields["loss"] = None if said.loss == math.inf else said.loss  # JSON has no infinity
+        fields["loss"] = _NO_FIT if said.loss == math.inf else said.loss
         if self._args.nbest:
             fields["nbest"] = [{"text": text, "score": score} for text, score in said.nbest]
         return fields
@@ -215,7 +223,8 @@ class Report:
         unit = "characters" if by_character else "words"
         yield f"95% interval: {low:.2%} to {high:.2%} of the {unit}"
         yield from _error_lines(said, by_character)
-        is_trained_on = _is_trained_on(args.run, args.manifest)
+        if is_trained_on := _is_trained_on(args.run, args.manifest):
+            yield "the model trained on this corpus, so these rates say nothing of new speech."
         yield from _least_likely_lines(said, _LISTED_IN_TRAINING if is_trained_on else _LISTED)
         if args.by:
             result["by"] = _by_value(said, args.by)
@@ -235,11 +244,12 @@ class Report:
     def _difference_lines(
         self, said: list[Said], changes: np.ndarray, result: dict[str, Any]
     ) -> Iterator[str]:
-        low, high = result["difference_interval"]
+        (low, high), rate = result["difference_interval"], "cer" if self._by_character else "wer"
         yield (
-            f"against {self._args.against}: {'CER' if self._by_character else 'WER'} "
-            f"{100 * result['difference']:+.2f} points, with a 95% interval of {100 * low:+.2f} to "
-            f"{100 * high:+.2f}. {comparison.verdict(changes, low, high)}"
+            f"against {self._args.against}, with {rate.upper()} "
+            f"{result[rate] - result['difference']:.2%}: {100 * result['difference']:+.2f} points, "
+            f"with a 95% interval of {100 * low:+.2f} to {100 * high:+.2f}. "
+            f"{comparison.verdict(changes, low, high)}"
         )
         for place in np.argsort(-abs(changes), kind="stable")[:_WORST]:
             each, change = said[place], changes[place]

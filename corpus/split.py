@@ -47,6 +47,8 @@ class Corpus:
         say(f"train    {self.train}")
         for reason, rows in self.left_out.items():
             say(f"dropped  {rows}: {reason}, such as {rows.index[rows.rows[0]].named('')}".rstrip())
+        if count := self.train.index.overlapped:
+            say(f"overlap  in {count:,} rows another speaker talks too. They are kept.")
         say(f"valid    {self.valid}{self.how}")
 
 
@@ -91,7 +93,8 @@ def held_afresh(usable: Selection) -> tuple[np.ndarray, str]:
     order = order[(speakers[order] != 0) & (shares[order] < 1.5 * share)]
     taken = order[shares[order].cumsum() - shares[order] / 2 < share]
     if len(speakers) >= _ENOUGH_SPEAKERS and shares[taken].sum() > share / 2:
-        return np.isin(records["speaker"][rows], speakers[taken]), f"{len(taken)} whole speakers"
+        how = f"{len(taken)} whole speaker{'s' if len(taken) > 1 else ''}"
+        return np.isin(records["speaker"][rows], speakers[taken]), how
     # One row from each of so many equal stretches.
     starts = np.linspace(0, len(rows), max(1, round(share * len(rows))) + 1).astype(np.uint64)
     held = np.zeros(len(rows), bool)
@@ -147,7 +150,7 @@ def _valid_before(usable: Selection, held: np.ndarray, parent: Parent) -> Select
     return None
 
 
-def _warn_of_overlap(valid: Selection, trained: Selection, whose: str) -> None:
+def warn_of_overlap(valid: Selection, trained: Selection, whose: str) -> None:
     twins = trained.where(shared(trained, valid))
     if len(twins.rows):
         row = twins.index[twins.rows[0]]
@@ -160,8 +163,12 @@ def _warn_of_overlap(valid: Selection, trained: Selection, whose: str) -> None:
 
 def select(config: Config, parent: Parent | None, check: bool) -> Corpus:
     """Split the rows. With `check`, also see that they point at audio, and are not in both."""
-    index = open_index(config.train, config.data_root)
-    valid = everything(open_index(config.valid, config.data_root)) if config.valid else None
+    index = open_index(config.train, config.data_root, config.tier)
+    valid = (
+        everything(open_index(config.valid, config.data_root, config.tier))
+        if config.valid
+        else None
+    )
     for each in ([index, valid.index] if valid else [index]) if check else ():
         if problem := probe(each):
             raise UserError(problem)
@@ -187,7 +194,9 @@ def select(config: Config, parent: Parent | None, check: bool) -> Corpus:
         raise UserError(f"{index[0].source} leaves no rows to train on. Give more, or a --valid.")
 
     if check:
-        _warn_of_overlap(valid, corpus.train, "this run trains on")
-        if parent and parent.trained and not is_inherited:
-            _warn_of_overlap(valid, parent.trained, f"{parent.name} trained on")
+        warn_of_overlap(valid, corpus.train, "this run trains on")
+        if parent and parent.trained:
+            warn_of_overlap(valid, parent.trained, f"{parent.name} trained on")
+        elif parent and parent.held and not is_inherited:
+            warn(f"the corpus of {parent.name} has moved, so it may have had our validation rows.")
     return corpus

@@ -5,36 +5,35 @@ words in `_COLUMNS`. A record is a dict by role, or a string that says what is w
 """
 
 import csv
-import gzip
 import json
 import re
-import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
 from functools import lru_cache
-from itertools import islice, product
+from itertools import chain, islice, product
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from console import UserError
+from corpus import headerless
+from corpus.headerless import AUDIO_NAME as AUDIO_NAME
+from corpus.headerless import names_audio
+from runtime.texts import lines
 
 Record = dict[str, Any] | str
 
-AUDIO_NAME = re.compile(
-    r"\.(wav|flac|mp3|ogg|oga|opus|sph|aiff?|caf|au|m4a|aac|webm|mp4|wma)$", re.I
-)
 # For each role, the names that it goes by. Where a file has several, the earliest here wins.
 _COLUMNS = {
     "path": "audio_filepath wav_filename wav path file_name audio audio_path audio_file wav_path "
     "wav_file audio_filename file_path filepath filename file recording",
     "text": "text sentence transcript transcription wrd words normalized_text "
-    "normalized_transcription annotation label",
+    "normalized_transcription annotation label txt",
     "duration": "duration length dur",
     "start": "offset start start_time begin begin_time onset tmin from",
     "end": "end stop end_time stop_time tmax to",
     "speaker": "speaker speaker_id spk_id client_id spk",
+    "channel": "channel",
     "byte_offset": "byte_offset",
     "byte_size": "byte_size",
     "shard": "shard_id",
@@ -43,29 +42,10 @@ _COLUMNS = {
 _UNIT = re.compile(r"(_in)?_(?:(ms|msec|milliseconds)|s|secs?|seconds|(hh_mm_)?ss_ms(ec)?)$")
 _DELIMITERS = "\t|;,"
 _HEAD_LINES = 100  # in which a header is looked for, and the style of quoting
+_AHEAD_LINES = 1000  # the most that one quoted cell can take
 _MOST_JSON_CHARACTERS = 2**30
 # Numbers stay as they were typed, so that a transcript such as 1.50 is still that text.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
-
-
-def lines(path: Path | str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a text file, plain or gzipped, in UTF-8 or UTF-16."""
-    number = 0
-    try:
-        with open(path, "rb") as file:
-            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        with opener(path, "rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with opener(path, "rt", encoding=encoding) as file:
-            for number, line in enumerate(file, 1):
-                yield number, line
-    except UnicodeDecodeError as error:
-        number += 1 + error.object[: error.start].count(b"\n")
-        raise UserError(
-            f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise UserError(f"{path}:{number + 1}: the gzip file is damaged. Copy it again.") from None
 
 
 @lru_cache(maxsize=256)
@@ -92,7 +72,7 @@ def others(names: tuple[str, ...]) -> list[str]:
     """Those of the columns that are the user's own: all but the audio, its times and the text."""
     taken = {name for role, name in _roles(names) if role in ("path", "text") or name == "speaker"}
     for name in names:
-        if any(role not in ("path", "text", "speaker") for role, _ in _roles((name,))):
+        if any(role not in ("path", "text", "speaker", "channel") for role, _ in _roles((name,))):
             taken.add(name)
     return [name for name in names if name.strip() and name not in taken]
 
@@ -161,27 +141,9 @@ def _parsed(line: str, delimiter: str) -> list[str] | None:
         return None
 
 
-def _names_audio(cells: list[str]) -> bool:
-    return any(AUDIO_NAME.search(cell.strip(' "')) for cell in cells)
-
-
-def _guess(line: str, delimiter: str) -> tuple[str, ...]:
-    """The delimiter and the columns of a table with no header, by one of its lines."""
+def _cut(line: str, delimiter: str) -> list[str]:
     line = line.rstrip(delimiter + " ")
-    first, *rest = (cell.strip() for cell in _parsed(line, delimiter) or line.split(delimiter))
-    timed = [bool(re.fullmatch(r"\d[\d:.,]*", cell)) for cell in rest]
-    if len(rest) >= 3 and all(timed[:2]) and _names_audio([first]):
-        return delimiter, "path", "start", "end", "text"
-    # LJ Speech has a name, the text as printed, and the same with its numbers spelt out.
-    if (
-        len(rest) == 2
-        and not re.search(r"[\s|]", first)
-        and SequenceMatcher(None, rest[0][:150], rest[1][:150]).ratio() > 0.5
-    ):
-        return delimiter, "path", "as printed", "text"
-    if len(rest) == 1 and (delimiter == "|" or _names_audio([first])):
-        return delimiter, "path", "text"
-    return ()
+    return [cell.strip() for cell in _parsed(line, delimiter) or line.split(delimiter)]
 
 
 def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], int]:
@@ -192,7 +154,7 @@ def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], in
             roles = dict(_roles(tuple(cells)))
             if (
                 needed <= roles.keys()
-                and not _names_audio(cells)
+                and not names_audio(cells)
                 and ("text" in roles or number == head[0][0])
             ):
                 names = [cell.strip().lower() for cell in cells]
@@ -203,45 +165,67 @@ def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], in
                         f"{path}:{number}: two columns are called {twice[0]}. Rename one."
                     )
                 return delimiter, cells, number
-    guesses = Counter(
-        _guess(line, delimiter) for (_, line), delimiter in product(head, _DELIMITERS)
+    if found := headerless.columns({x: [_cut(line, x) for _, line in head] for x in _DELIMITERS}):
+        return *found, 0
+    number, line = next((pair for pair in head if re.search(r"[\t|;,]", pair[1])), head[0])
+    delimiter = max(
+        _DELIMITERS, key=lambda each: (each in line and each in "\t|", line.count(each))
     )
-    for guess, count in guesses.most_common():
-        if guess and 2 * count >= len(head):
-            return guess[0], list(guess[1:]), 0
-    number, line = head[0]
+    cells = _cut(line, delimiter)
+    longest = max(cells[1:] or [""], key=lambda cell: sum(map(str.isalpha, cell)))
+    names = [
+        "text" if cell == longest and any(map(str.isalpha, cell)) else "other" for cell in cells
+    ]
+    header = delimiter.join(["path", *names[1:]]) if "text" in names[1:] else "path,text"
     raise UserError(
-        f"{path}:{number}: found no header that names an audio column and a text column, in "
-        f"{line[:100]!r}. Start the table with one such as: path,text"
+        f"{path}:{number}: found no header, and cannot be sure which column has the audio and "
+        f"which what was said, in {line[:100]!r}. Start the table with a line that names each "
+        f"column, such as {header!r}. Others that are read are speaker, duration, start and end."
     )
+
+
+def _over_lines(
+    line: str, following: Iterable[str], delimiter: str, width: int
+) -> tuple[list[str], int] | None:
+    """The cells of a row with line breaks in quotes, and how many more lines it takes."""
+    lines = (each + "\n" for each in chain([line], following))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return None
+    for cell in cells:  # a quote that was never closed must not swallow rows
+        pieces = re.split(f"[\n{delimiter}]", cell) if "\n" in cell else []
+        if names_audio(pieces) or (pieces and delimiter in "\t|" and delimiter in cell):
+            return None
+    return (cells, reader.line_num - 1) if len(cells) == width else None
+
+
+def _is_filled(line: str) -> bool:
+    return bool(line.strip(' \t,;|"'))
 
 
 def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
-    filled = ((number, line.rstrip("\n")) for number, line in numbered if line.strip(' \t\n,;|"'))
-    ahead = deque(islice(filled, _HEAD_LINES))
-    delimiter, names, header_line = _layout(path, [*ahead] or [(1, "")])
-    header = dict(ahead).get(header_line, "")
+    numbered = ((number, line.rstrip("\n")) for number, line in numbered)
+    ahead = deque(islice(numbered, _AHEAD_LINES))
+    head = [pair for pair in ahead if _is_filled(pair[1])][:_HEAD_LINES] or [(1, "")]
+    delimiter, names, header_line = _layout(path, head)
+    header = dict(head).get(header_line, "")
     places = [(role, names.index(name)) for role, name in _roles(tuple(names))]
     text_place = dict(places).get("text", 0)
     has_others = header_line and others(tuple(map(str.strip, names)))
     # Common Voice and LJ Speech leave a sentence's quotes bare, where a CSV writer doubles them.
-    may_be_bare = delimiter in "\t|" and not (header or ahead[0][1]).startswith('"')
+    may_be_bare = delimiter in "\t|" and not (header or head[0][1]).startswith('"')
     is_bare = delimiter == "|" or "sentence_id" in names
-    is_bare |= any(re.search(r'(^|\t)[^"\t]+"|[^"\t]"[^"\t]', line) for _, line in ahead)
+    is_bare |= any(re.search(r'(^|\t)[^"\t]+"|[^"\t]"[^"\t]', line) for _, line in head)
 
     def cells_of(line: str) -> list[str]:
         raw, cells = line.split(delimiter), _parsed(line, delimiter)
-        for count, (_, following) in enumerate(
-            islice(ahead, 20 * (cells is None and delimiter != "|")), 1
-        ):
-            # A quoted cell may hold line breaks, but an open quote must never swallow a row.
-            if len(more := following.split(delimiter)) >= len(names) and _names_audio(more):
-                break
-            line += "\n" + following
-            if len(joined := _parsed(line, delimiter) or []) == len(names):
-                for _ in range(count):
-                    ahead.popleft()
-                return joined
+        following = (each for _, each in ahead)
+        if cells is None and (whole := _over_lines(line, following, delimiter, len(names))):
+            for _ in range(whole[1]):
+                ahead.popleft()
+            return whole[0]
         if cells and may_be_bare and len(raw) == len(names) != len(cells):
             return raw
         if cells and may_be_bare and len(raw) == len(cells) > text_place:
@@ -252,8 +236,10 @@ def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[in
 
     while ahead:
         number, line = ahead.popleft()
-        ahead.extend(islice(filled, _HEAD_LINES - len(ahead)))
+        ahead.extend(islice(numbered, _AHEAD_LINES - len(ahead)))
         if number <= header_line or line.lstrip("\ufeff") == header:
+            continue
+        if not _is_filled(line) and line.count('"') % 2 == 0:
             continue
         cells = cells_of(line)
         while len(cells) > len(names) and not cells[-1].strip():
@@ -269,12 +255,14 @@ def _table(path: Path, numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[in
                 f"Put quotes around a cell that holds {delimiter!r}" if surplus else "Complete it"
             )
             yield number, f"has {len(cells)} cells for {len(names)} columns. {remedy}"
-        else:
-            record = {role: cells[place].strip() for role, place in places if place < len(cells)}
-            if has_others:
-                by_name = zip(map(str.strip, names), map(str.strip, cells), strict=False)
-                record["written"] = json.dumps(dict(by_name), ensure_ascii=False)
-            yield number, record
+            continue
+        record = {role: cells[place].strip() for role, place in places if place < len(cells)}
+        if re.fullmatch(r"\S+\.(txt|lab)", record.get("text", "")):
+            record["problem"] = "has a file's name for its transcript. Put the words themselves"
+        if has_others:
+            by_name = zip(map(str.strip, names), map(str.strip, cells), strict=False)
+            record["written"] = json.dumps(dict(by_name), ensure_ascii=False)
+        yield number, record
 
 
 def _kind(path: Path) -> str:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from audio import filter_margin, sinc_filters
+from runtime.filters import filter_margin, sinc_filters
 from runtime.hashing import mix, uniform
 
 

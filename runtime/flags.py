@@ -11,7 +11,7 @@ from typing import Any
 
 from console import Parser, UserError, nearest
 
-FORMATS = ("txt", "json", "srt", "vtt", "manifest")
+FORMATS = ("txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid")
 USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
 _CORPORA = ("an4", "mini-librispeech", "librispeech")
 _DATA_ROOT = "audio paths start here, not at the manifest"
@@ -44,6 +44,17 @@ def _job(argv: list[str], script: str, jobs: tuple[str, ...], about: str) -> Par
     return parser
 
 
+def _add_tier(parser: Parser) -> None:
+    about = "the tiers of ELAN and Praat files that hold the speech"
+    parser.add_argument("--tier", nargs="+", action="extend", metavar="NAME", help=about)
+
+
+def _add_text(parser: Parser) -> None:
+    parser.add_argument("--normalize", choices=("on", "off"), help="as in training")
+    parser.add_argument("--keep-chars", help="as in training")
+    parser.add_argument("--text-rules", metavar="FILE", help="as in training")
+
+
 def _recognising(script: str, about: str) -> Parser:
     parser = Parser(script, description=about)
     add = parser.add_argument
@@ -71,6 +82,7 @@ def decode(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("manifest", help="a manifest or a corpus folder")
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
+    _add_tier(parser)
     add("--output", type=Path, metavar="FILE.jsonl", help="write the rows with their results")
     add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
     add("--by", metavar="COLUMN", help="give the rates for each value of this column")
@@ -81,6 +93,8 @@ def decode(argv: list[str]) -> argparse.Namespace:
     args = parser.read(argv)
     if args.tune and not args.lm:
         raise UserError("--tune finds the weights of a language model. Give one with --lm.")
+    if args.against and args.row:
+        raise UserError("--against compares whole manifests. Leave --row out.")
     if args.nbest and not args.output:
         raise UserError("--nbest writes its texts into the rows of --output. Give that file.")
     if (args.nbest or 0) > (args.beam or math.inf):
@@ -98,10 +112,20 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
     add("audio", nargs="+", type=Path, help="audio files, or folders of them")
     add("--format", choices=FORMATS, default="txt", help="what to write (default: txt)")
     add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
+    _add_tier(parser)
+    add(
+        "--channels", choices=("mix", "apart"), default="mix",
+        help="apart: hear each by itself, as for a call with a speaker on each (default: mix)",
+    )  # fmt: skip
     add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
     args = parser.read(argv)
-    if args.output and args.output.suffix[1:] in (*FORMATS, "jsonl") and not args.output.is_dir():
+    is_file_name = args.output and args.output.suffix[1:].lower() in (*FORMATS, "jsonl")
+    if is_file_name and not args.output.is_dir():
         raise UserError(f"--output takes a folder. For one file, write > {args.output} instead.")
+    if args.align and args.channels == "apart":
+        raise UserError("--align has one text for the whole recording. Leave --channels out.")
+    if args.tier and not args.align:
+        raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
     if args.align and (args.beam or args.lm or args.mode != "ctc"):
         raise UserError("--align searches for no text, so leave out --beam, --lm and --mode.")
     return args
@@ -125,8 +149,8 @@ def lm(argv: list[str]) -> argparse.Namespace:
             "--order", type=_within(int, 1, 6), default=3, metavar="N",
             help="words in the longest n-gram (default: 3)",
         )  # fmt: skip
-        add("--normalize", choices=("on", "off"), help="as in training")
-        add("--keep-chars", help="as in training")
+        _add_text(parser)
+        _add_tier(parser)
     return parser.read(argv[1:])
 
 
@@ -143,6 +167,7 @@ def prepare(argv: list[str]) -> argparse.Namespace:
         return parser.read(argv[1:])
     add("manifest", help="a manifest or a corpus folder")
     add("--data-root", metavar="DIR", help=_DATA_ROOT)
+    _add_tier(parser)
     if argv[0] == "shard":
         parser.description = "Pack a corpus into tars, and write FOLDER/manifest.jsonl."
         add("folder", type=Path, help="a new or empty one")
@@ -150,6 +175,7 @@ def prepare(argv: list[str]) -> argparse.Namespace:
         parser.description = "Read every row, and report on the corpus."
         add("--valid", nargs="+", help="also report the rows shared with these")
         add("--output", type=Path, metavar="FILE.jsonl", help="write the usable rows")
+        _add_text(parser)
     return parser.read(argv[1:])
 
 

@@ -39,9 +39,10 @@ AUGMENTED_SOUND = Kind("a sound from augment.py", rb"RIFF(?s:.{,200})plainasr")
 RUN_CONFIG = Kind("a run's config", rb'\{\r?\n  "format": \d+,\r?\n  "train": ')
 # A run folder of format 1 has curves with only the plotting library's name in them.
 RUN_CURVES = Kind("a run's curves", rb"\x89PNG(?s:.{,200})(plainasr: the curves|Matplotlib)")
+HELD_OUT_ROWS = Kind("a run's held-out rows", rb'.*, "validates": true\}\n')
 RUN_LINES = Kind("a file of the run", b"")  # which its folder vouches for, damaged or not
 # For a file that has no sign, such as a transcript, which somebody may have typed or corrected.
-UNMARKED = Kind("known to be this command's", rb"(?!)")
+UNMARKED = Kind("one of this command's own files", rb"(?!)")
 
 
 def holds(path: Path, kind: Kind) -> bool:

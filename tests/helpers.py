@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import launch
 import numpy as np
@@ -134,6 +135,29 @@ def tone(hz=1000.0, seconds=1.0, rate=16000, level=0.5):
 def write_tone(path, seconds=1.0, hz=1000.0):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, tone(hz, seconds), 16000)
+    return path
+
+
+def encode(path, wave, rate, codec, container=None, piped=False, video=False):
+    """(S,) or (S, channels) by FFmpeg. Into a pipe, it cannot go back to put in the length."""
+    import av
+
+    samples = np.asarray(wave, "f4").reshape(len(wave), -1)
+    layout = ["mono", "stereo"][samples.shape[1] - 1]
+    with open(path, "wb") as file:
+        sink = SimpleNamespace(write=file.write) if piped else file
+        with av.open(sink, "w", container) as output:
+            sound = output.add_stream(codec, rate, layout=layout)
+            if codec == "libmp3lame":
+                sound.codec_context.qscale = True  # a variable rate
+            if video:
+                picture = output.add_stream("mpeg4", 1, width=16, height=16)
+                for _ in range(len(wave) // rate):
+                    output.mux(picture.encode(av.VideoFrame(16, 16, "yuv420p")))
+                output.mux(picture.encode())
+            frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
+            frame.rate, frame.pts = rate, 0
+            output.mux(sound.encode(frame) + sound.encode())
     return path
 
 

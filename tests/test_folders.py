@@ -65,6 +65,9 @@ MANIFESTS = {
     "lj speech": "w_low|l0w|low\nw_high|high",
     "lj speech, saved by a spreadsheet": "w_low;l0w;low;\nw_high;high;high;",
     "no header": "audio/a_low.wav\tlow\naudio/a_high.wav\thigh",
+    "wenet": '{"key": "a", "wav": "audio/a_low.wav", "txt": "low"}\n'
+    '{"key": "b", "wav": "audio/a_high.wav", "txt": "high"}',
+    "openslr": "a_low\tlow\na_high\thigh",
     "speechbrain samples": "ID,duration,wav,start,stop,wrd\n"
     "a,1.0,$data_root/both.flac,0,44100,low\nb,1.5,$data_root/both.flac,44100,110250,high",
     "speechbrain json": json.dumps(
@@ -107,6 +110,25 @@ def test_kaldi(folder, segments):
     assert heard(folder) == SAID and [row.speaker for row in rows(folder)] == ["one", "two"]
 
 
+@pytest.mark.parametrize(
+    "line", ["{path}|{speaker}|{text}", "{path}|{text}|{speaker}", "{path}\t{speaker}\t{text}"]
+)
+def test_a_speaker_beside_the_text(folder, line):
+    said = [("audio/a_low.wav", "p1", "a low one"), ("audio/a_high.wav", "p2", "high")]
+    lines = (line.format(path=path, speaker=speaker, text=text) for path, speaker, text in said)
+    (folder / "m").write_text("\n".join(lines))
+    assert [(row.speaker, row.text) for row in rows(folder / "m")] == [each[1:] for each in said]
+
+
+def test_fairseq(folder):
+    (folder / "m.tsv").write_text(f"{folder / 'audio'}\na_low.wav\t16000\na_high.wav\t24000\n")
+    (folder / "m.wrd").write_text("low\nhigh\n")
+    assert heard(folder / "m.tsv") == SAID
+    (folder / "m.wrd").write_text("low\n")
+    with pytest.raises(UserError, match="lists 2 files"):
+        rows(folder / "m.tsv")
+
+
 def test_times_with_thousands_and_times_left_out(folder):
     (folder / "m").write_text("file;start;end;text\na.wav;1.200,5;1,202.5;a\na.wav;;2;b")
     first, second = rows(folder / "m")
@@ -118,6 +140,7 @@ def test_times_with_thousands_and_times_left_out(folder):
     [
         ("manifest_train.json", "manifest_test.json"),
         ("train.tar", "test.tar"),
+        ("TRAIN.tar", "Test.tar"),
         ("train-clean-5.jsonl", "dev-clean-2.jsonl"),
     ],
 )

@@ -32,15 +32,16 @@ FLAGS = {
     "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
-    "workers log-every valid-every save-every save-minutes tensorboard dry-run",
-    "decode.py": f"{SEARCH} data-root output nbest tune row plot against by",
-    "transcribe.py": f"{SEARCH} format align output",
-    "prepare.py check": "data-root valid output",
-    "prepare.py shard": "data-root",
+    "workers log-every valid-every save-every save-minutes tensorboard dry-run tier "
+    "text-rules",
+    "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier",
+    "transcribe.py": f"{SEARCH} format align output tier channels",
+    "prepare.py check": "data-root valid output tier normalize keep-chars text-rules",
+    "prepare.py shard": "data-root tier",
     "prepare.py an4": "parts archives url",
     "prepare.py mini-librispeech": "parts archives url",
     "prepare.py librispeech": "parts archives url",
-    "lm.py train": "order normalize keep-chars",
+    "lm.py train": "order normalize keep-chars text-rules tier",
     "lm.py score": "",
     "augment.py": "augment seed clock plot",
 }
@@ -56,7 +57,7 @@ def test_the_flags_and_effects_still_exist():
     parsers = {parser.prog: set(parser._option_string_actions) for parser in reference.parsers()}
     for command, names in FLAGS.items():
         assert {f"--{name}" for name in names.split()} <= parsers[command]
-    assert {"txt", "json", "srt", "vtt", "manifest"} <= set(flags.FORMATS)
+    assert {"txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid"} <= set(flags.FORMATS)
     for name, keys in (entry.split(":") for entry in KEYS.split()):
         assert set(filter(None, keys.split(","))) <= set(augment._effect_named(name).parameters)
 

@@ -26,13 +26,14 @@ def rows_used(monkeypatch, *flags):
     monkeypatch.setattr(train_module, "_train", lambda run, *a: seen.append(run) or real(run, *a))
     train(*flags)
     corpus = seen[-1].corpus
-    return ({row.text for row in rows} for rows in (corpus.train, corpus.valid))
+    return ({row.text.lower().rstrip(".") for row in rows} for rows in (corpus.train, corpus.valid))
 
 
 def as_released(out):
     (out / "held_out.jsonl").unlink()
     for path in out.glob("*.pt"):
         contents = torch.load(path) | {"format": 1}
+        del contents["normalizer"]
         (contents["training"] or {}).pop("split", None)
         torch.save(contents, path)
 
@@ -74,7 +75,19 @@ def packed_and_deleted(corpus):
     return corpus.with_name("shards")
 
 
-@pytest.mark.parametrize("change", [shuffled, moved, converted, packed_and_deleted])
+def converted_and_retyped(corpus):
+    rows = rows_of(shuffled(corpus))
+    for row in rows:
+        name = Path(row["audio_filepath"]).with_suffix(".flac").name
+        soundfile.write(corpus / name, *soundfile.read(row["audio_filepath"]))
+        row |= {"audio_filepath": name, "text": row["text"].capitalize() + "."}
+    shutil.rmtree(corpus / "train")
+    return write_lines(corpus / "all.jsonl", rows)
+
+
+@pytest.mark.parametrize(
+    "change", [shuffled, moved, converted, converted_and_retyped, packed_and_deleted]
+)
 @pytest.mark.parametrize("how", ["--init", "--resume-from", "--init, of format 1"])
 def test_a_grown_corpus_keeps_the_parents_validation(
     parent, corpus, tmp_path, monkeypatch, change, how
@@ -147,6 +160,11 @@ def test_any_overlap_is_counted(parent, corpus, tmp_path, capsys):
     inside = write_lines(corpus / "inside.jsonl", [row for row in rows if row["text"] in texts][:7])
     train(*QUICK, "--train", corpus / "train.jsonl", "--valid", inside, "--out", tmp_path / "a")
     assert "warning: 7 rows that this run trains on have the audio" in capsys.readouterr().err
+    train(
+        *QUICK, "--init", tmp_path / "a", "--train", corpus / "first.jsonl", "--out", tmp_path / "c"
+    )
+    lm.main(["train", str(tmp_path / "a"), str(tmp_path / "lm")])
+    assert capsys.readouterr().err.count(f"7 rows that {tmp_path / 'a'} trained on") == 2
     flags = ["--train", corpus / "valid.jsonl", "--valid", inside, "--out", tmp_path / "b"]
     train(*QUICK, "--init", parent[0], *flags)
     assert f"warning: 7 rows that {parent[0]} trained on" in capsys.readouterr().err
@@ -197,3 +215,23 @@ def test_the_same_name_text_and_length_from_other_speakers_is_no_overlap(
     theirs = [rows[2] | {"audio_filepath": str(Path("old/2/yes.wav"))}]
     for count in 4, 12:  # with few candidates, and with too many to listen to
         assert overlap(tmp_path, rows[:count], theirs) == [n == 2 for n in range(count)]
+
+
+def test_valid_jsonl_is_never_stale_and_its_edits_are_kept(parent, corpus):
+    out, flags = parent[0], [*SMALL, "--train", corpus / "first.jsonl", "--out", parent[0]]
+    written = (out / "valid.jsonl").read_text()
+    (out / "valid.jsonl").write_text(edited := written.replace('"text": "', '"text": "um '))
+    for steps in 2, 3:
+        train(*flags, "--max-steps", steps)
+    assert [path.read_text() for path in sorted(out.glob("valid*"))] == [edited, written]
+    train(*flags, "--max-steps", 4, "--valid", corpus / "valid.jsonl")
+    assert not (out / "valid.jsonl").exists()
+
+
+def test_a_released_run_goes_on_though_its_files_now_measure_otherwise(parent, corpus, monkeypatch):
+    out, held = parent
+    as_released(out)
+    rows = read_lines(corpus / "first.jsonl")
+    write_lines(corpus / "first.jsonl", [row | {"duration": row["duration"] + 0.1} for row in rows])
+    flags = [*SMALL, "--train", corpus / "first.jsonl", "--out", out, "--max-steps", 2]
+    assert [*rows_used(monkeypatch, *flags)][1] == held

@@ -222,7 +222,7 @@ def test_kenlms_own_models(real, name):
 @pytest.mark.parametrize("name", ["arpa/cmu/100.lm.gz", "arpa/cmu/turtle.lm", "an4/an4.lm"])
 def test_cmus_models_score_as_kenlm_does_once_they_are_tidied(real, name, tmp_path):
     """KenLM refuses their prose and their spaces."""
-    text = "".join(line for _, line in arpa.tables.lines(real(name)))
+    text = "".join(line for _, line in arpa.lines(real(name)))
     lines, order = [], 0
     for line in text[text.rindex("\\data\\") :].splitlines():
         order = int(line[1]) if "-grams:" in line else order

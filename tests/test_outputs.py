@@ -110,10 +110,18 @@ def test_links_pipes_and_devices_are_written_through(write, trained, speech, tmp
 @pytest.mark.parametrize(
     "name", ["valid.jsonl", "held_out.jsonl", "config.json", "metrics.jsonl", "curves.png"]
 )
-def test_a_run_leaves_the_users_files_alone(small, kinds, tmp_path, name):
+def test_a_run_leaves_the_users_files_alone(small, trained, kinds, tmp_path, name):
+    shutil.copy(trained / "config.json", tmp_path)
     shutil.copy(kinds["figure.png" if name == "curves.png" else "rows"], tmp_path / name)
     with pytest.raises(UserError, match=f"would overwrite .*{name}"):
-        train(*small, "--out", tmp_path)
+        train(*small[:2], *SMALL, "--out", tmp_path)
+
+
+def test_a_valid_flag_may_name_the_folders_own_valid_jsonl(small, kinds, tmp_path):
+    mine = shutil.copy(kinds["rows"], tmp_path / "valid.jsonl")
+    for steps in 1, 2:
+        train(*small[:2], *SMALL, "--valid", mine, "--out", tmp_path, "--max-steps", steps)
+    assert mine.read_bytes() == kinds["rows"].read_bytes()
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "train/0000.wav"])

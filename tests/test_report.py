@@ -136,7 +136,7 @@ def test_swapped_transcripts_are_the_least_likely(trained, speech, tmp_path, cap
     assert "inf" in listed[0] and "m.jsonl:21:" in listed[0]
     assert all(any(f"m.jsonl:{line}:" in each for each in listed) for line in (5, 10))
     losses = [row["loss"] for row in read_lines(tmp_path / "o")]
-    assert losses[20] is None and losses[4] > 2 * np.median(losses[:20])
+    assert losses[20] == 1e9 and losses[4] > 2 * np.median(losses[:20])
 
 
 def test_one_wrong_duration_pads_no_other_row(trained, speech, tmp_path, capsys, monkeypatch):

@@ -137,6 +137,32 @@ sentences = st.lists(
 )
 
 
+@given(st.lists(st.text('ab ,"\n', max_size=9), min_size=1, max_size=5), st.permutations(range(3)))
+def test_line_breaks_in_quoted_cells_lose_no_row(read, said, order):
+    file = io.StringIO()
+    rows = [["path", "text", "duration"]] + [[f"{n}.wav", text, "1"] for n, text in enumerate(said)]
+    csv.writer(file).writerows([row[i] for i in order] for row in rows)
+    assert texts(read(file.getvalue())) == [text.strip() for text in said]
+
+
+@pytest.mark.parametrize(
+    ("content", "header"),
+    [
+        ("/data\na.wav\t108412\nb.wav\t96000\n", "path,text"),
+        ("a.wav,1.5\nb.wav,2\n", "path,text"),
+        ("a.wav|a.txt\nb.wav|b.txt\n", "path|text"),
+        ("a.wav\tspk1\nb.wav\tspk2\n", "path"),
+        ("a.wav\tchien\tthe dog\nb.wav\tchat\tthe cat\n", "path\\tother\\ttext"),
+        ("a.wav|le chien|my own dog\nb.wav|un chat|the kitten\n", "path|other|text"),
+        ("a.wav,4,1.5,one\na.wav,9,2,two\n", "path,other,other,text"),
+    ],
+)
+def test_uncertain_columns_are_refused_with_a_row_and_a_header(read, content, header):
+    with pytest.raises(UserError, match="found no header") as error:
+        read(content)
+    assert "'a.wav" in str(error.value) and f"such as '{header}" in str(error.value)
+
+
 @given(
     sentences,
     st.sampled_from(",;\t"),

@@ -224,12 +224,23 @@ def test_words_that_nobody_says_are_leapt_over(unspoken):
     assert {word.confidence for word in timed if not word.word.isascii()} == {0}
 
 
+def test_an_unspoken_word_stays_with_its_sentence():
+    a, b = (LETTERS.spellings.index(each) for each in "ab")
+    frames = peaked(0, a, *[0] * 30, b, 0)
+    text = "a [door a slams] 1984. 320 b"
+    words = align.align([(0.0, frames)], 0.1, text, LETTERS)
+    cues = formatted({None: Transcript(text, words, 3.4)}, Path("a.wav"), "srt").split("\n")
+    assert cues[2::4] == ["a [door a slams] 1984.", "320 b"] and words[2].confidence == 0
+
+
 def test_a_row_is_as_sure_as_its_least_sure_word():
     words = [Word("a", 0, 1, 0.9), Word("—", 1, 1, 0), Word("b", 1, 2, 0.8), Word("7", 2, 2, 0)]
     for count, expected in (3, 0.8), (4, 0):
-        row = formatted(Transcript("a — b 7", words[:count], 2), Path("a.wav"), "manifest")
+        row = formatted({None: Transcript("a — b 7", words[:count], 2)}, Path("a.wav"), "manifest")
         assert json.loads(row)["confidence"] == expected
-    assert formatted(Transcript("a", [Word("a", 0, 0, 0)], 0), Path("a.wav"), "manifest") == ""
+    assert (
+        formatted({None: Transcript("a", [Word("a", 0, 0, 0)], 0)}, Path("a.wav"), "manifest") == ""
+    )
 
 
 def test_align_cuts_a_recording_into_rows_that_can_be_scored(trained, joined, tmp_path, capsys):
@@ -279,7 +290,9 @@ def test_any_words_make_well_formed_subtitles(drawn, kind):
         now += pause * (pause > 3000) + pause % 1
         words.append(Word(word, round(now, 3), now := round(now + length, 3), 1))
     text = " ".join(word.word for word in words)
-    cues = formatted(Transcript(text, words, now), "a.wav", kind).split("\n\n")[kind == "vtt" : -1]
+    cues = formatted({None: Transcript(text, words, now)}, "a.wav", kind).split("\n\n")[
+        kind == "vtt" : -1
+    ]
     clock, moments, shown = (
         r"(\d\d+):([0-5]\d):([0-5]\d)%s(\d{3})" % ("\\." if kind == "vtt" else ","),
         [],

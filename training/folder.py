@@ -7,7 +7,6 @@ from pathlib import Path
 import checkpoint
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
 from console import UserError, say, warn
-from corpus import folders
 from corpus.lineage import HELD_OUT, VALID
 from runtime import files, outputs
 
@@ -54,12 +53,14 @@ def is_source(path: Path, source: str) -> bool:
     return path.exists() and path.samefile(named)
 
 
-def check_outputs(out: Path, is_ours: bool, train: Iterable[str]) -> None:
+def check_outputs(out: Path, train: Iterable[str], has_valid: bool) -> None:
     """A folder that is not a run's may hold the user's own files under a run's names."""
-    is_ours = is_ours or folders.is_run(out)
+    # A config.json proves nothing, as people copy one to begin from.
+    is_ours = any((out / name).exists() for name in (LAST, PREVIOUS))
+    is_ours |= outputs.holds(out / HELD_OUT, outputs.HELD_OUT_ROWS)
     outputs.check(out / CONFIG, outputs.RUN_CONFIG)
     outputs.check(out / CURVES, outputs.RUN_CURVES if is_ours else outputs.picture("the curves"))
-    for name in VALID, HELD_OUT, METRICS, SKIPPED:
+    for name in [HELD_OUT, METRICS, SKIPPED] + ([] if has_valid else [VALID]):
         outputs.check(out / name, outputs.RUN_LINES if is_ours else outputs.UNMARKED, train)
 
 

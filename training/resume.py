@@ -16,7 +16,7 @@ import checkpoint
 import console
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint, Resumable
 from config import Config, Settings, flag, overridden
-from console import UserError
+from console import UserError, warn
 from corpus import lineage
 from corpus.split import Corpus
 from runtime import ranks
@@ -69,7 +69,16 @@ def _inheriting(asked: dict[str, Any], saved: Config, names: list[str]) -> Confi
 
 def _going_on(asked: dict[str, Any], saved: Config) -> Config:
     return _inheriting(
-        asked, saved, [*_FIXED, "valid_every", "patience", *(() if asked.get("train") else _DATA)]
+        asked,
+        saved,
+        [
+            *_FIXED,
+            "valid_every",
+            "patience",
+            "tier",
+            "text_rules",
+            *(() if asked.get("train") else _DATA),
+        ],
     )
 
 
@@ -105,7 +114,7 @@ def _fine_tuning(asked: dict[str, Any], source: str) -> Start:
     saved = checkpoint.load(source)
     saved.training = None
     _refuse_changes(asked, saved.config, _ARCHITECTURE, source)
-    kept = [*_ARCHITECTURE, "head", "normalize", "keep_chars"]
+    kept = [*_ARCHITECTURE, "head", "normalize", "keep_chars", "text_rules"]
     return Start(_inheriting(asked, saved.config, kept), saved)
 
 
@@ -113,7 +122,7 @@ def starting_point(asked: dict[str, Any], out: Path, afresh: bool) -> Start:
     """Decide from the settings that were `asked` for, and from what `out` already holds."""
     source, init = asked.get("resume_from"), asked.get("init")
     held, held_path, passed_over = folder.latest(out)
-    folder.check_outputs(out, held is not None, asked.get("train", ()))
+    folder.check_outputs(out, asked.get("train", ()), has_valid=bool(asked.get("valid")))
     if afresh:
         folder.check_demo(out, held)
         return Start(Config(**asked), afresh=True)
@@ -151,7 +160,13 @@ def progress_on(corpus: Corpus, start: Start) -> Progress:
         return Progress()
     progress = Progress(**training["progress"])
     then, now = training["train"], corpus.train.identity()
-    if start.continuing and now != then:
+    if (
+        start.continuing
+        and start.saved
+        and lineage.is_only_remeasured(start.saved, corpus.train.index)
+    ):
+        warn("some files measure otherwise than when this run began, so its batches will differ.")
+    elif start.continuing and now != then:
         what = next(name for name in now if now[name] != then[name])
         change = (
             f"it was {then[what]} and is now {now[what]}"

@@ -20,13 +20,14 @@ from checkpoint import Checkpoint
 from config import DEMO, PRESETS, Config, flag, overridden, scheduled, settled, sized
 from console import UserError, say, warn
 from corpus import lineage, split, synth
-from corpus.report import warn_of_unknown
+from corpus.report import say_tags, warn_of_unknown
 from corpus.selection import Selection
+from corpus.spelling import Survey
 from corpus.split import Corpus, Parent
 from data import Plan
 from model import Model
 from runtime import files, ranks
-from text import Tokenizer, frames_needed, train_tokenizer
+from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
 from training import resume
 from training.resume import Start
 from training.run import Run
@@ -44,18 +45,31 @@ def _unfit_share(train: Selection, tokenizer: Tokenizer, subsampling: int) -> fl
     return float(np.mean(needed > Framing(subsampling * HOP_SAMPLES).frames(samples)))
 
 
+def _normalizer(config: Config, start: Start, asked: dict[str, Any]) -> Normalizer:
+    """A checkpoint has its rules in it, so their file is read only if a flag names it."""
+    if not start.saved:
+        return checkpoint.normalizer(config)
+    before, named = start.saved.tokenizer.normalize, asked.get("text_rules")
+    normalize = replace(checkpoint.normalizer(replace(config, text_rules=None)), rules=before.rules)
+    if named and (named != start.saved.config.text_rules or files.expanded(named).exists()):
+        normalize = checkpoint.normalizer(config)
+    if start.training and set(normalize.rules) != set(before.rules):
+        raise UserError(
+            f"the rules in {named} are not those that this model trained with. Put them back, or "
+            "fine-tune it with --init and another --out."
+        )
+    return before if start.training else normalize
+
+
 def _tokenizer(config: Config, train: Selection, start: Start, asked: dict[str, Any]) -> Tokenizer:
-    saved, normalize = start.saved, checkpoint.normalizer(config)
+    saved, normalize = start.saved, _normalizer(config, start, asked)
     if saved and saved.training:
         return saved.tokenizer
-    asks_anew = asked.keys() & {"tokens", "vocab_size"}
-    if (
-        saved
-        and saved.tokenizer.normalize == normalize
-        and not asks_anew
-        and not saved.tokenizer.unknown(train.index.characters)
-    ):
-        return saved.tokenizer
+    if saved and not asked.keys() & {"tokens", "vocab_size"}:
+        before, kept = saved.tokenizer.normalize, replace(saved.tokenizer, normalize=normalize)
+        is_alike = (before.enabled, before.keep) == (normalize.enabled, normalize.keep)
+        if is_alike and not kept.unknown(train.index.characters):
+            return kept
     texts = [row.text for row in train.sample(_TOKENIZER_ROWS)]
     if not any(map(normalize, texts)):
         raise UserError(
@@ -170,6 +184,10 @@ def _say_text(tokenizer: Tokenizer, corpus: Corpus, kind: str | None) -> None:
     removed = tokenizer.normalize.removed(counts)
     removal = f"; normalisation removes {removed} (see --keep-chars)" if removed else ""
     say(f"text     {len(tokenizer)} {kind} tokens{removal}")
+    say_tags(corpus.train.index, tokenizer.normalize)
+    survey = Survey((row.text for row in corpus.train.sample(2000)), tokenizer.normalize)
+    for remark, is_common in survey.remarks():
+        say(f"warning: {remark}" if is_common else f"text     {remark}")
     warn_of_unknown(tokenizer, counts | corpus.valid.index.characters)
 
 
@@ -225,7 +243,7 @@ def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start
     hours, characters = corpus.train.hours, corpus.train.index.characters
     config = sized(config, hours, sum(characters.values()))
     tokenizer = ranks.first(lambda: _tokenizer(config, corpus.train, start, asked))
-    if saved and tokenizer == saved.tokenizer:
+    if saved and tokenizer.model == saved.tokenizer.model:
         config = replace(config, tokens=saved.config.tokens, vocab_size=saved.config.vocab_size)
     _say_text(tokenizer, corpus, config.tokens)
     if not layout:
@@ -263,8 +281,8 @@ def opened(asked: dict[str, Any]) -> Iterator[tuple[Run, Start]]:
     asked = asked | {"out": asked.get("out") or _DEMO_OUT}
     for name in asked.keys() & {"train", "valid"}:  # a run's config then serves from any folder
         asked[name] = tuple(os.path.abspath(files.expanded(path)) for path in asked[name])
-    if asked.get("data_root"):
-        asked["data_root"] = os.path.abspath(files.expanded(asked["data_root"]))
+    for name in filter(asked.get, ["data_root", "text_rules"]):
+        asked[name] = os.path.abspath(files.expanded(asked[name]))
     out = files.expanded(asked["out"])
     with ExitStack() as stack:
         ranks.first(lambda: _claim(out, stack))

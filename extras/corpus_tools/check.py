@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,13 +17,14 @@ from console import ProgressBar, UserError, printable
 from corpus import manifest, selection
 from corpus.index import Index
 from corpus.manifest import Row
+from corpus.spelling import Survey
 from runtime import files
-from text import Normalizer
+from text import TAG, Normalizer
 
 _RARE = 10  # occurrences
 _SHOWN = 5  # of each kind
 _SHOWN_LETTERS = 200
-_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>]*>")
+_SURVEYED_ROWS = 100_000
 # Letters a second. Ordinary speech has 12 to 15, or 4 to 6 in a script such as Chinese.
 _FASTEST_PACE, _SLOWEST_PACE, _SLOW_SECONDS = 35, 0.5, 10
 _SECONDS = [0, 1, 2, 4, 8, 12, 16, 20, 30, 60, 120, np.inf]
@@ -67,8 +67,8 @@ def _doubts(row: Row, text: str) -> Iterator[str]:
         yield "an impossible pace, with too much text for the audio. Check the pairing and times"
     elif seconds > _SLOW_SECONDS and row.text.strip() and letters < _SLOWEST_PACE * seconds:
         yield "a very slow pace, with little text for much audio. See that none is missing"
-    if _TAG.search(row.text):
-        yield "tags in brackets, which nobody says. Remove them"
+    if TAG.search(row.text):
+        yield "tags in brackets. Normalisation leaves them out, so see that nobody says them"
     if any(map(str.isdecimal, text)):
         yield "digits, which a model must learn to spell by heart. Write the words that were said"
 
@@ -110,7 +110,7 @@ def _print_copies(
     _print_some(lines, len(copies))
 
 
-def _print_alphabet(characters: Counter[str], index: Index) -> None:
+def _print_alphabet(characters: Counter[str]) -> None:
     del characters[" "]
     shown = " ".join(sorted(char for char, _ in characters.most_common(_SHOWN_LETTERS)))
     more = " ..." if len(characters) > _SHOWN_LETTERS else ""
@@ -121,15 +121,24 @@ def _print_alphabet(characters: Counter[str], index: Index) -> None:
         print(printable(f"  rare: {char} (U+{ord(char):04X} {name}), {count} in all"))
     if len(rare) > 4 * _SHOWN:
         print(f"  and {len(rare) - 4 * _SHOWN:,} more that are seen under {_RARE} times")
-    print(f"normalisation removes: {Normalizer().removed(index.characters) or 'nothing'}")
 
 
-def check(index: Index, valid: Index | None, output: Path | None) -> None:
+def _print_changes(index: Index, normalize: Normalizer) -> None:
+    print(f"normalisation removes: {normalize.removed(index.characters) or 'nothing'}")
+    rows = selection.everything(index).thinned(_SURVEYED_ROWS)
+    survey = Survey((row.text for row in rows), normalize)
+    for remark, is_common in survey.remarks():
+        print(printable(f"warning: {remark}" if is_common else remark))
+    for line in survey.commonest(12):
+        print(printable(line))
+
+
+def check(index: Index, valid: Index | None, output: Path | None, normalize: Normalizer) -> None:
     sounds = np.zeros(len(index), np.uint64)  # 0 for an unusable row
     kinds: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     bad: list[tuple[Row, str]] = []
-    empty, normalize, unusable, doubtful = 0, Normalizer(), _Kinds(), _Kinds()
+    empty, unusable, doubtful = 0, _Kinds(), _Kinds()
     for number, (row, problem, kind, sound) in enumerate(_findings(index)):
         if problem:
             unusable.add(selection.kind_of(problem), f"unusable: {row.named(problem)}.")
@@ -158,7 +167,10 @@ def check(index: Index, valid: Index | None, output: Path | None) -> None:
                 f"  {low:>3} to {high:>3} s {count:>11,} {'#' * round(40 * count / counts.max())}"
             )
     print("rates: " + ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common()))
-    _print_alphabet(characters, index)
+    _print_alphabet(characters)
+    _print_changes(index, normalize)
+    if index.overlapped:
+        print(f"overlap: in {index.overlapped:,} rows another speaker talks too. They are kept.")
     print(
         f"empty transcripts: {empty:,} rows"
         + ", which are trained on as having no speech" * bool(empty)

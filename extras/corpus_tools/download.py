@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import audio
 from console import ProgressBar, UserError, nearest, say
-from corpus import folders, manifest, tables
+from corpus import folders, manifest
 from corpus.manifest import Row
 from runtime import files, outputs
+from runtime.texts import lines
 
 _ATTEMPTS = 5
 
@@ -111,7 +112,7 @@ def _unpack(archive: Path, algorithm: str, checksum: str, folder: Path) -> None:
 def _an4(folder: Path, split: str) -> Iterator[Row]:
     source = folder / "an4" / "etc" / f"an4_{split}.transcription"
     sounds = {path.stem: path for path in (folder / "an4" / "wav").rglob("*.sph")}
-    for number, line in tables.lines(source):
+    for number, line in lines(source):
         if match := re.fullmatch(r"(.*)\((\S+)\)\s*", re.sub("</?s>", "", line)):
             path = sounds.get(match[2], folder / "an4" / "wav" / match[2])
             yield Row(str(source), number, str(path), match[1].strip(), speaker=path.parent.name)

@@ -33,6 +33,7 @@ from runtime.hashing import row_keys
 _TARS = 64  # aimed at, within the limits below
 _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS = 300, 4 * 3600  # about 5 and 250 MB
 _COMPRESSED = {"flac": b"fLaC", "ogg": b"OggS", "mp3": b"ID3|\xff[\xe0-\xff]"}
+_COMPRESSED |= {"m4a": b"(?s)....ftyp", "webm": b"\x1aE\xdf\xa3"}
 
 
 def _encoded(row: Row) -> tuple[str, bytes]:
@@ -40,10 +41,10 @@ def _encoded(row: Row) -> tuple[str, bytes]:
     if row.problem:
         raise audio.BadAudio(row.problem)
     samples, rate = audio.decode(row.clip)
-    if row.offset is None:
+    if row.offset is None and row.channel is None:
         stored = audio.file_bytes(row.clip)
         for suffix, start in _COMPRESSED.items():
-            if re.match(start, stored):
+            if re.match(start, stored) and len(stored) < samples.nbytes:  # unlike a video
                 return suffix, stored
     file = io.BytesIO()
     for bits in (16, 24) if samples.shape[1] <= 8 and rate <= 192_000 else ():
@@ -93,7 +94,8 @@ def _write_tar(index: Index, rows: np.ndarray, path: Path) -> np.ndarray:
 
 def _record(row: Row, tar: Path, start: int, size: int) -> dict[str, Any]:
     if size:
-        return row._replace(path=tar.name, offset=None, byte_offset=start, byte_size=size).fields()
+        packed = row._replace(path=tar.name, offset=None, channel=None)
+        return packed._replace(byte_offset=start, byte_size=size).fields()
     try:
         _encoded(row)
     except audio.BadAudio as error:

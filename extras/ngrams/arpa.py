@@ -14,12 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from console import ProgressBar, UserError, warn
-from corpus import tables
-from runtime import files
+from runtime import files, texts
 from text import Normalizer, split_words
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-_VERSION = 2  # of the cache
+_VERSION = 3  # of the cache
 _MOST_NGRAMS, _HIGHEST_ORDER = 500_000_000, 20
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _COUNT = re.compile(r"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,18})\s*", re.I)
@@ -75,7 +74,7 @@ def _header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[int, int]:
 
 def _ngrams(path: Path) -> Iterator[tuple[list[bytes], float, float]]:
     """Each one's words, log10 probability and back-off."""
-    lines = tables.lines(path)
+    lines = texts.lines(path)
     promised, order, ended = _header(path, lines), 1, False
     found = dict.fromkeys(promised, 0) | {1: 0}
     with ProgressBar(sum(promised.values()), name="reading the LM", unit=" n-grams") as bar:

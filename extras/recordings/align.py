@@ -5,17 +5,21 @@ the best one is kept, and old frames are settled, so a recording of any length f
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from text import BLANK, Tokenizer, split_words
+from text import BLANK, TAG, Tokenizer, split_words
 
 _BAND_STATES = 8192
 _UNSETTLED_FRAMES = 3000
 _UNWRITTEN_COST = 3.0  # for a frame of speech between words, such as an introduction
 _UNSPOKEN_COST, _UNSPOKEN_STATE_COST = 100.0, 0.01  # for leaping over words, such as a footnote
+
+
+SENTENCE_END = re.compile(r"[.!?…。！？][\"'”’»)」]*$")
 
 
 class Word(NamedTuple):
@@ -86,9 +90,19 @@ def align(
     alphabet, between_words = set("".join(spellings)), len(spellings)
     columns, words = [between_words], []
     owners: list[int] = []  # the token of each letter
-    for written in text.split():
-        first = len(owners)
-        for token in tokenizer.encode(written):
+    tags = [tag.span() for tag in TAG.finditer(text) if " " in tag[0]]  # such as [door slams]
+    in_tags = {
+        place
+        for span in tags
+        if tokenizer.normalize.is_tag(text[span[0]])
+        for place in range(*span)
+    }
+    for match in re.finditer(r"\S+", text):
+        written, first = match[0], len(owners)
+        spoken = "".join(
+            char for place, char in enumerate(written, match.start()) if place not in in_tags
+        )
+        for token in tokenizer.encode(spoken):
             owners += [len(columns) // 2] * len(spellings[token])
             columns += [token, BLANK] * bool(spellings[token])
         columns[-1] = between_words
@@ -116,4 +130,17 @@ def align(
         now = max(start, ends[tokens[-1]]) if tokens else now
         confidence = peaks[tokens].mean() if tokens else 0
         timed.append(Word(word, *(round(float(x), 3) for x in (start, now, confidence))))
-    return timed
+    return _with_their_sentences(timed)
+
+
+def _with_their_sentences(words: list[Word]) -> list[Word]:
+    """An untimed word is at the end of the word before, unless a sentence begins between them."""
+    waiting: list[int] = []
+    for place, word in enumerate(words):
+        if word.end > word.start:
+            for each in waiting:
+                words[each] = words[each]._replace(start=word.start, end=word.start)
+            waiting.clear()
+        elif waiting or place == 0 or SENTENCE_END.search(words[place - 1].word):
+            waiting.append(place)
+    return words

@@ -1,0 +1,190 @@
+"""Each annotation format into the same thing: timed stretches of text, each on a tier."""
+
+import html
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from console import UserError
+from runtime import texts
+
+_MOST_BYTES = 200_000_000
+_SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"
+_STYLES = re.compile(r"</?(?:[ibus]|font)(?: [^<>]*)?>|\{\\[^{}]*\}", re.I)
+_ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d+);")
+_STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)(?:\s+<[^<>\s]*>)?(?:\s+(.*))?")
+
+
+class Stretch(NamedTuple):
+    tier: str  # or the speaker
+    start: float | None  # seconds; None where the file gives none
+    end: float | None
+    text: str
+    line: int = 0  # for STM, as are the next two
+    recording: str = ""
+    channel: int | None = None
+
+
+class Annotation(NamedTuple):
+    stretches: list[Stretch]
+    has_tiers: bool = False  # which may hold other things than speech
+    dependent: frozenset[str] = frozenset()  # the tiers that belong to another
+    media: tuple[tuple[str, float], ...] = ()  # each path that it names, and where its time 0 is
+
+
+def _elan_tier(eaf: Any, name: str) -> Iterator[Stretch]:
+    aligned, referring = eaf.tiers[name][:2]
+    parts: dict[str, list[str]] = {key: [value[2]] for key, value in aligned.items()}
+    for key, (_, text, *_) in referring.items():  # these take the times of what they refer to
+        for _ in eaf.tiers:
+            if key in (above := eaf.tiers[eaf.annotations[key]][1]):
+                key = above[key][0]
+        parts.setdefault(key, []).append(text)
+    start: float | None = None
+    words: list[str] = []
+    for key, texts_there in parts.items():
+        slots = eaf.tiers[eaf.annotations[key]][0][key][:2]
+        first, last = (eaf.timeslots[slot] for slot in slots)
+        start = start if first is None else first / 1000
+        words += filter(None, texts_there)
+        if last is not None:  # the parts of a subdivision that nobody has timed stay together
+            yield Stretch(name, start, last / 1000, " ".join(words))
+            start, words = last / 1000, []
+    yield Stretch(name, start, None, " ".join(words))
+
+
+def _elan(path: Path) -> Annotation:
+    from pympi import Elan
+
+    eaf = Elan.Eaf()
+    eaf.tiers.clear()
+    eaf.adocument[_SCHEMA] = ""  # pympi needs it, and not every program writes it
+    Elan.parse_eaf(str(path), eaf, suppress_version_warning=True)
+    stretches = [stretch for name in eaf.tiers for stretch in _elan_tier(eaf, name)]
+    dependent = frozenset(name for name, tier in eaf.tiers.items() if tier[2].get("PARENT_REF"))
+    media = [
+        (unquote(re.sub(r"^file:(//)?", "", each[key])), int(each.get("TIME_ORIGIN") or 0) / 1000)
+        for each in sorted(
+            eaf.media_descriptors, key=lambda x: "audio" not in str(x.get("MIME_TYPE"))
+        )
+        for key in ("RELATIVE_MEDIA_URL", "MEDIA_URL")
+        if each.get(key)
+    ]
+    return Annotation(stretches, True, dependent, tuple(media))
+
+
+def _praat(path: Path) -> Annotation:
+    from pympi import Praat
+
+    def plain(number: re.Match[str]) -> str:
+        return f"{number[1]}{max(float(number[2]), 0):.9f}"
+
+    content = path.read_bytes()
+    if not content.startswith(b"ooBinaryFile"):
+        # pympi would read 5e-05 as 5, and -1 as 1.
+        odd = r"(?m)^([ \t]*(?:x\w+ = )?)(-[\d.]+(?:e[-+]?\d+)?|[\d.]+e[-+]?\d+)(?=[ \t]*$)"
+        content = re.sub(odd, plain, texts.whole(path, _MOST_BYTES).lstrip()).encode()
+    grid = Praat.TextGrid(xmax=0)
+    grid.from_file(io.BytesIO(content), "utf-8")
+    tiers = [tier for tier in grid.tiers if tier.tier_type == "IntervalTier"]
+    return Annotation(
+        [Stretch(tier.name, *each) for tier in tiers for each in tier.intervals], True
+    )
+
+
+def _unrolled(cues: list[Stretch]) -> Annotation:
+    """Rolling captions, as video sites make them, show each line again above the next."""
+    lines = [[line.strip() for line in cue.text.split("\n") if line.strip()] for cue in cues]
+    repeats = [False, *(bool(new) and new[:1] == old[-1:] for old, new in pairwise(lines))]
+    if 2 * sum(repeats) > len(cues) and any(len(each) > 1 for each in lines):
+        for place, is_repeat in enumerate(repeats):
+            cues[place] = cues[place]._replace(text="\n".join(lines[place][is_repeat:]))
+    return Annotation(cues)
+
+
+def _subrip(path: Path) -> Annotation:
+    import srt
+
+    cues = []
+    for cue in srt.parse(texts.whole(path, _MOST_BYTES)):
+        if re.search(r"\d *-+ ?> *\d+:", cue.content):
+            raise ValueError(f"the cue after number {cue.index} has times that cannot be read")
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _STYLES.sub("", cue.content))
+        times = cue.start.total_seconds(), cue.end.total_seconds()
+        cues.append(Stretch("", *times, text.replace("\u2060", "")))  # the joiner that we write
+    return _unrolled(cues)
+
+
+def _webvtt(path: Path) -> Annotation:
+    import webvtt
+
+    def seconds(time: Any) -> float:
+        return 3600 * time.hours + 60 * time.minutes + time.seconds + time.milliseconds / 1000
+
+    # A line of one space is within a cue, and webvtt-py would end the cue there.
+    content = re.sub(r"(?m)(-->.*\n) \n(?=\S)", r"\1", texts.whole(path, _MOST_BYTES).lstrip())
+    captions = webvtt.from_string(content).captions
+    if len(captions) != (count := len(re.findall(r"(?m)^\s*\d\S* *--?>", content))):
+        raise ValueError(f"only {len(captions):,} of its {count:,} cues can be read")
+    cues = [
+        Stretch(html.unescape(cue.voice or ""), seconds(cue.start_time), seconds(cue.end_time),
+                html.unescape(cue.text))
+        for cue in captions
+    ]  # fmt: skip
+    return _unrolled(cues)
+
+
+def _stm(path: Path) -> Annotation:
+    """NIST's: recording, channel, speaker, start, end, perhaps <labels>, and the words."""
+    found, channels = [], defaultdict(set)
+    for number, line in texts.lines(path):
+        if not line.strip() or line.lstrip().startswith(";;"):
+            continue
+        if not (match := _STM_LINE.fullmatch(line.strip())):
+            raise UserError(
+                f"{path}:{number}: write the recording, channel, speaker, start, end and words."
+            )
+        recording, channel, speaker, start, end, text = match.groups("")
+        channels[recording].add(channel)
+        text = re.sub(r"(?i)ignore_time_segment_in_scoring", "", text)
+        text = re.sub(r"\{ *([^{}/]*?) */[^{}]*\}", r"\1", text)  # the first of { um / uh / @ }
+        found.append((channel, Stretch(speaker, float(start), float(end), text, number, recording)))
+
+    def counted(channel: str, others: set[str]) -> int | None:
+        if channel.isdecimal():
+            return int(channel) - (0 if "0" in others else 1)
+        return ord(channel.upper()) - ord("A") if re.fullmatch("[A-Ha-h]", channel) else None
+
+    return Annotation(
+        [each._replace(channel=counted(name, channels[each.recording])) for name, each in found]
+    )
+
+
+_READERS = {".eaf": _elan, ".textgrid": _praat, ".srt": _subrip, ".vtt": _webvtt, ".stm": _stm}
+
+
+def read(path: Path) -> Annotation:
+    """Without its empty stretches. Where lines are not known, the stretches are numbered."""
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{path} is over {_MOST_BYTES:,} bytes, the most that is read. Split it.")
+    try:
+        annotation = _READERS[path.suffix.lower()](path)
+    except (UserError, OSError, ImportError):
+        raise
+    except Exception as error:  # each library has its own, and damage takes many forms
+        reason = " ".join(str(error.__context__ or error).split())[:150] or "it ends too soon"
+        raise UserError(
+            f"{path} cannot be read as {path.suffix} ({reason}). Open it in the program that made "
+            "it, and save it again."
+        ) from None
+    filled = (each for each in annotation.stretches if each.text.strip())
+    stretches = [
+        each._replace(text=each.text.strip(), line=each.line or number)
+        for number, each in enumerate(filled, 1)
+    ]
+    return annotation._replace(stretches=stretches)

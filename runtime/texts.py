@@ -1,0 +1,36 @@
+"""People's text files, as lines."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from console import UserError
+
+
+def lines(path: Path | str) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a text file, plain or gzipped, in UTF-8 or UTF-16."""
+    number = 0
+    try:
+        with open(path, "rb") as file:
+            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        with opener(path, "rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with opener(path, "rt", encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                yield number, line
+    except UnicodeDecodeError as error:
+        number += 1 + error.object[: error.start].count(b"\n")
+        raise UserError(
+            f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise UserError(f"{path}:{number + 1}: the gzip file is damaged. Copy it again.") from None
+
+
+def whole(path: Path | str, most_bytes: int) -> str:
+    if Path(path).stat().st_size > most_bytes:
+        raise UserError(f"{path} is over {most_bytes:,} bytes, the most that is read. Split it.")
+    return "".join(line for _, line in lines(path))
