@@ -125,8 +125,8 @@ def test_elans_dependent_tiers_and_another_computers_media(tmp_path):
     assert next(folders.read(tmp_path, None, ["tx@A"])).path == str(tmp_path / "my talk.wav")
 
 
-CUES = "1\n00:00:01,000 --> 00:00:02,500\n{\\an8}<i>In</i>\n1984\n\n2\n00:00:03,000 --> 00:00:04,000\n\n\n"
-CUES += "3\n00:00:05,000 --> 00:00:06,000\nso\n42\n"
+CUES = "1\n00:00:01,000 --> 00:00:02,500\n{\\an8}<i>In</i>\n1984\n\n"
+CUES += "2\n00:00:03,000 --> 00:00:04,000\n\n\n3\n00:00:05,000 --> 00:00:06,000\nso\n42\n"
 VOICES = "WEBVTT\nKind: captions\n\nNOTE a remark\n\nfirst\n00:01.000 --> 00:02.500 align:start\n"
 VOICES += "<v A>In\n1984\n\nsecond\n00:00:05.000 --> 00:00:06.000\n<v B>so\n42</v>\n"
 ROLLING = (

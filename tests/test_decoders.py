@@ -110,7 +110,8 @@ def test_a_playlist_opens_no_other_file_or_address(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for target in tmp_path / "a.aac", "a.aac", f"http://127.0.0.1:{server.server_port}/a.aac":
             lists = {
-                "list.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:12\n#EXTINF:12,\n{target}\n#EXT-X-ENDLIST\n",
+                "list.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:12\n#EXTINF:12,\n"
+                f"{target}\n#EXT-X-ENDLIST\n",
                 "list.m4a": f"ffconcat version 1.0\nfile {target}\n",
             }
             for name, content in lists.items():

@@ -161,9 +161,9 @@ def test_times_under_unknown_names_are_noticed(folder, capsys):
 
 def test_audio_that_is_unpacked_late_is_found(folder):
     (folder / "metadata.csv").write_text(MANIFESTS["lj speech"])
-    (folder / "wavs").rename(folder / "packed")
+    away = (folder / "wavs").rename(folder.with_name("packed"))
     assert all(row.problem for row in rows(folder))
-    (folder / "packed").rename(folder / "wavs")
+    away.rename(folder / "wavs")
     assert heard(folder) == SAID
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import lm
 from console import UserError
 from extras.ngrams import arpa
+from runtime import texts
 
 ARPA = """\\data\\
 ngram 1=6
@@ -222,7 +223,7 @@ def test_kenlms_own_models(real, name):
 @pytest.mark.parametrize("name", ["arpa/cmu/100.lm.gz", "arpa/cmu/turtle.lm", "an4/an4.lm"])
 def test_cmus_models_score_as_kenlm_does_once_they_are_tidied(real, name, tmp_path):
     """KenLM refuses their prose and their spaces."""
-    text = "".join(line for _, line in arpa.lines(real(name)))
+    text = "".join(line for _, line in texts.lines(real(name)))
     lines, order = [], 0
     for line in text[text.rindex("\\data\\") :].splitlines():
         order = int(line[1]) if "-grams:" in line else order
