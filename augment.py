@@ -196,8 +196,8 @@ class Entry:
         return chosen, drawn
 
 
-def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
-    """The entries of `--augment`, in the order in which they apply."""
+def parse(texts: Sequence[str], pretrained: bool = False, takes_mels: bool = False) -> list[Entry]:
+    """The entries of `--augment` in the order in which they apply, for this kind of encoder."""
     if "none" in texts:
         if len(texts) > 1:
             raise UserError("--augment none turns everything off. Give it alone, or leave it out.")
@@ -206,7 +206,7 @@ def parse(texts: Sequence[str], pretrained: bool = False) -> list[Entry]:
     for slot, text in enumerate(texts):
         try:
             entries.append(_parse_entry(text, slot))
-            _check_domain(entries[-1], pretrained)
+            _check_domain(entries[-1], pretrained, takes_mels)
         except UserError as error:
             raise UserError(f"--augment '{text}': {error}") from None
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
@@ -260,13 +260,13 @@ def _parse_value(name: str, text: str, parameter: Parameter) -> _Value:
     return _Value(start, end, radius, parameter)
 
 
-def _check_domain(entry: Entry, pretrained: bool) -> None:
+def _check_domain(entry: Entry, pretrained: bool, takes_mels: bool) -> None:
     if entry.domain == "encoder" and not pretrained:
         raise UserError(f"{entry.name} is for training with --pretrained. Use specaugment.")
-    if entry.domain in ("spectrogram", "features") and pretrained:
+    if entry.domain in ("spectrogram", "features") and pretrained and not takes_mels:
         remedy = "Add domain=signal" if entry.effect.movable else "Use speed or encoder_mask"
         raise UserError(
-            f"{entry.name} works on the {entry.domain}, and a pretrained encoder hears the "
+            f"{entry.name} works on the {entry.domain}, and this pretrained encoder hears the "
             f"waveform. {remedy}, or leave it out."
         )
 

@@ -107,9 +107,9 @@ def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | N
     assert config.layers and config.width, "config.sized chooses these"
     encoder: AnyEncoder
     if layout:
-        from extras.pretrained.wav2vec2 import WaveEncoder
+        from extras.pretrained import published
 
-        encoder = WaveEncoder(layout, config.dropout)
+        encoder = published.encoder(layout, config)
     else:
         assert config.subsampling
         size = config.layers, config.width, config.subsampling
@@ -171,6 +171,10 @@ def _load_file(path: Path) -> Checkpoint:
     as_in_format_1 = {"enabled": config.normalize == "on", "keep": config.keep_chars, "version": 1}
     normalize = Normalizer(**contents.get("normalizer", as_in_format_1))
     tokenizer = Tokenizer(contents["tokenizer"], normalize)
+    if config.tokens == "published":
+        from extras.pretrained.alphabet import Alphabet
+
+        tokenizer = Alphabet(contents["tokenizer"], normalize)
     rest = (contents[name] for name in ("weights", "layout", "usual_seconds", "training"))
     return Checkpoint(config, tokenizer, *rest)
 
@@ -193,7 +197,7 @@ def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Ch
     if not found:
         raise UserError(
             f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it. A "
-            "published model's name has its owner, as in facebook/wav2vec2-base-960h."
+            "published model's name has its owner, as in nvidia/parakeet-ctc-0.6b."
         )
     return found[0]
 
@@ -220,10 +224,11 @@ def trained(source: str | Path, device: torch.device) -> Trained:
     return Trained(model.to(device).eval(), saved.tokenizer, saved.config.head, saved.usual_seconds)
 
 
-def reserve_space(out: Path, parameters: int) -> int:
+def reserve_space(out: Path, parameters: int, frozen: int = 0) -> int:
     """The most bytes that the checkpoints will take. Refuses if the disk does not have them."""
-    # Three of four tensors a parameter (last, previous, one being written), and best.pt.
-    needed = 4 * parameters * (3 * 4 + 1) + 2_000_000
+    # Three of four tensors a parameter (last, previous, one being written), and best.pt. Those of
+    # the parameters that are frozen have one tensor in each.
+    needed = 4 * (parameters - frozen) * (3 * 4 + 1) + 4 * frozen * 4 + 2_000_000
     held = sum(
         (out / name).stat().st_size for name in (BEST, LAST, PREVIOUS) if (out / name).exists()
     )

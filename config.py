@@ -77,8 +77,9 @@ class Config:
         None, "A file of replacements to make before normalisation. On each line: what to find, a "
         "tab, and what to put.", free=True)  # the rules themselves are kept, and may not change
     tokens: str | None = setting(
-        None, "Whether the model writes characters or pieces of words (byte-pair encoding). "
-        "By default, characters where there is little text.", choices=("char", "bpe"))
+        None, "Whether the model writes characters, pieces of words (byte-pair encoding), or the "
+        "tokens of --pretrained, with its head. By default, characters where there is little text.",
+        choices=("char", "bpe", "published"))
     vocab_size: int | None = setting(
         None, "How many pieces of words. By default, more for more text.", least=1, below=65536)
 
@@ -101,7 +102,10 @@ class Config:
     dropout: float = setting(
         0.1, "The share of each layer's output that training drops.", least=0, below=1)
     pretrained: str | None = setting(
-        None, "Start from a published wav2vec2, HuBERT or WavLM encoder: its hub name or folder.")
+        None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.")
+    train_layers: int | None = setting(
+        None, "How many layers of a pretrained encoder train, from the top. 0 freezes it. By "
+        "default, fewer on a CPU and for a small corpus.", least=0)
     init: str | None = setting(
         None, "Fine-tune the model of this run folder or checkpoint.")
     resume_from: str | None = setting(
@@ -120,7 +124,7 @@ class Config:
         "corpus.", above=0)
     optimizer: str | None = setting(
         None, "The optimizer for the blocks' matrices; the rest always has AdamW. By default "
-        "muon, or adamw with --pretrained.", choices=("muon", "adamw"))
+        "muon, or adamw for pretrained blocks.", choices=("muon", "adamw"))
     lr: float | None = setting(
         None, "The peak learning rate. By default, lower for a wider model.", above=0)
     encoder_lr: float | None = setting(

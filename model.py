@@ -16,7 +16,7 @@ does not wait for the GPU.
 Shapes: B rows, S samples, T frames, F frequency bins, D width, H heads, U tokens, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -233,7 +233,7 @@ BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer"
 
 
 class AnyEncoder(nn.Module):
-    """All that the rest of the project knows of an encoder. `extras/pretrained` has another."""
+    """All that the rest of the project knows of an encoder. `extras/pretrained` has others."""
 
     width: int
     framing: Framing  # where its frames lie in the audio
@@ -251,9 +251,21 @@ class AnyEncoder(nn.Module):
     # forward(*features) gives states (outputs, B, T, D), and their lengths (B,). The first output
     # is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
 
+    def heavy_modules(self) -> list[nn.Module]:
+        """Those that run twice in a step, and so keep less, if memory is short."""
+        return list(self.blocks)
+
+    # The rest is for pretrained encoders.
+
     def pretrained_weights(self) -> list[nn.Parameter]:
         """Those that learn at --encoder-lr, after --freeze-steps. The others learn at --lr."""
         return []
+
+    def train_top(self, layers: int, remember: bool = False) -> None:
+        """Freeze all below these. With `remember`, a row's input to them is the same each epoch."""
+
+    def calibrate(self, waves: Iterable[Tensor]) -> None:
+        """Before step 1, with a few of the corpus's waveforms."""
 
 
 class Encoder(AnyEncoder):
@@ -350,6 +362,10 @@ class Model(nn.Module):
         waves = waves.to(self.head.weight.device, non_blocking=True)
         states, frame_lengths = self.encoder(*self.encoder.features(waves, lengths))
         return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
+
+    def trained_weights(self) -> list[Tensor]:
+        """All but the frozen ones of a pretrained encoder."""
+        return [weight for weight in self.parameters() if weight.requires_grad]
 
     def block_matrices(self) -> list[nn.Parameter]:
         """The weights that suit Muon: the matrices inside the blocks."""

@@ -65,7 +65,7 @@ def main(argv: list[str]) -> None:
         # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
         dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
     # `startup` reads the corpus, trains the tokenizer, fills in the settings and makes the plan.
-    with ranks.connected(), startup.opened(asked) as (run, start):
+    with ranks.connected(), startup.opened(asked, device) as (run, start):
         if _finished(run.settings, start.progress):
             summary.say_nothing_to_do(run.settings, start.progress)
         else:
@@ -76,11 +76,12 @@ def _train(run: Run, start: resume.Start, device: torch.device) -> None:
     settings, progress = run.settings, start.progress
     model = startup.first_model(run, start, device)
     precision = _precision(settings.precision, device)
+    frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     state = State(
         model=model,
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
-        ema=copy.deepcopy(model).eval(),
+        ema=copy.deepcopy(model, frozen).eval(),  # which shares the frozen weights
         optimizers=_optimizers(model, settings.optimizer),
         # Small float16 gradients would round to 0. So the scaler multiplies the loss by a large
         # number, and divides the gradients by it again. In other precisions it does nothing.
@@ -146,10 +147,9 @@ def _optimizers(model: Model, kind: str) -> list[Optimizer]:
     for_muon = set(model.block_matrices() if kind == "muon" else [])
     pretrained = set(model.encoder.pretrained_weights())
     alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
-    for weight in model.parameters():
-        if weight.requires_grad:
-            decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
-            alike[weight in for_muon, weight in pretrained, decay].append(weight)
+    for weight in model.trained_weights():
+        decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
+        alike[weight in for_muon, weight in pretrained, decay].append(weight)
 
     adamw_groups: list[dict[str, Any]] = []
     muon_groups: list[dict[str, Any]] = []
@@ -233,7 +233,7 @@ def _step(
         # ema += share * (weights - ema), for all weights at once. As the share falls, the average
         # keeps to about the last tenth of the steps so far.
         share = 10 / (progress.step + 9)
-        torch._foreach_lerp_(list(state.ema.parameters()), list(model.parameters()), share)
+        torch._foreach_lerp_(state.ema.trained_weights(), model.trained_weights(), share)
     monitor.stepped(update, micro_batches, lr, loss, grad_norm)
 
 

@@ -58,7 +58,7 @@ def _add_text(parser: Parser) -> None:
 def _recognising(script: str, about: str) -> Parser:
     parser = Parser(script, description=about)
     add = parser.add_argument
-    add("run", help="a run folder, a checkpoint, or a wav2vec2 CTC model's hub name or folder")
+    add("run", help="a run folder, a checkpoint, or a published CTC model's hub name or folder")
     add("--mode", choices=("ctc", "attention", "transducer"), default="ctc", help="the head to use")
     add(
         "--beam", type=_within(int, 1, 10_000), metavar="N",
@@ -117,6 +117,10 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
         "--channels", choices=("mix", "apart"), default="mix",
         help="apart: hear each by itself, as for a call with a speaker on each (default: mix)",
     )  # fmt: skip
+    add(
+        "--min-confidence", type=_within(float, 0, 1), default=0.0, metavar="X",
+        help="leave out a manifest's rows that have a word less sure than this",
+    )  # fmt: skip
     add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
     args = parser.read(argv)
     is_file_name = args.output and args.output.suffix[1:].lower() in (*FORMATS, "jsonl")
@@ -124,6 +128,8 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
         raise UserError(f"--output takes a folder. For one file, write > {args.output} instead.")
     if args.align and args.channels == "apart":
         raise UserError("--align has one text for the whole recording. Leave --channels out.")
+    if args.min_confidence and args.format != "manifest":
+        raise UserError("--min-confidence chooses rows to train on. Add --format manifest.")
     if args.tier and not args.align:
         raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
     if args.align and (args.beam or args.lm or args.mode != "ctc"):

@@ -18,7 +18,7 @@ from console import UserError, warn
 LAUNCHED = "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
 RANK = int(os.environ["RANK"]) if LAUNCHED else 0
 COUNT = int(os.environ["WORLD_SIZE"]) if LAUNCHED else 1
-_LOCAL_COUNT = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+LOCAL_COUNT = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 _T = TypeVar("_T")
 _hosts: Any = None  # the Gloo group
@@ -51,7 +51,7 @@ def has_own_gpu(device: torch.device) -> bool:
     """NCCL, the fast way between GPUs, needs a GPU for each rank."""
     if device.type != "cuda":
         return False
-    if torch.cuda.device_count() < _LOCAL_COUNT:
+    if torch.cuda.device_count() < LOCAL_COUNT:
         warn("ranks are sharing a GPU, through Gloo, which is slow. Use --nproc-per-node gpu.")
         return False
     return True
@@ -75,13 +75,13 @@ def connected() -> Iterator[None]:
 
 def layout() -> list[str]:
     """The torchrun flags for as many ranks on this machine."""
-    return ["--nproc-per-node", str(_LOCAL_COUNT)]
+    return ["--nproc-per-node", str(LOCAL_COUNT)]
 
 
 def cores() -> int:
     """This rank's share of those that the process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (usable or 1) // _LOCAL_COUNT
+    return (usable or 1) // LOCAL_COUNT
 
 
 def default_workers(device: torch.device) -> int:

@@ -240,3 +240,41 @@ def saved_by_transformers(folder, variant="wav2vec2-base", kind="ForCTC"):
     transformers.Wav2Vec2FeatureExtractor(do_normalize=normalises).save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps(VOCABULARY))
     return model.eval()
+
+
+PIECES = ["<unk>", "▁t", "on", "▁on", "ee", "▁", *"abcdefghijklmnopqrstuvwxyz'"]
+
+
+def saved_with_mels(folder, family, **saving):
+    """A small random Parakeet or Whisper. Whisper has positions for only 2 s."""
+    import transformers
+
+    torch.manual_seed(0)
+    if family == "parakeet":
+        size = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+        size |= {"intermediate_size": 24, "subsampling_conv_channels": 4}
+        config = transformers.ParakeetCTCConfig(
+            vocab_size=len(PIECES) + 1, pad_token_id=len(PIECES), encoder_config=size
+        )
+        model, extractor = (
+            transformers.ParakeetForCTC(config),
+            transformers.ParakeetFeatureExtractor(),
+        )
+    else:
+        config = transformers.WhisperConfig(
+            d_model=16, encoder_layers=3, decoder_layers=1, encoder_attention_heads=2,
+            decoder_attention_heads=2, encoder_ffn_dim=24, decoder_ffn_dim=8, num_mel_bins=128,
+            max_source_positions=100,
+        )  # fmt: skip
+        model = transformers.WhisperForConditionalGeneration(config)
+        extractor = transformers.WhisperFeatureExtractor(128, chunk_length=2)
+    for name, weight in model.state_dict().items():
+        if weight.is_floating_point():
+            weight += 0.2 * (torch.rand_like if "running_var" in name else torch.randn_like)(weight)
+    model.save_pretrained(folder, **saving)
+    extractor.save_pretrained(folder)
+    tokens = {"model": {"vocab": {piece: token for token, piece in enumerate(PIECES)}}}
+    tokens["added_tokens"] = [{"id": len(PIECES), "content": "<pad>"}]
+    (folder / "tokenizer.json").write_text(json.dumps(tokens))
+    (folder / "README.md").write_text("---\nlicense: cc0-1.0\n---\n")
+    return model.eval(), extractor

@@ -14,7 +14,7 @@ import checkpoint
 import decode
 import transcribe
 from console import UserError
-from extras.pretrained import published
+from extras.pretrained import hub, published, wav2vec2
 
 CPU = torch.device("cpu")
 
@@ -87,7 +87,7 @@ def test_a_cached_bin_file_needs_no_network(monkeypatch):
     cache = {"pytorch_model.bin": "cached.bin"}
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name: cache.get(name))
-    assert published._find("a/b", "model.safetensors", "pytorch_model.bin").name == "cached.bin"
+    assert hub.find("a/b", "model.safetensors", "pytorch_model.bin").name == "cached.bin"
 
 
 def test_old_names_in_a_bin_file_give_the_same_model(tmp_path):
@@ -115,7 +115,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.json", {"model_type": "whisper"}, "is a whisper model"),
+        ("config.json", {"model_type": "bert"}, "is a bert model"),
         ("config.json", {"adapter_attn_dim": 16}, "has adapter_attn_dim 16"),
         ("config.json", {"intermediate_size": 8}, "do not fit its config.json"),
         ("preprocessor_config.json", {"sampling_rate": 8000}, "has sampling_rate 8000"),
@@ -168,7 +168,7 @@ def test_a_published_model_decodes_even_the_shortest_clips_in_lower_case(tmp_pat
 
 def test_the_head_learns_first_and_the_front_end_never(tuning, base, tmp_path, capsys):
     start = published.load_weights(
-        published.WaveEncoder(published.read_layout(str(base))), str(base)
+        wav2vec2.WaveEncoder(published.read_layout(str(base))), str(base)
     )
 
     def moved(steps):

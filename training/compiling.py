@@ -28,15 +28,15 @@ def _with_fallback(forward: Callable[..., _T], failed: threading.Event) -> Calla
     """`forward`, compiled until the compiler first fails, on this block or on another."""
     compiled = functools.cache(lambda: torch.compile(forward, dynamic=False))
 
-    def guarded(*inputs: object) -> _T:
+    def guarded(*inputs: object, **named: object) -> _T:
         if not failed.is_set():
             try:
-                return compiled()(*inputs)
+                return compiled()(*inputs, **named)
             except Exception as error:  # no C compiler, no Triton, too old a card, a bug in it...
                 failed.set()
                 reason = str(error).strip().partition("\n")[0][:120]
                 say(f"the compiler cannot run here ({reason}), so training goes on without it.")
-        return forward(*inputs)
+        return forward(*inputs, **named)
 
     return guarded
 

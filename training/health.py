@@ -118,7 +118,8 @@ class Health:
             if last and said_share < 0.05:
                 say("the run ended on fine-tuning's opening plateau. Extend it: raise its length.")
             return
-        name = "encoder_lr" if self.settings.pretrained else "lr"
+        is_tuned = self.settings.pretrained and self.settings.train_layers != 0
+        name = "encoder_lr" if is_tuned else "lr"
         lower = f"{flag(name)} {getattr(self.settings, name) / 10:.2g}"
         short = ", unless the run is just too short" * (step < _FEW_UPDATES)
         causes = f"The likely cause is too high a rate{short}: try {lower}."

@@ -5,17 +5,21 @@ Accumulation makes up the rest of an update, so memory never changes what is lea
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import augment
 from audio import FRAME_RATE, HOP_SAMPLES, Framing
-from console import UserError
+from console import UserError, say
 from data import Batch, Plan, Utterance, collate, split
+from model import Model
 from runtime import ranks
 from training import saving
 from training.resume import Start
@@ -27,6 +31,10 @@ _HEADROOM = 0.1  # of the device's memory, for fragments, the compiler and the d
 # the optimizers' two moments, and Muon's work space.
 _WEIGHT_COPIES = 6
 _SIGNS_OF_NO_MEMORY = ("out of memory", "ALLOC", "INTERNAL_ERROR", "unable to find an engine")
+
+
+class _DoesNotFit(UserError):
+    pass
 
 
 def _limited(plan: Plan, micro_seconds: float) -> list[int]:
@@ -53,9 +61,9 @@ def _search(
             middle = bad - 1 if bad == len(sizes) else (good + bad) // 2  # all, as a rule, fit
             good, bad = (middle, bad) if fits(sizes[middle], edge) else (good, middle)
         if good < 0:
-            raise UserError(
+            raise _DoesNotFit(
                 f"one utterance of {edge / FRAME_RATE:.0f} s does not fit in the device's memory. "
-                "Lower --max-seconds, or choose a smaller --preset."
+                "Lower --max-seconds, or choose a smaller --preset or fewer --train-layers."
             )
         most_rows.append(sizes[good])
         proven_frames = max(proven_frames, sizes[good] * edge)
@@ -88,7 +96,8 @@ def _worst_batch(plan: Plan, rows: int, edge: int, framing: Framing) -> Batch:
 def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
     """Whether `backward` runs beside everything else that training will hold on the device."""
     device = next(model.parameters()).device
-    ballast_bytes = _WEIGHT_COPIES * sum(4 * weight.numel() for weight in model.parameters())
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    ballast_bytes = _WEIGHT_COPIES * sum(4 * weight.numel() for weight in trained)
     if device.type == "cuda":
         allowed = torch.cuda.get_per_process_memory_fraction(device)
         ballast_bytes += math.ceil(_HEADROOM * allowed * torch.cuda.mem_get_info(device)[1])
@@ -106,6 +115,12 @@ def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
         torch.cuda.empty_cache()
 
 
+def _recompute(model: Model) -> None:
+    """Activation checkpointing: keep only each block's input, and run it again for its gradient."""
+    for module in model.encoder.heavy_modules():
+        module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
 def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tensor]) -> list[int]:
     """For each bucket, the rows that every rank can hold while it differentiates `loss`."""
     plan, model, micro_seconds = run.plan, state.model, run.settings.micro_seconds
@@ -121,5 +136,13 @@ def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tens
         limits = _limited(plan, micro_seconds)
     elif run.continuing and start.training and start.training["machine"] == saving.machine(state):
         limits = start.training["most_rows"]  # the same micro-batches draw the same dropout
-    found = ranks.together(lambda: _search(plan, ranks.COUNT, fits, limits))
+
+    def searched() -> list[int]:
+        with suppress(_DoesNotFit):
+            return _search(plan, ranks.COUNT, fits, limits)
+        say("one row does not fit, so the blocks will run twice in a step, to save memory.")
+        _recompute(model)
+        return _search(plan, ranks.COUNT, fits, limits)
+
+    found = ranks.together(searched)
     return [min(rows) for rows in zip(*found, strict=True)]

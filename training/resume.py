@@ -94,7 +94,9 @@ def _refuse_changes(
 
 def _branch(asked: dict[str, Any], source: str) -> Start:
     saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
-    _refuse_changes(asked, saved.config, (*_ARCHITECTURE, *_TEXT, "head", "optimizer"), source)
+    _refuse_changes(
+        asked, saved.config, (*_ARCHITECTURE, *_TEXT, "head", "optimizer", "train_layers"), source
+    )
     if not saved.training:
         raise UserError(
             f"{source} has no optimizer to go on with. Give {LAST} or {PREVIOUS}, or fine-tune it "

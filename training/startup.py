@@ -17,7 +17,7 @@ import augment
 import checkpoint
 from audio import HOP_SAMPLES, SAMPLE_RATE, Framing
 from checkpoint import Checkpoint
-from config import DEMO, PRESETS, Config, flag, overridden, scheduled, settled, sized
+from config import DEMO, PRESETS, Config, overridden, scheduled, settled, sized
 from console import UserError, say, warn
 from corpus import lineage, split, synth
 from corpus.report import say_tags, warn_of_unknown
@@ -28,7 +28,7 @@ from data import Plan
 from model import Model
 from runtime import files, ranks
 from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
-from training import resume
+from training import fine_tuning, resume
 from training.resume import Start
 from training.run import Run
 
@@ -85,8 +85,7 @@ def _tokenizer(config: Config, train: Selection, start: Start, asked: dict[str, 
 
 
 def _subsampling(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
-    assert config.preset
-    factor = wanted = config.subsampling or PRESETS[config.preset].subsampling
+    factor = wanted = config.subsampling or PRESETS[config.preset or "tiny"].subsampling
     while (
         not config.subsampling
         and factor > 2
@@ -104,27 +103,6 @@ def _subsampling(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
     return factor
 
 
-def _shaped_by(layout: dict[str, Any], config: Config, asked: dict[str, Any]) -> Config:
-    """The settings that a pretrained encoder decides."""
-    own = {"layers": layout["num_hidden_layers"], "width": layout["hidden_size"]}
-    unset = {"preset": None, "subsampling": None, "encoder": "conformer"}
-    for name, value in (own | unset).items():
-        if asked.get(name, value) != value:
-            raise UserError(f"{config.pretrained} has its own size. Leave {flag(name)} out.")
-    return replace(config, **own, augment=asked.get("augment", ("speed", "encoder_mask")))
-
-
-def _layout(source: str) -> dict[str, Any]:
-    from extras.pretrained import published
-
-    if not checkpoint.is_published(source):
-        raise UserError(
-            f"{source} is neither a folder that transformers has saved nor a name on the hub, such "
-            "as facebook/wav2vec2-xls-r-300m. To start from a plainasr run, use --init."
-        )
-    return published.read_layout(source)
-
-
 def _check_size(model: Model, device: torch.device) -> None:
     """Refuse a model that cannot fit, before building it has used up the machine's memory."""
     if device.type == "cuda":
@@ -134,19 +112,27 @@ def _check_size(model: Model, device: torch.device) -> None:
     else:
         return
     parameters = sum(weight.numel() for weight in model.parameters())
-    needed = 4 * 4 * parameters  # in float32: the weights, their average, gradients and momentum
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    needed = 4 * (parameters + 3 * trained)  # float32: these have an average, gradient and momentum
     if needed > available:
         raise UserError(
             f"a model of {parameters / 1e6:,.0f} M parameters needs over {needed / 1e9:,.0f} GB to "
             f"train, and the {device.type} has {available / 1e9:,.0f} GB. Lower --layers or "
-            "--width, or choose a smaller model."
+            "--width, or for a pretrained one --train-layers."
         )
+
+
+def _freeze(model: Model, run: Run, device: torch.device) -> None:
+    if run.settings.train_layers is not None:
+        is_repeated = all(entry.domain == "encoder" for entry in run.plan.entries)
+        model.encoder.train_top(run.settings.train_layers, is_repeated and device.type == "cpu")
 
 
 def first_model(run: Run, start: Start, device: torch.device) -> Model:
     """With random weights, or published ones, or the average that a checkpoint has saved."""
     with torch.device("meta"):  # shapes with no contents
         outline = checkpoint.build_model(run.settings, run.tokenizer, run.layout)
+    _freeze(outline, run, device)
     _check_size(outline, device)
     if run.settings.dry_run and device.type != "cuda" and not (start.saved or run.layout):
         return outline  # there are no weights to try loading, and no memory trial
@@ -154,10 +140,9 @@ def first_model(run: Run, start: Start, device: torch.device) -> Model:
     model = checkpoint.build_model(run.settings, run.tokenizer, run.layout)
     if start.saved:
         _take_over(model, run, start.saved)
-    elif source := run.settings.pretrained:
-        from extras.pretrained import published
-
-        ranks.together(lambda: bool(published.load_weights(model.encoder, source)))
+    elif run.layout:
+        fine_tuning.load(model, run)
+    _freeze(model, run, device)
     return model.to(device)
 
 
@@ -214,17 +199,29 @@ def _parent(start: Start, config: Config, out: Path) -> Parent | None:
     return lineage.parent(start.saved, source, config, is_resumed=bool(start.training))
 
 
-def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start]:
+def _check_pretrained_flags(config: Config) -> None:
+    needing = {
+        "--encoder-lr": config.encoder_lr, "--freeze-steps": config.freeze_steps,
+        "--train-layers": config.train_layers is not None,
+        "--tokens published": config.tokens == "published",
+    }  # fmt: skip
+    for name in filter(needing.get, needing) if not config.pretrained else ():
+        raise UserError(f"{name} needs --pretrained. Leave it out.")
+
+
+def _prepare(
+    asked: dict[str, Any], out: Path, afresh: bool, device: torch.device
+) -> tuple[Run, Start]:
     start = resume.starting_point(asked, out, afresh)
     config, saved = start.config, start.saved
     checkpoint.check_encoder(config)
-    if not config.pretrained and (config.encoder_lr or config.freeze_steps):
-        raise UserError("--encoder-lr and --freeze-steps need --pretrained. Leave them out.")
+    _check_pretrained_flags(config)
     layout = saved.layout if saved else None
-    if (source := config.pretrained) and not start.training:
-        layout = layout or ranks.first(lambda: _layout(source))
-        config = _shaped_by(layout, config, asked)
-    entries = augment.parse(config.augment, bool(config.pretrained))
+    if source := config.pretrained:
+        layout = layout or ranks.first(lambda: fine_tuning.layout_of(source))
+    encoder_kind = bool(layout), bool(layout and fine_tuning.takes_mels(layout))
+    if "augment" in asked:  # before a large corpus is read
+        augment.parse(config.augment, *encoder_kind)
     if not config.train:
         ranks.first(lambda: _make_demo_corpus(out))
         if not saved and not layout:
@@ -241,16 +238,24 @@ def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start
         raise UserError("--shard-window is for a corpus in tars. Make them: prepare.py shard M DIR")
 
     hours, characters = corpus.train.hours, corpus.train.index.characters
+    tokenizer = None
+    if layout and not start.training:
+        inherited = saved.tokenizer if saved and saved.config.tokens == "published" else None
+        reading = config, layout, corpus.train, _normalizer(config, start, asked), inherited
+        tokenizer = ranks.first(lambda: fine_tuning.own_tokens(*reading))
+        config = fine_tuning.shaped(config, layout, asked, hours, device, bool(tokenizer))
+        progress.validation_due = bool(tokenizer)  # so that best.pt is never worse than the start
     config = sized(config, hours, sum(characters.values()))
-    tokenizer = ranks.first(lambda: _tokenizer(config, corpus.train, start, asked))
+    tokenizer = tokenizer or ranks.first(lambda: _tokenizer(config, corpus.train, start, asked))
     if saved and tokenizer.model == saved.tokenizer.model:
         config = replace(config, tokens=saved.config.tokens, vocab_size=saved.config.vocab_size)
     _say_text(tokenizer, corpus, config.tokens)
-    if not layout:
+    if not layout or fine_tuning.has_our_blocks(layout):
         config = replace(config, subsampling=_subsampling(config, corpus.train, tokenizer))
 
     assert config.batch_seconds
     index, rows = corpus.train.index, corpus.train.rows
+    entries = augment.parse(config.augment, *encoder_kind)
     plan = Plan(index, rows, entries, config.seed, config.batch_seconds, config.shard_window)
     epoch_updates = len(plan.epoch(0).starts)
     settings = settled(scheduled(config, hours, epoch_updates))
@@ -268,7 +273,7 @@ def _prepare(asked: dict[str, Any], out: Path, afresh: bool) -> tuple[Run, Start
 
 
 @contextmanager
-def opened(asked: dict[str, Any]) -> Iterator[tuple[Run, Start]]:
+def opened(asked: dict[str, Any], device: torch.device) -> Iterator[tuple[Run, Start]]:
     """The run that these settings ask for, with its folder locked against other runs."""
     afresh = not asked.get("out")
     for name in "train", "resume_from", "init":
@@ -288,4 +293,4 @@ def opened(asked: dict[str, Any]) -> Iterator[tuple[Run, Start]]:
         ranks.first(lambda: _claim(out, stack))
         if not all(ranks.gather((out / ".lock").exists())):
             raise UserError(f"not every machine sees {out}. Put --out on a disk that they share.")
-        yield _prepare(asked, out, afresh)
+        yield _prepare(asked, out, afresh, device)

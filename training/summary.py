@@ -41,7 +41,7 @@ def _even_batch(run: Run) -> int:
 def _rates(settings: Settings) -> str:
     shown = f"{settings.optimizer} at {settings.lr:g}, "
     shown += f"after {settings.warmup_steps:,} updates of warm-up"
-    if settings.pretrained:
+    if settings.pretrained and settings.train_layers != 0:
         shown += f"; the encoder at {settings.encoder_lr:g}, "
         shown += f"from update {settings.freeze_steps:,} on"
     if settings.decay_epochs:
@@ -54,6 +54,7 @@ def summarise(run: Run, state: State) -> None:
     if state.progress.step:
         say(f"resuming after step {state.progress.step:,}")
     parameters = sum(weight.numel() for weight in state.model.parameters())
+    frozen = parameters - sum(weight.numel() for weight in state.model.trained_weights())
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
     filler, padding = _waste(plan, most_rows)
     splits = [
@@ -75,7 +76,13 @@ def summarise(run: Run, state: State) -> None:
         f"device at once; accumulation up to {max(parts for parts, _ in splits)}\n"
         f"machine  {ranks.COUNT} x {device.type}, {state.precision}, {state.workers} workers each"
     )
-    needed = ranks.first(lambda: checkpoint.reserve_space(run.out, parameters))
+    if run.layout and settings.train_layers is not None:
+        say(
+            f"trains   {(parameters - frozen) / 1e6:.2f} M parameters, with the top "
+            f"{settings.train_layers} of {run.layout['num_hidden_layers']} pretrained layers "
+            "(--train-layers)"
+        )
+    needed = ranks.first(lambda: checkpoint.reserve_space(run.out, parameters, frozen))
     say(f"disk     up to {needed / 1e6:,.0f} MB of checkpoints in {run.out}")
     even_batch = _even_batch(run) if filler > 0.1 else 0
     health.check_plan(

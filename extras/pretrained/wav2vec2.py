@@ -9,6 +9,7 @@ Shapes: B rows, S samples, C channels, T frames, D width.
 """
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -17,9 +18,45 @@ import torchaudio
 from torch import Tensor, nn
 
 from audio import Framing
+from extras.pretrained.layered import freeze
 from model import AnyEncoder, Augment, real_mask, unaugmented
 
 _MOST_FRAMES = 3000  # heard at once, outside training: memory grows with the square of this
+FAMILIES = ("wav2vec2", "hubert", "wavlm")  # XLS-R is a wav2vec2
+# What we read of config.json, with the values that transformers assumes where it is silent.
+LAYOUT = {
+    "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+    "intermediate_size": 3072, "do_stable_layer_norm": False, "feat_proj_layer_norm": True,
+    "feat_extract_norm": "group", "conv_bias": False, "conv_dim": [512] * 7,
+    "conv_kernel": [10, 3, 3, 3, 3, 2, 2], "conv_stride": [5, 2, 2, 2, 2, 2, 2],
+    "num_conv_pos_embeddings": 128, "num_conv_pos_embedding_groups": 16,
+    "num_buckets": 320, "max_bucket_distance": 800,
+}  # fmt: skip
+ONLY = {
+    "hidden_act": "gelu", "feat_extract_activation": "gelu", "layer_norm_eps": 1e-5,
+    "add_adapter": False, "adapter_attn_dim": None, "conv_pos_batch_norm": False,
+}  # fmt: skip
+_RENAMED = {
+    rf"^({'|'.join(FAMILIES)})\.": "",
+    r"^encoder\.": "transformer.",
+    r"weight_g$": "parametrizations.weight.original0",
+    r"weight_v$": "parametrizations.weight.original1",
+}
+
+
+def renamed(tensors: dict[str, Tensor], encoder: AnyEncoder) -> dict[str, Tensor]:
+    """From transformers' names to torchaudio's."""
+    weights = {"masked_spec_embed": torch.zeros(encoder.width)}  # some were saved without
+    for name, tensor in tensors.items():
+        for old, new in _RENAMED.items():
+            name = re.sub(old, new, name)
+        weights[name] = tensor
+    for name in encoder.state_dict():
+        if joined := re.fullmatch(r"(.*)attention\.in_proj_(\w+)", name):  # WavLM's, as one
+            weights[name] = torch.cat([weights[f"{joined[1]}{x}_proj.{joined[2]}"] for x in "qkv"])
+        elif "attention.attention." in name:
+            weights[name] = weights[name.replace("attention.", "", 1)]
+    return weights
 
 
 def _network(layout: dict[str, Any], dropout: float) -> Any:
@@ -76,6 +113,16 @@ class WaveEncoder(AnyEncoder):
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return list(self.parameters())
+
+    def train_top(self, layers: int, remember: bool = False) -> None:
+        if layers == len(self.blocks):
+            return
+        below = [self.feature_projection, self.transformer.pos_conv_embed, self.transformer.dropout]
+        if layers == 0 or not self.layout["do_stable_layer_norm"]:  # it then comes first
+            below.append(self.transformer.layer_norm)
+        for module in *below, *self.blocks[: len(self.blocks) - layers]:
+            freeze(module)
+        self.masked_spec_embed.requires_grad_(False)
 
     def features(
         self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented

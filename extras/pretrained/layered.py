@@ -1,0 +1,153 @@
+"""What Parakeet and Whisper share: log-mels in, and layers of which only the top ones train.
+
+The frozen layers take most of a step. When nothing augments their input, they would compute the
+same for a row in every epoch, so their output is remembered.
+
+Shapes: B rows, S samples, T frames, M mels, D width.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchaudio
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from audio import HOP_SAMPLES, SAMPLE_RATE, frame_count
+from model import WINDOW_SAMPLES, AnyEncoder, Augment, real_mask, unaugmented
+from runtime import ranks
+
+_MASK_SAMPLES = 320  # `encoder_mask` works on frames of 20 ms
+
+
+@cache
+def slaney_filters(bins: int, mels: int, device: torch.device) -> Tensor:
+    filters = torchaudio.functional.melscale_fbanks(
+        bins, 0, SAMPLE_RATE / 2, mels, SAMPLE_RATE, "slaney", "slaney"
+    )
+    return filters.to(device)
+
+
+def power(padded: Tensor, window: Tensor, fft_samples: int) -> Tensor:
+    """Waveforms with half a window added at each end, to (B, T, frequency bins)."""
+    spectra = torch.fft.rfft(padded.unfold(1, WINDOW_SAMPLES, HOP_SAMPLES) * window, fft_samples)
+    return spectra.real.square() + spectra.imag.square()
+
+
+def _room_bytes() -> int:
+    """A third of the machine's memory, shared among its ranks."""
+    has_size = hasattr(os, "sysconf")
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_size else 8 << 30
+    return total // 3 // ranks.LOCAL_COUNT
+
+
+class Layered(AnyEncoder):
+    layout: dict[str, Any]
+    layers: nn.ModuleList  # the published ones
+    piece_frames: int  # of mels, the most that those hear at once
+    mask_samples: int  # between the frames that `encoder_mask` hides
+    takes_fragments = True
+
+    def __init__(self, layout: dict[str, Any]) -> None:
+        super().__init__()
+        self.layout, self._first_trained = layout, 0
+        self._memory: dict[bytes, Tensor] | None = None
+        self._room = 0
+
+    # A family supplies these.
+
+    def _power(self, waves: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _log_mels(self, power: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _stem_modules(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def train_top(self, layers: int, remember: bool = False) -> None:
+        self._first_trained = len(self.layers) - layers
+        if self._first_trained:
+            for module in *self._stem_modules(), *self.layers[: self._first_trained]:
+                freeze(module)
+            if remember:
+                self._memory, self._room = {}, _room_bytes()
+
+    def features(
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, ...]:
+        """Log-mels (B, T, M) and their lengths. Training adds (B, T', D), 0 where to mask."""
+        waves, sample_lengths = augment("signal", waves, sample_lengths)
+        waves = F.pad(waves, (0, max(WINDOW_SAMPLES - waves.shape[1], 0)))
+        spectra = self._power(waves, real_mask(sample_lengths, waves.shape[1], waves.device))
+        spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
+        spectra, lengths = spectra[:, :-1], (lengths - 1).clamp(min=1)  # as they were trained
+        mask = real_mask(lengths, spectra.shape[1], waves.device)[..., None]
+        mels, lengths = augment("features", self._log_mels(spectra, mask) * mask, lengths)
+        if not self.training:
+            return mels, lengths
+        kept = mels.new_ones(len(mels), (mels.shape[1] + 1) // 2, self.layout["hidden_size"])
+        kept, _ = augment("encoder", kept, (lengths + 1) // 2)
+        return mels, lengths, kept[:, :: self.mask_samples // _MASK_SAMPLES]
+
+    def _lower(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, lengths = self._stem(mels, lengths)
+        mask = real_mask(lengths, x.shape[1], x.device)
+        return self._through(self.layers[: self._first_trained], x, mask), lengths
+
+    def _remembered(self, mels: Tensor) -> Tensor:
+        """For one row. It is heard alone, so its result is the same whenever it is computed."""
+        assert self._memory is not None
+        key = hashlib.sha256(mels.contiguous().numpy().data).digest()
+        if key in self._memory:
+            return self._memory[key]
+        x = self._lower(mels[None], torch.tensor([len(mels)]))[0][0].half()
+        if x.nbytes < self._room:
+            self._memory[key], self._room = x, self._room - x.nbytes
+        return x
+
+    def _piece(self, mels: Tensor, lengths: Tensor, kept: Tensor | None) -> Tensor:
+        if self._memory is None:
+            x, lengths = self._lower(mels, lengths)
+        else:
+            rows = [self._remembered(row[:n]) for row, n in zip(mels, lengths, strict=True)]
+            x, lengths = pad_sequence(rows, True).float(), torch.tensor(list(map(len, rows)))
+            frames = -(-mels.shape[1] * HOP_SAMPLES // self.mask_samples)
+            x = F.pad(x, (0, 0, 0, frames - x.shape[1]))
+        mask = real_mask(lengths, x.shape[1], x.device)
+        return self._through(
+            self.layers[self._first_trained :], x if kept is None else x * kept, mask
+        )
+
+    def published_states(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
+        """(B, T', D) from the last published layer. `kept` masks the first that trains."""
+        pieces, size = [], self.piece_frames
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
+            for number, piece in enumerate(mels.split(size, 1)):
+                share = None
+                if kept is not None:
+                    share = kept.split(size * HOP_SAMPLES // self.mask_samples, 1)[number]
+                pieces.append(self._piece(piece, (lengths - number * size).clamp(1, size), share))
+        x = torch.cat(pieces, 1)
+        if self.frozen:  # DDP waits for a gradient of every weight that trains, so give it zeros
+            x = x + 0 * sum(each.flatten()[0] for each in self.pretrained_weights())
+        return x
+
+
+def freeze(module: nn.Module) -> None:
+    """It no longer learns, and so needs no dropout."""
+    module.requires_grad_(False)
+    for part in module.modules():
+        if isinstance(part, nn.Dropout):
+            part.p = 0.0

@@ -1,0 +1,45 @@
+"""The defaults of fine-tuning, which follow from the family, the corpus and the device.
+
+Those for a CPU were chosen on held-out speech. Those for a GPU are the usual ones of published
+recipes, and have not been run.
+"""
+
+import math
+from typing import Any
+
+from extras.pretrained.published import PARAKEET, WHISPER
+
+_REMEMBERING = ("encoder_mask[rate=2]",)  # nothing before the frozen layers, so they run only once
+
+
+def _on_whisper(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
+    layers, width = (2, 128) if hours < 1 else (2, 192) if hours < 50 else (4, 256)
+    is_frozen = on_cpu or hours < 1
+    chosen: dict[str, Any] = {
+        "layers": layers, "width": width, "optimizer": "muon", "lr": 3e-3, "encoder_lr": 5e-5,
+        "train_layers": 0 if is_frozen else depth // 2 if hours < 50 else depth,
+        "augment": _REMEMBERING if on_cpu and hours >= 1 else ("speed", "specaugment"),
+    }  # fmt: skip
+    return chosen | {"epochs": 8} if 1 <= hours < 1000 else chosen
+
+
+def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
+    """It is good already, and needs only a nudge."""
+    top = 2 if on_cpu else max(depth // 4, 2) if hours < 10 else depth
+    return {
+        "train_layers": min(top, depth), "lr": 1e-4, "encoder_lr": 5e-5, "freeze_steps": 0,
+        "epochs": max(3, math.ceil(0.7 / hours)),  # at least about 200 updates
+    }  # fmt: skip
+
+
+def defaults(
+    layout: dict[str, Any], hours: float, on_cpu: bool, keeps_head: bool
+) -> dict[str, Any]:
+    depth = layout["num_hidden_layers"]
+    if layout["model_type"] == WHISPER:
+        return _on_whisper(depth, hours, on_cpu)
+    chosen: dict[str, Any] = {"train_layers": depth, "augment": ("speed", "encoder_mask")}
+    if layout["model_type"] == PARAKEET:
+        chosen["train_layers"] = min(4, depth) if on_cpu else depth
+        chosen["augment"] = ("encoder_mask",) if on_cpu else ("speed", "specaugment")
+    return chosen | _with_its_head(depth, hours, on_cpu) if keeps_head else chosen
