@@ -2,11 +2,12 @@
 
 This file has the default effects, then the language that asks for effects, then drawing and
 applying them. `speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from
-0.9 to 1.1. `extras/augmentation` has 15 more effects.
+0.9 to 1.1. `extras/augmentation` has 16 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
-on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Two are special:
-"workers" is the waveform while it is read, and "encoder" is inside a pretrained encoder.
+on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Three are
+special: "workers" is the waveform while it is read, "encoder" is inside a pretrained encoder, and
+"context" is how much a streaming one hears at a time.
 
 In each epoch a row has a key, a hash of the seed, the epoch and its number. All its random draws
 are further hashes of that key. So there is no generator to save, and a row gets the same draws in
@@ -54,7 +55,7 @@ from runtime.hashing import mix, uniform
 from runtime.hashing import row_keys as row_keys
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
-_DOMAINS = ("workers", *_MOVABLE_TO, "encoder")  # in the order in which they apply
+_DOMAINS = ("workers", *_MOVABLE_TO, "encoder", "context")  # in the order in which they apply
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
 _CHANCE = Parameter("1", 0, 1)  # `p`, which every effect has
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together

@@ -113,7 +113,12 @@ def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | N
     else:
         assert config.subsampling
         size = config.layers, config.width, config.subsampling
-        encoder = Encoder(config.encoder, *size, config.dropout)
+        if config.streaming:
+            from extras.streaming.encoder import StreamingEncoder
+
+            encoder = StreamingEncoder(config.encoder, *size, config.dropout)
+        else:
+            encoder = Encoder(config.encoder, *size, config.dropout)
 
     decoder: Decoder | None = None
     if config.head == "attention":
@@ -211,8 +216,20 @@ def is_published(source: str) -> bool:
     return bool(is_name) and not Path(source).parent.exists()
 
 
-def trained(source: str | Path, device: torch.device) -> Trained:
-    """The model of a run folder or a checkpoint, or one that was published with a CTC head."""
+def trained(source: str | Path, device: torch.device, chunk_ms: int | None = None) -> Trained:
+    """The model of a run folder or a checkpoint, or one that was published with a CTC head.
+
+    With `chunk_ms`, a streaming model hears that much at a time, as it would live.
+    """
+    found = _trained(source, device)
+    if chunk_ms:
+        from extras.streaming.encoder import hear_in_chunks
+
+        hear_in_chunks(found.model.encoder, chunk_ms)
+    return found
+
+
+def _trained(source: str | Path, device: torch.device) -> Trained:
     if is_published(str(source)):
         from extras.pretrained import published
 

@@ -99,6 +99,8 @@ class Config:
     head: str = setting(
         "ctc", "CTC alone, or a second decoder that trains beside it.",
         choices=("ctc", "attention", "transducer"))
+    streaming: bool = setting(
+        False, "Train one model for live speech and for whole files.")
     dropout: float = setting(
         0.1, "The share of each layer's output that training drops.", least=0, below=1)
     pretrained: str | None = setting(

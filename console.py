@@ -35,7 +35,7 @@ def escaped(name: object) -> str:
 
 def _as_typed(message: str) -> str:
     """With any script that it names spelt as this user would run it."""
-    script = r"(?<![\w/\\.-])(?:python )?(train|decode|transcribe|prepare|lm|augment)\.py\b"
+    script = r"(?<![\w/\\.-])(?:python )?(train|decode|transcribe|export|prepare|lm|augment)\.py\b"
     return re.sub(script, r"plainasr \1", message) if installed else message
 
 

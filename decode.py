@@ -473,7 +473,7 @@ def main(argv: list[str]) -> None:
     args = flags.decode(argv)
     device = ranks.device_named(args.device)
     with ranks.connected():
-        trained = checkpoint.trained(args.run, device)
+        trained = checkpoint.trained(args.run, device, args.chunk_ms)
         search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
         rows = report.rows_to_score(args)
         account = report.Report(args, rows, trained.tokenizer.normalize, count_errors)

@@ -233,7 +233,7 @@ BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer"
 
 
 class AnyEncoder(nn.Module):
-    """All that the rest of the project knows of an encoder. `extras/pretrained` has others."""
+    """All that the rest of the project knows of an encoder. `extras/` has others."""
 
     width: int
     framing: Framing  # where its frames lie in the audio

@@ -1,6 +1,6 @@
 """Recordings of any length to text, word times and subtitles.
 
-Try: python transcribe.py facebook/wav2vec2-base-960h talk.mp3 --format srt
+Try: python transcribe.py nvidia/parakeet-ctc-0.6b talk.mp3 --format srt
 
     from transcribe import load
     recognise = load("runs/mine")
@@ -28,13 +28,13 @@ from torch import Tensor
 import audio
 import checkpoint
 from audio import SAMPLE_RATE
-from console import ProgressBar, UserError, escaped, say, warn
+from console import ProgressBar, UserError, escaped, printable, say, warn
 from corpus import folders, tables, transcripts
 from corpus.annotated import ANNOTATION_NAME
 from decode import Search, searching
-from extras.recordings import windows
+from extras.recordings import live, windows
 from extras.recordings.align import Word, align
-from extras.recordings.subtitles import Channels, Transcript, formatted
+from extras.recordings.subtitles import Channels, Transcript, formatted, manifest_rows
 from runtime import files, outputs, ranks
 from text import join_words
 
@@ -139,9 +139,10 @@ class _Recogniser:
 def load(
     run: str | Path, *, mode: str = "ctc", beam: int | None = None, lm: str | Path | None = None,
     lm_weight: float | None = None, word_bonus: float | None = None, device: str | None = None,
+    chunk_ms: int | None = None,
 ) -> _Recogniser:  # fmt: skip
     """A function from audio to its `text`, `words` and `duration`. The options are the flags'."""
-    trained = checkpoint.trained(run, ranks.device_named(device))
+    trained = checkpoint.trained(run, ranks.device_named(device), chunk_ms)
     return _Recogniser(searching(trained, mode, beam, lm, lm_weight, word_bonus))
 
 
@@ -222,7 +223,7 @@ def _channels(recognise: _Recogniser, path: Path, apart: bool, text: str | None)
 
 
 def _warn_of_unheard(words: list[Word], source: Path) -> None:
-    doubtful = [word for word in words if word.confidence < 0.1]
+    doubtful = [word for word in words if word.confidence == 0]  # when rounded
     if 5 * len(doubtful) > len(words):
         warn(
             f"{len(doubtful):,} of the {len(words):,} words of {source} were not heard, such as "
@@ -233,13 +234,18 @@ def _warn_of_unheard(words: list[Word], source: Path) -> None:
 
 def main(argv: list[str]) -> None:
     args = flags.transcribe(argv)
-    jobs = _jobs(args)
+    jobs = [] if args.live else _jobs(args)
     text = _known_text(args.align, args.tier or []) if args.align else None
-    options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device")
+    options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device", "chunk_ms")
     recognise = load(args.run, **{name: getattr(args, name) for name in options})
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
+    if args.live:
+        say("listening")
+        for said in live.texts(recognise._search, live.blocks(sys.stdin.buffer)):
+            print(printable(said), end="", flush=True)
     failed = 0
+    kept_seconds: dict[bool, list[float]] = {True: [], False: []}
     for number, (path, target) in enumerate(jobs):
         if len(jobs) > 1:
             say(f"{number + 1} of {len(jobs)}: {escaped(path)}")
@@ -251,7 +257,10 @@ def main(argv: list[str]) -> None:
             continue
         if text:
             _warn_of_unheard(channels[None].words, args.align)
-        result = formatted(channels, path, args.format, target.parent if target else Path())
+        folder = target.parent if target else Path()
+        result = formatted(channels, path, args.format, folder, args.min_confidence)
+        for row in manifest_rows(channels, path) if args.min_confidence else ():
+            kept_seconds[row["confidence"] >= args.min_confidence].append(row["duration"])
         if target:
             target.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(target) as file:
@@ -261,6 +270,9 @@ def main(argv: list[str]) -> None:
         else:
             print(result, end="")
         sys.stdout.flush()
+    if args.min_confidence:
+        kept, dropped = (f"{len(x):,} rows, {sum(x) / 60:,.1f} min" for x in kept_seconds.values())
+        say(f"kept {kept}. Left out {dropped}, with a word under --min-confidence.")
     if failed and len(jobs) > 1:
         raise UserError(f"{failed} of the {len(jobs)} recordings could not be read: see above.")
     if failed:

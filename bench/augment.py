@@ -105,7 +105,7 @@ def entries(waves: torch.Tensor):
         {"overlay": corpus_file("noise"), "rir": corpus_file("rir")},
     )
     for name in [
-        *(name for name in EFFECTS if EFFECTS[name].domain != "encoder"),
+        *(name for name in EFFECTS if EFFECTS[name].domain not in ("encoder", "context")),
         "add[domain=signal]",
     ]:
         parsed = augment.parse([f"{name}[source={sources[name]}]" if name in sources else name])

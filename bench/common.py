@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # ahead of this folder, where some scripts have the same names
@@ -17,6 +18,35 @@ def corpus_file(name: str) -> Path:
     if not path.exists():
         sys.exit(f"error: this needs {name} in the folder PLAINASR_DATA. See docs/results.md.")
     return path.resolve()
+
+
+def sample(manifest: Path, count: int) -> list[Any]:
+    """Rows spread evenly over the manifest."""
+    from corpus.index import open_index
+    from corpus.selection import everything
+
+    return everything(open_index([manifest])).sample(count)
+
+
+def emissions(run: str, rows: Sequence[Any], afresh: bool = False) -> tuple[Any, list[Any]]:
+    """A model's tokenizer, and its log-probabilities for each row. They are kept in the cache."""
+    import torch
+
+    import audio
+    import checkpoint
+    from runtime import files
+
+    trained = checkpoint.trained(run, torch.device("cpu"))
+
+    def build(folder: Path) -> None:
+        waves = (audio.read(row.clip) for row in rows)
+        heard = (trained.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
+        torch.save([each.log_probs[0] for each in heard], folder / "emissions.pt")
+        (folder / "meta.json").touch()
+
+    stamp = files.stamp([Path(run, checkpoint.BEST), run])
+    folder = files.cached([run, [row.clip for row in rows]], stamp, build, lambda _: not afresh)
+    return trained.tokenizer, [each.numpy() for each in torch.load(folder / "emissions.pt")]
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:

@@ -43,7 +43,7 @@ def with_manifests(config: Config, folder: Path) -> Config:
     return replace(config, train=(train,), valid=(valid,))
 
 
-def _held_and_valid(config: Config, folder: Path) -> tuple[Selection | None, Selection | None]:
+def held_and_valid(config: Config, folder: Path) -> tuple[Selection | None, Selection | None]:
     is_run = folders.is_run(folder)  # beside a checkpoint's copy, such files are someone else's
     with suppress(UserError):
         if is_run and (folder / HELD_OUT).exists():
@@ -94,7 +94,7 @@ def _trained(saved: Checkpoint, folder: Path, held: Selection | None) -> tuple[S
 
 
 def trained_rows(saved: Checkpoint, folder: Path) -> Selection:
-    held, valid = _held_and_valid(saved.config, folder)
+    held, valid = held_and_valid(saved.config, folder)
     rows, is_exact = _trained(saved, folder, held)
     if not is_exact:
         warn(f"the corpus of {folder} has changed. All its rows are taken but those held out.")
@@ -114,7 +114,7 @@ def is_only_remeasured(saved: Checkpoint, index: Index) -> bool:
 
 def itself(saved: Checkpoint, folder: Path, config: Config) -> Parent:
     """A run that goes on is its own parent."""
-    held, valid = _held_and_valid(saved.config, folder)
+    held, valid = held_and_valid(saved.config, folder)
     index = open_index(config.train, config.data_root, config.tier)
     split = _split_of(saved, index)
     # With no split the corpus has changed, which is refused later, and nothing need be compared.
@@ -126,7 +126,7 @@ def itself(saved: Checkpoint, folder: Path, config: Config) -> Parent:
 def parent(saved: Checkpoint, source: str, config: Config, is_resumed: bool) -> Parent:
     """The run of `source`, for a new one with this config."""
     folder = folder_of(source)
-    held, valid = _held_and_valid(saved.config, folder)
+    held, valid = held_and_valid(saved.config, folder)
     trained = split = None
     with suppress(UserError):  # its corpus may be gone
         trained, _ = _trained(saved, folder, held)

@@ -13,6 +13,7 @@ from console import Parser, UserError, nearest
 
 FORMATS = ("txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid")
 USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
+LIVE_CHUNK_MS = 320
 _CORPORA = ("an4", "mini-librispeech", "librispeech")
 _DATA_ROOT = "audio paths start here, not at the manifest"
 
@@ -55,6 +56,11 @@ def _add_text(parser: Parser) -> None:
     parser.add_argument("--text-rules", metavar="FILE", help="as in training")
 
 
+def _add_chunk(parser: Parser, about: str) -> None:
+    about = f"for a --streaming model: {about}"
+    parser.add_argument("--chunk-ms", type=_within(int, 20, 10_000), metavar="N", help=about)
+
+
 def _recognising(script: str, about: str) -> Parser:
     parser = Parser(script, description=about)
     add = parser.add_argument
@@ -73,6 +79,7 @@ def _recognising(script: str, about: str) -> Parser:
         "--word-bonus", type=_within(float, -100, 100), metavar="X",
         help=f"added for each word (default: {BONUS_PER_WEIGHT:g} times the weight)",
     )  # fmt: skip
+    _add_chunk(parser, "hear this much at a time, as a live listener would")
     add("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
     return parser
 
@@ -109,7 +116,11 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
         "transcribe.py", "Turn recordings of any length into text, word times or subtitles."
     )
     add = parser.add_argument
-    add("audio", nargs="+", type=Path, help="audio files, or folders of them")
+    add(
+        "audio", nargs="+", type=Path,
+        help="audio files, or folders of them. - is live: 16-bit mono samples at 16 kHz on "
+        f"standard input, in chunks of {LIVE_CHUNK_MS} ms by default",
+    )  # fmt: skip
     add("--format", choices=FORMATS, default="txt", help="what to write (default: txt)")
     add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
     _add_tier(parser)
@@ -126,6 +137,13 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
     is_file_name = args.output and args.output.suffix[1:].lower() in (*FORMATS, "jsonl")
     if is_file_name and not args.output.is_dir():
         raise UserError(f"--output takes a folder. For one file, write > {args.output} instead.")
+    args.live = Path("-") in args.audio
+    only_text = args.format == "txt" and args.channels == "mix" and not (args.output or args.align)
+    if args.live and (len(args.audio) > 1 or not only_text):
+        raise UserError(
+            "- gives live text, and nothing else. For --format, --output, --align or --channels, "
+            "or with other recordings, save the audio to a file first."
+        )
     if args.align and args.channels == "apart":
         raise UserError("--align has one text for the whole recording. Leave --channels out.")
     if args.min_confidence and args.format != "manifest":
@@ -197,4 +215,12 @@ def augment(argv: list[str]) -> argparse.Namespace:
     return parser.read(argv)
 
 
-COMMANDS = {parse.__name__: parse for parse in (decode, transcribe, prepare, lm, augment)}
+def export(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("export.py", description="Write a model as ONNX, for sherpa-onnx.")
+    parser.add_argument("run", help="a run folder, a checkpoint, or a published CTC model")
+    parser.add_argument("folder", type=Path, help="for model.onnx, model.int8.onnx and tokens.txt")
+    _add_chunk(parser, "write the form that hears this much at a time")
+    return parser.read(argv)
+
+
+COMMANDS = {parse.__name__: parse for parse in (decode, transcribe, export, prepare, lm, augment)}

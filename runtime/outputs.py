@@ -36,6 +36,8 @@ LANGUAGE_MODEL = Kind(
     "a model from lm.py train", rb"\\data\\\n(ngram .*\n)+\n\\1-grams:\n-99\.000000\t<s>"
 )
 AUGMENTED_SOUND = Kind("a sound from augment.py", rb"RIFF(?s:.{,200})plainasr")
+ONNX_MODEL = Kind("a model from export.py", rb"\x08(?s:.)\x12\x08plainasr")
+TOKEN_LIST = Kind("a token list from export.py", rb"<blank> 0\n")
 RUN_CONFIG = Kind("a run's config", rb'\{\r?\n  "format": \d+,\r?\n  "train": ')
 # A run folder of format 1 has curves with only the plotting library's name in them.
 RUN_CURVES = Kind("a run's curves", rb"\x89PNG(?s:.{,200})(plainasr: the curves|Matplotlib)")

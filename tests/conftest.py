@@ -22,7 +22,7 @@ torch.set_num_threads(1)  # the models are so small that more threads only get i
 
 
 def pytest_itemcollected(item):
-    if "trained" in item.fixturenames:
+    if {"trained", "streaming"} & set(item.fixturenames):
         item.add_marker("learning")
 
 
@@ -57,6 +57,15 @@ def trained(tmp_path_factory, small):
     """A run folder whose model has begun to say words. Tests must not change it."""
     out = tmp_path_factory.mktemp("trained")
     train(*small, *SEED, "--out", out, "--width", 48, "--max-steps", 200, "--augment", "none")
+    return out
+
+
+@pytest.fixture(scope="session")
+def streaming(tmp_path_factory, small):
+    """The same, for live speech."""
+    out = tmp_path_factory.mktemp("streaming")
+    size = ["--width", 48, "--max-steps", 300, "--valid-every", 300]
+    train(*small, *SEED, *size, "--out", out, "--augment", "none", "--streaming")
     return out
 
 

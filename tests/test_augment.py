@@ -25,7 +25,9 @@ frequency_mask[p=0.1,n=1:3,size=1:5] time_mask[p=0.1,domain=signal,n=3:10~2,size
 overlay[p=0.5,source=noise.csv,layers=1,snr=50:20~10]
 """.split()
 
-BEFORE_THE_MODEL = [name for name, effect in EFFECTS.items() if effect.domain != "encoder"]
+BEFORE_THE_MODEL = [
+    name for name, effect in EFFECTS.items() if effect.domain not in ("encoder", "context")
+]
 
 
 def drawn(text, clock=0.0, rows=4000):

@@ -266,7 +266,7 @@ def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch
     texts = [
         name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
         for name, effect in EFFECTS.items()
-        if effect.domain != "encoder"
+        if effect.domain not in ("encoder", "context")
     ]
     plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
     part = memory._worst_batch(plan, 4, 96, Framing(640))

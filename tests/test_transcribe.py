@@ -160,7 +160,7 @@ def test_speech_in_steady_noise_is_not_taken_for_silence(real, decibels):
     for row in rows_of(real("librispeech/dev-clean-2.jsonl"))[::50]:
         wave = audio.read(audio.Clip(row["audio_filepath"]))
         noise = torch.randn_like(wave) * wave.std() * 10 ** (-decibels / 20)
-        still = transcribe.windows._still(wave + noise)
+        still = transcribe.windows.still_spans(wave + noise)
         energy = wave[: len(wave) // 800 * 800].view(-1, 800).square().sum(1)
         assert not (energy.unfold(0, 21, 1).sum(1)[still] > 0.02 * energy.sum()).any()
 
@@ -198,6 +198,39 @@ def test_words_keep_their_spelling_and_get_their_frames():
         ("Aa,", 0.3, 0.7), ("—", 0.7, 0.7), ("7", 0.7, 0.7), ("B", 60, 60.1),
         ("你", 60.2, 60.3), ("好", 60.4, 60.5), ("。", 60.5, 60.5),
     ]  # fmt: skip
+
+
+@given(st.integers(0, 10**6))
+def test_confidence_is_the_sum_over_the_paths_that_spell_the_word(seed):
+    space, a, b = (LETTERS.spellings.index(each) for each in " ab")
+    logits = np.random.default_rng(seed).normal(size=(4, len(LETTERS)))
+    logits[0, a] = logits[3, b] = 5  # so that the word has all four frames
+    log_probs, total = torch.tensor(logits).log_softmax(-1).numpy(), 0
+    for path in itertools.product([0, 1, space, a, b], repeat=4):
+        if [token for token, _ in itertools.groupby(path) if token in (a, b)] == [a, b]:
+            total += np.exp(log_probs[range(4), path].sum())
+    [word] = align.align([(0, log_probs)], 0.1, "ab", LETTERS)
+    assert word.confidence == pytest.approx(total, abs=1e-3)
+
+
+def test_a_letter_that_was_nearly_added_lowers_only_its_own_word():
+    space, a, b = (LETTERS.spellings.index(each) for each in " ab")
+    log_probs = peaked(a, 0, a, space, 0, 0, b)
+    log_probs[1, [0, b]] = np.log([0.55, 0.45])
+    words = align.align([(0, log_probs)], 0.1, "aa b", LETTERS)
+    assert [word.confidence for word in words] == pytest.approx([0.55, 1], abs=0.002)
+
+
+def test_unsure_rows_are_left_out_and_counted(trained, joined, capsys):
+    flags = [trained, joined[0], "--format", "manifest"]
+    rows = [json.loads(line) for line in printed(capsys, *flags).out.splitlines()]
+    least = max(row["confidence"] for row in rows)
+    out, err = printed(capsys, *flags, "--min-confidence", least)
+    kept = [row for row in rows if row["confidence"] == least]
+    assert list(map(json.loads, out.splitlines())) == kept and len(kept) < len(rows)
+    assert f"kept {len(kept)} rows" in err and f"Left out {len(rows) - len(kept)} rows" in err
+    with pytest.raises(UserError, match="Add --format manifest"):
+        printed(capsys, *flags[:2], "--min-confidence", 0.5)
 
 
 def test_a_narrow_band_follows_a_long_text_past_speech_that_it_lacks(monkeypatch):

@@ -87,7 +87,7 @@ def shaped(
             raise UserError(f"{config.pretrained} has its own size. Leave {flag(name)} out.")
     if (config.train_layers or 0) > depth:
         raise UserError(f"{config.pretrained} has {depth} layers. Lower --train-layers.")
-    usual = recipes.defaults(layout, hours, device.type == "cpu", keeps_head)
+    usual = recipes.defaults(config, layout, hours, device.type == "cpu", keeps_head)
     if config.max_steps:
         usual.pop("epochs", None)
     unset = {name: value for name, value in usual.items() if getattr(config, name) is None}

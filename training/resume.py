@@ -23,7 +23,7 @@ from runtime import ranks
 from training import folder
 from training.run import Progress
 
-_ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained")
+_ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained", "streaming")
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
 _DATA = ("train", "valid", "data_root")
 _NO_GAINS_YET: dict[str, Any] = {

@@ -209,6 +209,16 @@ def _check_pretrained_flags(config: Config) -> None:
         raise UserError(f"{name} needs --pretrained. Leave it out.")
 
 
+def _for_streaming(config: Config) -> Config:
+    if config.streaming:
+        from extras.streaming.encoder import with_chunks
+
+        return with_chunks(config)
+    if any(each.strip().startswith("chunks") for each in config.augment):
+        raise UserError("--augment chunks is for training with --streaming. Add that flag.")
+    return config
+
+
 def _prepare(
     asked: dict[str, Any], out: Path, afresh: bool, device: torch.device
 ) -> tuple[Run, Start]:
@@ -216,6 +226,7 @@ def _prepare(
     config, saved = start.config, start.saved
     checkpoint.check_encoder(config)
     _check_pretrained_flags(config)
+    config = _for_streaming(config)
     layout = saved.layout if saved else None
     if source := config.pretrained:
         layout = layout or ranks.first(lambda: fine_tuning.layout_of(source))
@@ -228,7 +239,7 @@ def _prepare(
             demo = {
                 k: v for k, v in DEMO.items() if not (config.preset and k in ("layers", "width"))
             }
-            config = Config(**overridden(demo, asked))
+            config = _for_streaming(Config(**overridden(demo, asked)))
     with_manifests = lineage.with_manifests(config, out)
     parent = _parent(start, with_manifests, out)
     corpus = split.select(with_manifests, parent, check=not start.continuing)

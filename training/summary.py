@@ -65,6 +65,8 @@ def summarise(run: Run, state: State) -> None:
         max(rows * edge for (_, rows), edge in zip(splits, plan.edges, strict=True)) / FRAME_RATE
     )
     kind = settings.pretrained or f"{settings.preset} {settings.encoder}"
+    if settings.streaming:
+        kind += ", streaming"
     frame_ms = 1000 * state.model.encoder.framing.hop_samples / SAMPLE_RATE
     say(
         f"model    {kind}: {settings.layers} layers of width {settings.width}, frames of "

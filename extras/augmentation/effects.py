@@ -264,3 +264,9 @@ def _add(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
 )
 def _multiply(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
     return x.mul_(rows.noise(x, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))
+
+
+@_effect("context", size=Parameter("560~480", 10, 60_000), left=Parameter("2560~1920", 0, 60_000))
+def _chunks(x: Tensor, rows: Rows, size: ndarray, left: ndarray) -> Tensor:
+    """For --streaming: the ms that a row is heard in at a time, and those before that it sees."""
+    return on(x, np.stack([size, left], 1))

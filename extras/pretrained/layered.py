@@ -130,9 +130,21 @@ class Layered(AnyEncoder):
             self.layers[self._first_trained :], x if kept is None else x * kept, mask
         )
 
+    def _pieces_as_rows(self, mels: Tensor, lengths: Tensor) -> Tensor:
+        """For one row. A traced graph cannot loop over however many pieces it has."""
+        size, frames = self.piece_frames, mels.shape[1]
+        starts = torch.arange((frames + size - 1) // size) * size
+        places = starts[:, None] + torch.arange(torch.sym_min(frames, size))
+        pieces = torch.where((places < frames)[..., None], mels[0, places.clamp(max=frames - 1)], 0)
+        x = self._piece(pieces, (lengths - starts).clamp(1, size), None)
+        merged = self.mask_samples // HOP_SAMPLES
+        return x.flatten(0, 1)[torch.arange((frames + merged - 1) // merged)][None]
+
     def published_states(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         """(B, T', D) from the last published layer. `kept` masks the first that trains."""
         pieces, size = [], self.piece_frames
+        if torch.compiler.is_exporting():
+            return self._pieces_as_rows(mels, lengths)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
             for number, piece in enumerate(mels.split(size, 1)):
                 share = None

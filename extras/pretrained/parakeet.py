@@ -75,8 +75,8 @@ class _Attention(nn.Module):
         by_distance = self.relative_k_proj(distances).unflatten(-1, shape)  # (2T - 1, H, D / H)
         scores = torch.einsum("bthd,rhd->bhtr", (q + self.bias_v) * shape[1] ** -0.5, by_distance)
         # Row t wants the T columns from T - 1 - t on. Rows one shorter shift each by one.
-        scores = F.pad(scores.flatten(2)[..., frames - 1 :], (0, frames))
-        scores = scores.unfold(2, frames, max(2 * frames - 2, 1))[:, :, :frames]
+        scores = F.pad(scores, (1, 0)).flatten(2)[..., frames:]
+        scores = scores.unflatten(2, (frames, 2 * frames - 1)).narrow(3, 0, frames)
         scores = scores.masked_fill(~mask[:, None, None, :], -torch.inf)
         q, k, v = (each.transpose(1, 2) for each in ((q + self.bias_u).type_as(k), k, v))
         x = F.scaled_dot_product_attention(q, k, v, scores.type_as(k))

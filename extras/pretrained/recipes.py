@@ -1,26 +1,34 @@
 """The defaults of fine-tuning, which follow from the family, the corpus and the device.
 
-Those for a CPU were chosen on held-out speech. Those for a GPU are the usual ones of published
-recipes, and have not been run.
+Those for a CPU come from a few trials on held-out French and English. Those for a GPU are the usual
+ones of published recipes, and have not been run.
 """
 
 import math
 from typing import Any
 
+from config import Config
 from extras.pretrained.published import PARAKEET, WHISPER
 
 _REMEMBERING = ("encoder_mask[rate=2]",)  # nothing before the frozen layers, so they run only once
 
 
-def _on_whisper(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
+def _on_whisper(config: Config, depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
     layers, width = (2, 128) if hours < 1 else (2, 192) if hours < 50 else (4, 256)
     is_frozen = on_cpu or hours < 1
+    tokens = config.tokens or ("bpe" if hours >= 2 or config.vocab_size else "char")
     chosen: dict[str, Any] = {
-        "layers": layers, "width": width, "optimizer": "muon", "lr": 3e-3, "encoder_lr": 5e-5,
+        "layers": layers, "width": width, "tokens": tokens,
+        "subsampling": 2 if tokens == "char" else 4,  # at 40 ms, letters go missing
+        "optimizer": "muon", "lr": 3e-3, "encoder_lr": 5e-5,
         "train_layers": 0 if is_frozen else depth // 2 if hours < 50 else depth,
-        "augment": _REMEMBERING if on_cpu and hours >= 1 else ("speed", "specaugment"),
+        "augment": _REMEMBERING if on_cpu else ("speed", "specaugment"),
     }  # fmt: skip
-    return chosen | {"epochs": 8} if 1 <= hours < 1000 else chosen
+    if hours < 1:
+        return chosen | {"epochs": max(24, math.ceil(3.3 / hours))}  # at least about 1,000 updates
+    if hours < 50:
+        chosen["batch_seconds"] = round(16 * hours**0.66)  # half the usual, for more updates
+    return chosen | {"epochs": 8} if hours < 1000 else chosen
 
 
 def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
@@ -33,11 +41,11 @@ def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
 
 
 def defaults(
-    layout: dict[str, Any], hours: float, on_cpu: bool, keeps_head: bool
+    config: Config, layout: dict[str, Any], hours: float, on_cpu: bool, keeps_head: bool
 ) -> dict[str, Any]:
     depth = layout["num_hidden_layers"]
     if layout["model_type"] == WHISPER:
-        return _on_whisper(depth, hours, on_cpu)
+        return _on_whisper(config, depth, hours, on_cpu)
     chosen: dict[str, Any] = {"train_layers": depth, "augment": ("speed", "encoder_mask")}
     if layout["model_type"] == PARAKEET:
         chosen["train_layers"] = min(4, depth) if on_cpu else depth

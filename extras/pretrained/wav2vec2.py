@@ -87,6 +87,19 @@ def _network(layout: dict[str, Any], dropout: float) -> Any:
     )
 
 
+def _normalised(x: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Tensor:
+    """Each channel of (B, C, T), over each row's real frames."""
+    if torch.compiler.is_exporting():  # a traced graph cannot read the lengths
+        mask = real_mask(lengths, x.shape[2], x.device)[:, None]
+        x = (x - (x * mask).sum(2, keepdim=True) / lengths) * mask
+        x = x * (x.square().sum(2, keepdim=True) / lengths + norm.eps).rsqrt()
+        return x * norm.weight[:, None] + norm.bias[:, None]
+    for row, length in zip(x.split(1), lengths.tolist(), strict=True):
+        real = row[..., :length].type_as(norm.weight)
+        row[..., :length] = torch.group_norm(real, norm.num_groups, norm.weight, norm.bias)
+    return x
+
+
 class WaveEncoder(AnyEncoder):
     """`layout` holds entries of the published model's own config.json: see `published.py`."""
 
@@ -150,11 +163,7 @@ class WaveEncoder(AnyEncoder):
         for layer in self.feature_extractor.conv_layers:
             x, lengths = layer.conv(x), (lengths - layer.kernel_size) // layer.stride + 1
             if isinstance(layer.layer_norm, nn.GroupNorm):  # over time, so it would see the padding
-                for row, length in zip(x.split(1), lengths.tolist(), strict=True):
-                    norm = layer.layer_norm
-                    row[..., :length] = torch.group_norm(
-                        row[..., :length].type_as(waves), norm.num_groups, norm.weight, norm.bias
-                    )
+                x = _normalised(x, lengths, layer.layer_norm)
             elif layer.layer_norm:
                 x = layer.layer_norm(x)
             x = F.gelu(x)
@@ -183,7 +192,8 @@ class WaveEncoder(AnyEncoder):
     ) -> tuple[Tensor, Tensor]:
         """States (1, B, T, D), and their lengths."""
         hop, window = self.framing
-        if not self.training and self.framing.frames(waves.shape[1]) > _MOST_FRAMES:
+        may_cut = not self.training and not torch.compiler.is_exporting()
+        if may_cut and self.framing.frames(waves.shape[1]) > _MOST_FRAMES:
             size = (_MOST_FRAMES - 1) * hop + window
             pieces = [
                 self(waves[:, start : start + size], (sample_lengths - start).clamp(0, size))[0]

@@ -2,7 +2,7 @@
 
 It has heard about a hundred languages, but was trained for a decoder and not for CTC. A linear
 head on it stalls, where two small blocks learn at once. Rows are not padded to Whisper's 30 s,
-which would cost several times as much, and a longer one is heard in pieces of 30 s.
+which would cost several times as much, but only to 4 s. A longer one is heard in pieces of 30 s.
 
 Try: python train.py --pretrained openai/whisper-base --train train.jsonl --out runs/mine
 
@@ -27,6 +27,8 @@ NAMES = {
     "num_mel_bins": "num_mel_bins", "max_source_positions": "max_source_positions",
 }  # fmt: skip
 ONLY = {"activation_function": "gelu", "n_fft": WINDOW_SAMPLES, "hop_length": HOP_SAMPLES}
+
+_LEAST_FRAMES = 400  # with no silence after it, a lone word is heard badly
 
 
 class _Attention(nn.Module):
@@ -139,13 +141,25 @@ class WhisperEncoder(Layered):
             x = layer(x, mask)
         return x
 
+    def _heard(self, mels: Tensor, lengths: Tensor) -> Tensor:
+        frames = mels.shape[1]
+        missing: Any = torch.sym_max(_LEAST_FRAMES - frames, 0)  # `max`, which can be exported
+        mels = F.pad(mels, (0, 0, 0, missing))
+        mask = real_mask(lengths, mels.shape[1], mels.device)[..., None]
+        silence = torch.where(mask, mels, -1.5).amax((1, 2), keepdim=True) - 2  # their floor
+        lengths = lengths.clamp(min=_LEAST_FRAMES)
+        silence = silence * real_mask(lengths, mels.shape[1], mels.device)[..., None]
+        mels = torch.where(mask, mels, silence)
+        x = self.published_states(mels, lengths).narrow(1, 0, (frames + 1) // 2)
+        return self.layer_norm(x)
+
     @torch.no_grad()
     def calibrate(self, waves: Iterable[Tensor]) -> None:
         """A few of Whisper's features are far larger than the rest, and would drown them."""
         was_training = self.training
         self.eval()
         inputs = (self.features(wave[None], torch.tensor([len(wave)])) for wave in waves)
-        x = torch.cat([self.layer_norm(self.published_states(*each))[0] for each in inputs])
+        x = torch.cat([self._heard(*each)[0] for each in inputs])
         self.top.mean.copy_(x.mean(0))
         self.top.scale.copy_((x.var(0, correction=0) + 1e-4).rsqrt())
         self.train(was_training)
@@ -154,5 +168,4 @@ class WhisperEncoder(Layered):
         self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """States (1, B, T, D) after our blocks, and their lengths."""
-        x = self.layer_norm(self.published_states(mels, lengths))
-        return self.top(x, (lengths + 1) // 2, kept)
+        return self.top(self._heard(mels, lengths), (lengths + 1) // 2, kept)

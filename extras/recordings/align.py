@@ -4,13 +4,14 @@ The path goes through a gap, a token, a gap, a token and so on. Only a band of t
 the best one is kept, and old frames are settled, so a recording of any length fits in memory.
 """
 
-import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from extras.recordings.confidence import Confidences
 from text import BLANK, TAG, Tokenizer, split_words
 
 _BAND_STATES = 8192
@@ -26,7 +27,7 @@ class Word(NamedTuple):
     word: str
     start: float  # seconds
     end: float
-    confidence: float  # the mean of its tokens' highest probabilities
+    confidence: float  # the probability that its frames spell it
 
 
 class _Frame(NamedTuple):
@@ -116,19 +117,27 @@ def align(
             for number, frame in enumerate(np.column_stack([log_probs, gaps])):
                 yield start + number * frame_seconds, frame
 
-    starts, ends, peaks = np.zeros((3, len(columns) // 2))
+    # Where a script has no spaces, one token may hold several words. They are scored as one.
+    beginnings = sorted({0} | {owners[first] for _, first, last in words if first < last})
+    spans = pairwise([*beginnings, len(columns) // 2])
+    units = [columns[2 * first + 1 : 2 * last : 2] for first, last in spans]
+    unit_of = [number for number, unit in enumerate(units) for _ in unit]  # each token's
+    confidences = Confidences(units, silent, frame_seconds)
+    starts, ends = np.zeros((2, len(unit_of)))
     for frame, state in _best_path(frames(), np.array(columns)):
-        if state % 2:
-            token = state // 2
+        token, is_token = divmod(state, 2)  # else it is the gap before that token
+        if is_token:
             starts[token] = starts[token] if ends[token] else frame.seconds
             ends[token] = frame.seconds + frame_seconds
-            peaks[token] = max(peaks[token], math.exp(frame.log_probs[columns[state]]))
+        in_word = is_token or (0 < token < len(unit_of) and unit_of[token - 1] == unit_of[token])
+        confidences.add(frame.log_probs, unit_of[token] if in_word else None)
+    by_token = confidences.all()[unit_of]
     timed, now = [], 0.0
     for word, first, last in words:
         tokens = owners[first:last]
         start = max(now, starts[tokens[0]]) if tokens else now
         now = max(start, ends[tokens[-1]]) if tokens else now
-        confidence = peaks[tokens].mean() if tokens else 0
+        confidence = by_token[tokens].min() if tokens else 0
         timed.append(Word(word, *(round(float(x), 3) for x in (start, now, confidence))))
     return _with_their_sentences(timed)
 

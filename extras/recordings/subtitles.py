@@ -111,7 +111,7 @@ def _labelled(record: dict[str, Any], channel: int | None) -> dict[str, Any]:
     return record if channel is None else record | {"channel": channel}
 
 
-def _rows(channels: Channels, path: Path) -> Iterator[dict[str, Any]]:
+def manifest_rows(channels: Channels, path: Path) -> Iterator[dict[str, Any]]:
     for start, end, text, words, channel in _sentences(channels):
         spoken = [word.confidence for word in words if Normalizer()(word.word)]  # a dash is not
         if end > start:
@@ -138,7 +138,9 @@ def _whole(channels: Channels, path: Path, seconds: float) -> dict[str, Any]:
     return {"audio_filepath": str(path), "text": text, "words": words, "duration": seconds}
 
 
-def formatted(channels: Channels, path: Path, kind: str, folder: Path = Path()) -> str:
+def formatted(
+    channels: Channels, path: Path, kind: str, folder: Path = Path(), min_confidence: float = 0.0
+) -> str:
     """`path` is the recording's, and `folder` is where the result will be saved."""
     seconds = max(transcript.duration for transcript in channels.values())
     if kind == "txt":
@@ -154,5 +156,7 @@ def formatted(channels: Channels, path: Path, kind: str, folder: Path = Path()) 
         return (
             drafts.elan(phrases, path, folder) if kind == "eaf" else drafts.praat(phrases, seconds)
         )
-    records = [_whole(channels, path, seconds)] if kind == "json" else _rows(channels, path)
+    records = [_whole(channels, path, seconds)]
+    if kind == "manifest":
+        records = [x for x in manifest_rows(channels, path) if x["confidence"] >= min_confidence]
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

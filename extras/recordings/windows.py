@@ -18,11 +18,12 @@ from model import Heard
 
 _OVERLAP_SAMPLES, _PAUSE_HOPS, _WORD_FRAMES = 3 * SAMPLE_RATE // 2, 50, 15
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
+STILL_SAMPLES = _BLOCK_SAMPLES * _SPAN_BLOCKS
 _SPEECH_BINS = slice(10, 170)  # 200 to 3,400 Hz
 _STILL_DEVIATION = 0.7  # of a band's power, against its mean: about 0.3 for hiss, and 0 for a hum
 
 
-def _still(wave: Tensor) -> np.ndarray:
+def still_spans(wave: Tensor) -> np.ndarray:
     """For each block of 50 ms, whether nothing happens in the second that it begins."""
     blocks = len(wave) // _BLOCK_SAMPLES
     if blocks < _SPAN_BLOCKS // 3:  # a word's middle can be level for this long
@@ -36,7 +37,7 @@ def _still(wave: Tensor) -> np.ndarray:
     return (bands.std(2).amax(1) < _STILL_DEVIATION).numpy()
 
 
-def _pause(wave: Tensor, earliest: int) -> int:
+def pause_in(wave: Tensor, earliest: int) -> int:
     """The sample in the middle of the first pause that is nearly as quiet as any."""
     # Differences weigh rumble down, and the hiss of an "s" up.
     levels = wave.unfold(0, HOP_SAMPLES, HOP_SAMPLES).diff().std(1)
@@ -74,7 +75,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
     while True:
         while len(held) <= most and (piece := next(pieces, None)) is not None:
             held = torch.cat([held, piece])
-        ends, still = len(held) <= most, _still(held[:most])
+        ends, still = len(held) <= most, still_spans(held[:most])
         if still.all() and ends:
             return
         if still[0]:  # go on to half a second before the next sound
@@ -86,7 +87,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
         elif ends:
             yield start / SAMPLE_RATE, hear(passed := len(held))
         else:
-            pause = _pause(held[:window], window // 2 if takes_fragments else window // 18)
+            pause = pause_in(held[:window], window // 2 if takes_fragments else window // 18)
             log_probs, _, encoded = hear(pause + _OVERLAP_SAMPLES)
             frames = _between_words(log_probs[0], trained.tokenizer.spellings, pause // hop)
             heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])

@@ -1,0 +1,1 @@
+"""A model as ONNX files that sherpa-onnx runs: `export.py`."""

@@ -1,0 +1,141 @@
+"""Live speech: raw samples from a pipe, and text as it comes, with a line for each pause.
+
+Steady sound, such as silence or a fan, never reaches the model, and after it the model starts
+afresh, as it did for each utterance in training. Nothing that is held grows with time.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from audio import SAMPLE_RATE
+from console import UserError
+from decode import Search
+from extras.recordings import windows
+from extras.streaming.encoder import StreamingEncoder, hear_in_chunks
+from extras.streaming.listener import Listener
+from model import Heard
+from runtime import flags
+from text import BLANK, join_words
+
+_BLOCK_SAMPLES = 640
+_LEAD_SAMPLES = SAMPLE_RATE // 2  # of a pause, heard before the sound that ends it
+_PAUSE_SECONDS = 1.0  # with no token, which ends a line even where it is never quiet
+_LINE_SECONDS = 20  # after which a line ends with its word
+_FILE_SIGNS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
+
+
+def blocks(source: BinaryIO) -> Iterator[Tensor]:
+    """From 16-bit samples, until they end or Ctrl-C is pressed."""
+    raw = b"" if source.isatty() else source.read(2 * _BLOCK_SAMPLES)
+    if source.isatty() or raw.startswith(_FILE_SIGNS) or raw[4:8] == b"ftyp":
+        raise UserError(
+            "- takes bare samples from a pipe, with no header. Give a file by its name, or write: "
+            "ffmpeg -loglevel error -i SOURCE -f s16le -ac 1 -ar 16000 - | transcribe.py RUN -"
+        )
+    with suppress(KeyboardInterrupt):
+        while len(raw) > 1:
+            yield torch.from_numpy(np.frombuffer(raw, "<i2", len(raw) // 2) / np.float32(32768))
+            raw = source.read(2 * _BLOCK_SAMPLES)
+
+
+def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
+    """The audio without its long pauses, with None in place of each, and at the end."""
+    recent, unheard, is_paused = torch.zeros(0), torch.zeros(0), False
+    for piece in pieces:
+        recent = torch.cat([recent, piece])[-windows.STILL_SAMPLES :]
+        unheard = torch.cat([unheard[-_LEAD_SAMPLES:], piece])
+        is_still = len(recent) == windows.STILL_SAMPLES and windows.still_spans(recent)[0]
+        if not is_still:
+            yield unheard
+            unheard = unheard[:0]
+        elif not is_paused:
+            yield None
+        is_paused = is_still
+    if not is_paused:
+        yield None
+
+
+def _pause_by_pause(search: Search, sounds: Iterable[Tensor | None]) -> Iterator[str]:
+    held, longest = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE
+    for sound in sounds:
+        if sound is None:
+            cut = len(held)
+        elif len(held := torch.cat([held, sound])) > longest:
+            cut = windows.pause_in(held, longest // 2)
+        else:
+            continue
+        stretches = windows.stretches(search.trained, iter([held[:cut]]))
+        texts = [next(search(heard))[0].text for _, heard in stretches]
+        if text := join_words(filter(None, texts)):
+            yield text + "\n"
+        held = held[cut:]
+
+
+class _Line:
+    """Greedy search never takes a letter back, so it is shown at once. Others wait for the end."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._frame_seconds = search, search.trained.frame_seconds
+        self._is_greedy = not search.beam and search.mode == "ctc"
+        self._states: list[Tensor] = []
+        self._last_token, self._quiet_frames, self._gap, self._is_begun = BLANK, 0, "", False
+
+    @torch.inference_mode()
+    def add(self, states: Tensor) -> str:
+        trained, shown = self._search.trained, ""
+        for state, token in zip(states, trained.model.head(states).argmax(1).tolist(), strict=True):
+            spelling = trained.tokenizer.spellings[token] if token != self._last_token else ""
+            self._last_token, letters = token, spelling.strip()
+            seconds = len(self._states) * self._frame_seconds
+            # A script with no spaces has no word to wait for.
+            if seconds > _LINE_SECONDS * (1 if spelling.startswith(" ") else 2):
+                shown += self.end()
+            self._states.append(state)
+            if spelling.startswith(" ") and self._is_begun:
+                self._gap = " "
+            self._quiet_frames = 0 if letters else self._quiet_frames + 1
+            if letters:
+                shown += self._gap + letters if self._is_greedy else ""
+                self._gap, self._is_begun = "", True
+            elif self._quiet_frames * self._frame_seconds >= _PAUSE_SECONDS:
+                shown += self.end()
+        return shown
+
+    @torch.inference_mode()
+    def end(self) -> str:
+        states, was_begun = self._states, self._is_begun
+        self._states, self._quiet_frames, self._gap, self._is_begun = [], 0, "", False
+        if not was_begun:
+            return ""
+        if self._is_greedy:
+            return "\n"
+        encoded = torch.stack(states)[None]
+        log_probs = self._search.trained.model.head(encoded).log_softmax(-1)
+        text = next(self._search(Heard(log_probs, torch.tensor([len(states)]), encoded)))[0].text
+        return text + "\n" if text else ""
+
+
+def _as_it_comes(
+    search: Search, encoder: StreamingEncoder, sounds: Iterable[Tensor | None]
+) -> Iterator[str]:
+    listener, line = Listener(encoder), _Line(search)
+    for sound in sounds:
+        yield from map(line.add, listener.end() if sound is None else listener.hear(sound))
+        if sound is None:
+            yield line.end()
+            listener, line = Listener(encoder), _Line(search)
+
+
+def texts(search: Search, pieces: Iterable[Tensor]) -> Iterator[str]:
+    """What to show, as soon as it is known. A model that cannot stream waits for each pause."""
+    encoder = search.trained.model.encoder
+    if not isinstance(encoder, StreamingEncoder):
+        return _pause_by_pause(search, _sounds(pieces))
+    if not encoder.chunk_frames:
+        hear_in_chunks(encoder, flags.LIVE_CHUNK_MS)
+    return filter(None, _as_it_comes(search, encoder, _sounds(pieces)))

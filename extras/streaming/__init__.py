@@ -1,0 +1,1 @@
+"""One encoder for live speech and for whole files: `train.py --streaming`."""

@@ -1,0 +1,221 @@
+"""Our encoder, changed so that it can hear a chunk of audio at a time, and never waits for more.
+
+Its convolutions look only back, and a frame attends to its own chunk and to a stretch before it.
+Training hears a whole row at once, under a mask that says the same. Half of the rows get no mask,
+and the rest a chunk of their own size (Zhang et al., 2020), so one model serves both uses.
+
+Try: python train.py --streaming
+
+Shapes: B rows, S samples, T frames, D width, H heads, N numbers that one chunk leaves to the next.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from audio import FRAME_RATE, HOP_SAMPLES, Framing, frame_count
+from config import Config
+from console import UserError
+from extras.streaming import features
+from extras.streaming.features import EDGE_SAMPLES
+from model import AnyEncoder, Augment, Encoder, real_mask, rotary_table, rotated, unaugmented
+
+# In frames of 10 ms:
+TAIL_FRAMES = 16  # of silence after a row, in which its last word may still come out
+_LEFT_FRAMES = 256  # before a chunk, to which it attends
+_LEVEL_FRAMES = 256  # over which loudness is measured
+_STEM_FRAMES = 16  # no fewer than the stem looks back
+_QUIETEST = 1e-6  # of the level: a band's floor
+
+
+class _Context:
+    """What a block's parts get in place of a mask: the mask, and what earlier chunks have left.
+
+    Each part asks for its own past in the same order every time, so all of it fits in one (B, N).
+    """
+
+    mask: Tensor
+
+    def __init__(self, in_chunks: bool = False, packed: Tensor | None = None) -> None:
+        self.in_chunks, self._packed = in_chunks, packed
+        self._kept: list[Tensor] = []
+        self.left = 0  # frames of keys before the queries
+
+    def after_past(self, x: Tensor, frames: int) -> Tensor:
+        """(B, T, C) with so many frames before it: those of earlier chunks, or at first zeros."""
+        if self._packed is None:
+            x = F.pad(x, (0, 0, frames, 0))
+        else:
+            start = sum(each.shape[1] for each in self._kept)
+            past = self._packed[:, start : start + frames * x.shape[2]]
+            x = torch.cat([past.unflatten(1, (frames, x.shape[2])), x], 1)
+        if self.in_chunks:
+            self._kept.append(x[:, -frames:].flatten(1))
+        return x
+
+    def packed(self) -> Tensor:
+        return torch.cat(self._kept, 1)
+
+
+class _Attention(nn.Module):
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.heads, self.norm, self.qkv, self.out = plain.heads, plain.norm, plain.qkv, plain.out
+
+    def forward(self, x: Tensor, context: _Context, rotary: Tensor) -> Tensor:
+        q, kv = self.qkv(self.norm(x)).split([x.shape[2], 2 * x.shape[2]], 2)
+        if context.in_chunks:  # keys are kept unturned, so positions start at 0 in every chunk
+            kv = context.after_past(kv, context.left)
+        k, v = kv.unflatten(2, (2 * self.heads, -1)).chunk(2, 2)
+        q = rotated(q.unflatten(2, (self.heads, -1)), rotary[:, context.left :])
+        q, k, v = (each.transpose(1, 2) for each in (q, rotated(k, rotary), v))  # (B, H, T, D / H)
+        x = F.scaled_dot_product_attention(q, k, v, context.mask)
+        return self.out(x.transpose(1, 2).flatten(2))
+
+
+class _Convolution(nn.Module):
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.gate, self.depthwise, self.out = plain.gate, plain.depthwise, plain.out
+        self.depthwise.padding = 0, 0
+
+    def forward(self, x: Tensor, context: _Context) -> Tensor:
+        x = context.after_past(self.gate(x), self.depthwise.kernel_size[0] - 1)
+        x = self.depthwise(x[:, :, None].permute(0, 3, 1, 2))
+        return self.out(x.permute(0, 2, 3, 1).squeeze(2))
+
+
+def _levelled(log_mels: Tensor, context: _Context) -> Tensor:
+    """Relative to the last few seconds, so that a microphone's gain makes no difference."""
+    mels = (log_mels.exp() - 2 * features.FLOOR).clamp(min=0)  # digital silence is 0 again
+    energy = mels.mean(2, keepdim=True)
+    is_sound = (energy > 0).type_as(energy)
+    recent = context.after_past(torch.cat([energy, is_sound], 2), _LEVEL_FRAMES - 1)
+    energy, share = F.avg_pool1d(recent.mT, _LEVEL_FRAMES, 1).mT.chunk(2, 2)
+    relative = mels * share / energy.clamp(min=1e-12)
+    return ((relative + _QUIETEST).log() + 4) / 3  # to a mean near 0, and a deviation near 1
+
+
+def chunk_mask(lengths: Tensor, frames: int, chunks: Tensor, lefts: Tensor) -> Tensor:
+    """(B, 1, T, T): which keys each query sees. All are (B,), in frames. A chunk of 0 is none."""
+    places = torch.arange(frames, device=chunks.device)
+    chunks, lefts = chunks[:, None, None], lefts[:, None, None]
+    chunks = torch.where(chunks > 0, chunks, frames)
+    starts = places[:, None] // chunks * chunks  # of each query's chunk
+    seen = (starts - lefts <= places) & (places < starts + chunks)
+    seen &= real_mask(lengths, frames, chunks.device)[:, None]
+    return (seen | (places[:, None] == places))[:, None]  # padding too must attend to something
+
+
+class StreamingEncoder(Encoder):
+    chunk_frames = 0  # of 10 ms. Outside training it hears so many at a time, and with 0, all
+
+    def __init__(
+        self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
+    ) -> None:
+        super().__init__(block, layers, width, subsampling, dropout)
+        self.subsampling = subsampling
+        self.framing = Framing(subsampling * HOP_SAMPLES, -TAIL_FRAMES * HOP_SAMPLES)
+        for each in self.blocks:
+            each.attention = _Attention(each.attention)
+            if block == "conformer":
+                each.convolution = _Convolution(each.convolution)
+
+    def features(  # type: ignore[override]
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, ...]:
+        """Log-mels, their lengths, and each row's chunk and left context in ms (B, 2)."""
+        waves, sample_lengths = augment("signal", waves, sample_lengths)
+        waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
+        waves = F.pad(waves, (0, 2 * HOP_SAMPLES + EDGE_SAMPLES))  # for each frame that has any
+        spectra = features.power(features.begun(waves))
+        spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
+        silence = TAIL_FRAMES + max(self.chunk_frames, self.subsampling)
+        mels = _levelled(features.log_mels(F.pad(spectra, (0, 0, 0, silence))), _Context())
+        mels, lengths = augment("features", mels, lengths + TAIL_FRAMES)
+        drawn, _ = augment("context", mels.new_zeros(mels.shape[0], 2), torch.full_like(lengths, 2))
+        return mels, lengths, drawn
+
+    def _stem(self, mels: Tensor, context: _Context) -> Tensor:
+        """With this much before it, each frame ends on the last of the log-mels that it merges."""
+        x = context.after_past(mels, _STEM_FRAMES + 1 - self.subsampling)
+        x, _ = self.stem(x, 0)
+        first = _STEM_FRAMES // self.subsampling
+        return x.narrow(1, first, mels.shape[1] // self.subsampling).float()
+
+    def _blocks(self, x: Tensor, context: _Context) -> Tensor:
+        rotary = rotary_table(torch.arange(context.left + x.shape[1], device=x.device), self.width)
+        outputs = []
+        for block in self.blocks:
+            outputs.append(x := block(x, context, rotary))
+        return self.norm(torch.stack([x, outputs[(len(outputs) - 1) // 2]]))
+
+    def _chunk(self, mels: Tensor, context: _Context) -> Tensor:
+        x = self._stem(mels, context)
+        context.left = _LEFT_FRAMES // self.subsampling
+        is_heard = context.after_past(torch.ones_like(x[..., :1]), context.left) > 0
+        context.mask = is_heard.mT[:, None]
+        return self._blocks(x, context)
+
+    def step(self, log_mels: Tensor, packed: Tensor | None) -> tuple[Tensor, Tensor]:
+        """From a chunk of Kaldi's log-mels and what the last step left: states, and what this does.
+
+        At the start, `packed` is None or all zeros.
+        """
+        context = _Context(True, packed)
+        return self._chunk(_levelled(log_mels, context), context)[0], context.packed()
+
+    def _in_chunks(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        size, states, packed = self.chunk_frames, [], None
+        counts = (lengths + size - 1) // size  # silence fills the last
+        for chunk in mels.split(size, 1)[: int(counts.max())]:
+            states.append(self._chunk(chunk, context := _Context(True, packed)))
+            packed = context.packed()
+        return torch.cat(states, 2), counts * size // self.subsampling
+
+    def forward(  # type: ignore[override]
+        self, mels: Tensor, lengths: Tensor, drawn: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """States (2, B, T, D) after the last block and after the middle one, and their lengths."""
+        if self.chunk_frames:
+            return self._in_chunks(mels, lengths)
+        context = _Context()
+        x = self._stem(mels, context)
+        lengths = (lengths + self.subsampling - 1) // self.subsampling
+        if self.training:
+            frames = (drawn * FRAME_RATE / 1000 / self.subsampling - 1e-3).ceil().long()
+            context.mask = chunk_mask(lengths, x.shape[1], *frames.unbind(1))
+        else:
+            context.mask = real_mask(lengths, x.shape[1], x.device)[:, None, None]
+        return self._blocks(x, context), lengths
+
+
+def hear_in_chunks(encoder: AnyEncoder, milliseconds: int) -> StreamingEncoder:
+    """--chunk-ms: from now on, the encoder gives what a live listener would get."""
+    if not isinstance(encoder, StreamingEncoder):
+        raise UserError("--chunk-ms needs a model that was trained with --streaming. Leave it out.")
+    frame_ms = 1000 * encoder.subsampling // FRAME_RATE
+    if milliseconds % frame_ms:
+        above = math.ceil(milliseconds / frame_ms) * frame_ms
+        raise UserError(f"this model's frames are {frame_ms} ms long. Try --chunk-ms {above}.")
+    encoder.chunk_frames = milliseconds * FRAME_RATE // 1000
+    return encoder
+
+
+def with_chunks(config: Config) -> Config:
+    """Without that entry a model would never learn to stream, so any --augment gains it."""
+    if config.pretrained:
+        raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
+    if config.encoder not in ("conformer", "transformer"):
+        raise UserError(
+            f"--streaming cannot know whether a {config.encoder} block looks ahead. Choose "
+            "conformer or transformer, or add its parts to extras/streaming/encoder.py."
+        )
+    entries = tuple(each for each in config.augment if each != "none")
+    if not any(each.strip().startswith("chunks") for each in entries):
+        entries += ("chunks[p=0.5]",)
+    return replace(config, augment=entries)

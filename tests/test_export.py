@@ -1,0 +1,151 @@
+"""What export.py writes, run by the real sherpa-onnx."""
+
+import contextlib
+import io
+import itertools
+import sys
+
+import numpy as np
+import pytest
+import sherpa_onnx
+import soundfile
+import torch
+from helpers import ROOT, rows_of, saved_by_transformers, saved_with_mels, train
+from onnxruntime import InferenceSession
+
+import audio
+import checkpoint
+import decode
+import export
+from console import UserError
+from extras.exporting import forms, writing
+
+CPU = torch.device("cpu")
+FILES = ["model.int8.onnx", "model.onnx", "tokens.txt"]
+
+
+def exported(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        export.main([str(word) for word in words])
+    return out.getvalue()
+
+
+def whole(model, tokens, waves):
+    recognizer = sherpa_onnx.OfflineRecognizer.from_omnilingual_asr_ctc(model=model, tokens=tokens)
+    for wave in waves:
+        stream = recognizer.create_stream()
+        stream.accept_waveform(16000, wave.numpy())
+        recognizer.decode_stream(stream)
+        yield stream.result.text, stream.result.timestamps
+
+
+def chunked(model, tokens, waves):
+    """All at once, so that the runtime stacks their states."""
+    recognizer = sherpa_onnx.OnlineRecognizer.from_zipformer2_ctc(model=model, tokens=tokens)
+    streams = [recognizer.create_stream() for _ in waves]
+    for stream, wave in zip(streams, waves, strict=True):
+        stream.accept_waveform(16000, np.pad(wave.numpy(), (0, 8320)))
+    while ready := list(filter(recognizer.is_ready, streams)):
+        recognizer.decode_streams(ready)
+    return [(recognizer.get_result(each), recognizer.timestamps(each)) for each in streams]
+
+
+def by_pytorch(model, wave):
+    """The text, and when each token begins."""
+    best = export._heard(model, wave).argmax(1).tolist()
+    runs = [next(run) for token, run in itertools.groupby(enumerate(best), lambda x: x[1]) if token]
+    times = [frame * model.frame_seconds for frame, _ in runs]
+    return model.tokenizer.decode([token for _, token in runs]), times
+
+
+@pytest.mark.parametrize("runtime", [whole, chunked])
+def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, monkeypatch):
+    chunk_ms = 320 if runtime is chunked else None
+    run, folder = request.getfixturevalue("streaming" if chunk_ms else "trained"), tmp_path / "x"
+    report = exported(run, folder, *(["--chunk-ms", chunk_ms] if chunk_ms else []))
+    assert sorted(path.name for path in folder.iterdir()) == FILES
+    assert report.count("WER") == 3 and report.count(" MB") == 2 and "11 validation" in report
+    for name, place in itertools.product(FILES, [ROOT, sys.prefix, tmp_path.parent]):
+        assert str(place).encode() not in (folder / name).read_bytes()
+
+    model, rows = checkpoint.trained(run, CPU, chunk_ms), rows_of(speech[0])
+    waves = [audio.read(audio.Clip(row["audio_filepath"])) for row in rows]
+    in_silence = [torch.nn.functional.pad(wave + 0.002, (16_000, 24_000)) for wave in waves[:20]]
+    waves += [*in_silence, waves[0][5000:5003], waves[0][5000:5500]]
+    texts = [row["text"] for row in rows + rows[:20]] + ["", ""]
+    expected, tokens = [by_pytorch(model, wave) for wave in waves], str(folder / "tokens.txt")
+    found = list(runtime(str(folder / "model.onnx"), tokens, waves))
+    same = [(a, b) for a, b in zip(expected, found, strict=True) if a[0].split() == b[0].split()]
+    assert len(same) >= len(waves) - 2  # a near tie may fall the other way
+    for (_, times), (_, stamps) in same:
+        assert len(times) != len(stamps) or times == pytest.approx(stamps, abs=0.081)
+    assert sum(len(a[1]) == len(b[1]) > 0 for a, b in same) > 60
+
+    small = runtime(str(folder / "model.int8.onnx"), tokens, waves)
+    said = ([" ".join(text.split()) for text, _ in each] for each in (expected, small))
+    in_float, in_int8 = (decode.Scores(decode.count_errors(texts, each)).cer for each in said)
+    assert in_float < 0.5 and in_int8 < in_float + 0.01
+
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("talk.wav", waves[0].numpy(), 16000, "FLOAT")
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        exec(report[report.index("import sherpa_onnx") :].replace(".int8", ""), {})
+    assert out.getvalue().split() == found[0][0].split()
+
+
+def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_not_kept(
+    tmp_path, monkeypatch
+):
+    kept = ROOT / "tests" / "kept" / "1"
+    assert "only on noise" in exported(kept / "pretrained.pt", tmp_path)
+    model, tokens = str(tmp_path / "model.onnx"), str(tmp_path / "tokens.txt")
+    [(text, _)] = whole(model, tokens, [audio.read(audio.Clip(str(kept / "speech.flac")))])
+    assert text.strip() == "red red"
+
+    def the_other_model(form, *paths):
+        for path in paths:
+            path.write_bytes(before[path.name])
+
+    before = {name: (tmp_path / name).read_bytes() for name in FILES}
+    monkeypatch.setattr(writing, "write", the_other_model)
+    with pytest.raises(UserError, match="does not compute what PyTorch does"):
+        exported(kept / "run", tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming"])
+def test_other_encoders_export_at_any_length(family, small, tmp_path):
+    source, flags = tmp_path / "source", [*small, "--layers", 1, "--streaming", "--subsampling", 8]
+    if family != "streaming":
+        saved_with_mels(source, family)  # Whisper's window is 2 s
+        flags = [*small, "--layers", 1, "--pretrained", source]
+    if family != "parakeet":
+        train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
+    exported(source, tmp_path / "x")
+    model, session = checkpoint.trained(source, CPU), InferenceSession(tmp_path / "x" / FILES[1])
+    for samples in 1, 700, 32_000, 100_001:
+        wave = torch.rand(samples) - 0.3
+        expected = export._heard(model, wave)
+        found = forms.Whole(model.model).run(session, wave, False)
+        found = found[:: round(model.frame_seconds / 0.02)]
+        np.testing.assert_allclose(np.exp(found), expected.exp(), atol=0.01)
+
+
+def test_what_cannot_be_exported_is_refused_at_once(tmp_path, monkeypatch):
+    source, folder = tmp_path / "source", tmp_path / "x"
+    saved_by_transformers(source)
+    with pytest.raises(UserError, match="trained with --streaming"):
+        exported(source, folder, "--chunk-ms", 320)
+    with pytest.raises(UserError, match="must be a folder"):
+        exported(source, tmp_path / "model.onnx")
+    for name in FILES:
+        (theirs := tmp_path / f"with-{name}-too").mkdir()
+        (theirs / name).write_text("my own")
+        with pytest.raises(UserError, match="would overwrite"):
+            exported(source, theirs)
+    monkeypatch.setattr(export, "_MOST_BYTES", 1000)
+    with pytest.raises(UserError, match="an ONNX file holds"):
+        exported(source, folder)
+    monkeypatch.setattr(export, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match="pip install onnx onnxscript onnxruntime"):
+        exported(source, folder)
