@@ -20,6 +20,7 @@ from helpers import (
     rows_of,
     run,
     saved_by_transformers,
+    saved_with_mels,
     train,
     write_lines,
 )
@@ -64,7 +65,7 @@ def home(speech, tmp_path, monkeypatch):
     """A folder with the files that the manual speaks of. Published models are small stand-ins."""
     monkeypatch.chdir(tmp_path)
     rows = rows_of(speech[0])[:12]
-    for name in "train", "valid", "test":
+    for name in "train", "valid", "test", "labelled":
         write_lines(tmp_path / f"{name}.jsonl", rows)
     for folder in "my-corpus", "recordings", "noise":
         (tmp_path / folder).mkdir()
@@ -76,6 +77,8 @@ def home(speech, tmp_path, monkeypatch):
         (tmp_path / name).write_text(rows[0]["text"])
     for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
         saved_by_transformers(tmp_path / "facebook" / name)
+    for name in "openai/whisper-base", "nvidia/parakeet-ctc-0.6b":
+        saved_with_mels(tmp_path / name, re.split("[/-]", name)[1])
     make = importlib.import_module("corpus.synth").make_corpus
     monkeypatch.setattr(
         "corpus.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
@@ -91,6 +94,9 @@ def test_the_commands_run(page, home, trained, monkeypatch):
         downloads = name == "prepare" and words[0] not in ("check", "shard")
         if downloads or page in ("results.md", "switching.md") or "/cluster/train.jsonl" in words:
             continue  # for want of the internet, a corpus or a cluster, only the flags are checked
+        if name == "export":  # tracing is slow, and has its own tests
+            assert (home / words[0]).exists() or words[0] == "runs/mine"
+            continue
         if name != "train" and "runs/mine" in words and not (home / "runs/mine").exists():
             shutil.copytree(trained, home / "runs/mine")
             shutil.copy(trained / "held_out.jsonl", home / "runs/mine/valid.jsonl")
@@ -99,7 +105,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             train(*shortened(words)) if name == "train" else importlib.import_module(name).main(
                 words
             )
-        assert out.getvalue() or name == "augment" or "--output" in words
+        assert out.getvalue() or name == "augment" or {"--output", "--min-confidence"} & set(words)
     for code in blocks(text, "python"):
         exec(code, {})
 

@@ -21,21 +21,18 @@ from docs import reference
 from runtime import flags
 
 KEPT = ROOT / "tests" / "kept"
-VERSIONS = [
-    KEPT / str(version)
-    for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)
-    if (KEPT / str(version)).exists()
-]
-SEARCH = "mode beam lm lm-weight word-bonus device"
+VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
+SEARCH = "mode beam lm lm-weight word-bonus device chunk-ms"
 FLAGS = {
     "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
     "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
     "workers log-every valid-every save-every save-minutes tensorboard dry-run tier "
-    "text-rules",
+    "text-rules train-layers streaming",
     "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier",
-    "transcribe.py": f"{SEARCH} format align output tier channels",
+    "transcribe.py": f"{SEARCH} format align output tier channels min-confidence",
+    "export.py": "chunk-ms",
     "prepare.py check": "data-root valid output tier normalize keep-chars text-rules",
     "prepare.py shard": "data-root tier",
     "prepare.py an4": "parts archives url",
@@ -49,7 +46,8 @@ KEYS = (
     "speed:factor resample:rate overlay:snr,layers reverb:delay,decay rir: codec:bitrate "
     "volume:dbfs gaps:n,size pitch:pitch tempo:factor warp:nt,nf,wt,wf frequency_mask:n,size "
     "time_mask:n,size dropout:rate add:stddev multiply:stddev "
-    "specaugment:bands,band_size,rate,size encoder_mask:bands,band_size,rate,size"
+    "specaugment:bands,band_size,rate,size encoder_mask:bands,band_size,rate,size "
+    "chunks:size,left"
 )
 
 
@@ -108,3 +106,12 @@ class TestEachFormat:
         train("--config", out / "config.json", *moved, "--max-steps", 302, "--log-every", 1)
         losses = metric(out, "loss")
         assert losses[:-2] == before and losses[-2] == pytest.approx(before[-1], rel=0.1)
+
+
+@pytest.mark.parametrize("kept", VERSIONS[1:], ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["streaming.pt", "whisper.pt", "parakeet.pt"])
+def test_the_encoders_that_came_with_format_2_say_what_they_said(kept, name):
+    for chunk_ms in (None, 640) if name == "streaming.pt" else [None]:
+        assert (
+            transcribe.load(kept / name, chunk_ms=chunk_ms)(kept / "speech.flac").text == "red red"
+        )

@@ -12,7 +12,7 @@ HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE.parent.parent), str(HERE.parent)]
 
 import soundfile  # noqa: E402
-from helpers import rows_of, saved_by_transformers, train, write_lines  # noqa: E402
+from helpers import rows_of, saved_by_transformers, saved_with_mels, train, write_lines  # noqa: E402
 
 import prepare  # noqa: E402
 from config import FORMAT  # noqa: E402
@@ -42,6 +42,14 @@ def main(work: Path, kept: Path) -> None:
     tuning = ["--pretrained", work / "wav2vec2", "--encoder-lr", 0.01, "--lr", 0.02]
     train(*common, *tuning, "--max-steps", 800, "--head", "transducer", "--out", work / "tuned")
     shutil.copy(work / "tuned" / "best.pt", kept / "pretrained.pt")
+
+    others = {"streaming": ["--streaming", "--layers", 1, "--width", 16]}
+    for family, flags in ("whisper", size[:4]), ("parakeet", ["--train-layers", 3]):
+        saved_with_mels(work / family, family)
+        others[family] = ["--pretrained", work / family, "--encoder-lr", 0.01, "--lr", 0.01, *flags]
+    for name, flags in others.items():
+        train(*common, *flags, "--max-steps", 500, "--out", work / f"{name}-run")
+        shutil.copy(work / f"{name}-run" / "best.pt", kept / f"{name}.pt")
 
 
 if __name__ == "__main__":
