@@ -28,8 +28,13 @@ def sample(manifest: Path, count: int) -> list[Any]:
     return everything(open_index([manifest])).sample(count)
 
 
-def emissions(run: str, rows: Sequence[Any], afresh: bool = False) -> tuple[Any, list[Any]]:
-    """A model's tokenizer, and its log-probabilities for each row. They are kept in the cache."""
+def emissions(
+    run: str, rows: Sequence[Any], afresh: bool = False, snr: float = 0
+) -> tuple[Any, list[Any]]:
+    """A model's tokenizer, and its log-probabilities for each row, which are cached.
+
+    With `snr`, white noise is added, that many dB under the speech.
+    """
     import torch
 
     import audio
@@ -39,13 +44,17 @@ def emissions(run: str, rows: Sequence[Any], afresh: bool = False) -> tuple[Any,
     trained = checkpoint.trained(run, torch.device("cpu"))
 
     def build(folder: Path) -> None:
+        torch.manual_seed(0)
         waves = (audio.read(row.clip) for row in rows)
+        if snr:
+            waves = (x + torch.randn_like(x) * x.std() * 10 ** (-snr / 20) for x in waves)
         heard = (trained.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
         torch.save([each.log_probs[0] for each in heard], folder / "emissions.pt")
         (folder / "meta.json").touch()
 
     stamp = files.stamp([Path(run, checkpoint.BEST), run])
-    folder = files.cached([run, [row.clip for row in rows]], stamp, build, lambda _: not afresh)
+    name = [run, [row.clip for row in rows]] + [snr] * bool(snr)
+    folder = files.cached(name, stamp, build, lambda _: not afresh)
     return trained.tokenizer, [each.numpy() for each in torch.load(folder / "emissions.pt")]
 
 

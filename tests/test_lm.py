@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lm
 from console import UserError
-from extras.ngrams import arpa
+from extras.ngrams import arpa, fields
 from runtime import texts
 
 ARPA = """\\data\\
@@ -193,10 +193,19 @@ def test_it_is_the_textbooks_formula(tmp_path):
         assert model.score(" ".join(line[1:-1])) == pytest.approx(expected, abs=1e-4)
 
 
+@given(st.lists(st.text(" \t\r\xa0ab<é1", max_size=150), min_size=1, max_size=6))
+def test_fields_are_those_of_split(lines):
+    block = fields.split(("\n".join(lines) + "\n").encode())
+    for line, first, count in zip(lines, block.firsts, block.counts, strict=True):
+        words = line.encode().split()
+        assert [block.text(first + n) for n in range(count)] == words
+        assert block.hashes[first : first + count].tolist() == list(map(fields.hash_of, words))
+
+
 def assert_scores_as_kenlm(path):
     reference, model = pytest.importorskip("kenlm").Model(str(path)), lm.load(path)
     ngrams, rng = (
-        [b" ".join(words).decode() for words, _, _ in arpa._ngrams(path)],
+        [b" ".join(map(x.block.text, w)).decode() for x in arpa._ngrams(path) for w in x.words],
         random.Random(0),
     )
     for _ in range(500):

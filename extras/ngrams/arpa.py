@@ -4,34 +4,42 @@ An n-gram is 16 bytes: a 64-bit hash of its words, its log10 probability and its
 by the hash. As in KenLM, two n-grams may share a hash, about once in 10^12 lookups.
 """
 
-import hashlib
 import json
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from console import ProgressBar, UserError, warn
+from extras.ngrams import fields
+from extras.ngrams.fields import Fields
 from runtime import files, texts
 from text import Normalizer, split_words
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-_VERSION = 3  # of the cache
+_VERSION = 4  # of the cache
 _MOST_NGRAMS, _HIGHEST_ORDER = 500_000_000, 20
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _COUNT = re.compile(r"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,18})\s*", re.I)
 _SECTION = re.compile(rb"\\(\d{1,9})-grams:", re.I)
 
 
+def _with_usual_markers(text: bytes) -> bytes:
+    """Some files have <S> or <UNK>."""
+    return re.sub(rb"<(?!/?s>|unk>)(?i:/?s|unk)>", lambda marker: marker[0].lower(), text)
+
+
 def word_hash(word: str) -> int:
-    marker = word.lower() if word.lower() in (START, END, UNKNOWN) else word
-    digest = hashlib.blake2b(marker.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+    return fields.hash_of(_with_usual_markers(word.encode(errors="surrogatepass")))
 
 
-def ngram_hash(word_hashes: Iterable[int]) -> int:
+def ngram_hash(word_hashes: Iterable[Any]) -> Any:
+    """Of one n-gram, or of an array of them."""
     key = 0
     for each in word_hashes:
         key = (key * _MULTIPLIER + each) & _MASK
@@ -43,16 +51,10 @@ def head(spelling: bytes) -> int:
     return int.from_bytes(spelling[:8].ljust(8, b"\0"))
 
 
-class _Hashes(dict[bytes, int]):
-    def __missing__(self, word: bytes) -> int:
-        self[word] = word_hash(word.decode())
-        return self[word]
-
-
-def _header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[int, int]:
-    """The promised counts by order. It reads past any prose, up to the first section."""
+def _header(path: Path) -> tuple[dict[int, int], int]:
+    """The promised counts by order, and the line of the first section's heading, past any prose."""
     counts: dict[int, int] = {}
-    for number, line in lines:
+    for number, line in texts.lines(path):
         if line.strip().lower() == "\\data\\":
             counts = {}
         elif count := _COUNT.fullmatch(line):
@@ -63,7 +65,7 @@ def _header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[int, int]:
                     f"{path} is past the limits of {_MOST_NGRAMS:,} n-grams and order "
                     f"{_HIGHEST_ORDER}. Prune it."
                 )
-            return counts
+            return counts, number
         elif number > 10_000:
             break
     raise UserError(
@@ -72,34 +74,69 @@ def _header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[int, int]:
     )
 
 
-def _ngrams(path: Path) -> Iterator[tuple[list[bytes], float, float]]:
-    """Each one's words, log10 probability and back-off."""
-    lines = texts.lines(path)
-    promised, order, ended = _header(path, lines), 1, False
+class _Ngrams(NamedTuple):
+    """Some lines of one section."""
+
+    block: Fields
+    words: np.ndarray  # (lines, order): the numbers of their fields
+    log10s: np.ndarray
+    backoffs: np.ndarray
+
+
+def _parsed(block: Fields, lines: range, order: int) -> _Ngrams:
+    firsts = block.firsts[lines.start : lines.stop]
+    extra = block.counts[lines.start : lines.stop] - (order + 1)
+    log10s, backoffs = block.numbers(firsts), np.zeros(len(firsts))
+    backoffs[extra == 1] = block.numbers(firsts[extra == 1] + order + 1)
+    if not ((extra >= 0) & (extra <= 1) & (log10s < 1) & (backoffs < 1000)).all():
+        raise ValueError
+    words = firsts[:, None] + np.arange(1, order + 1)
+    return _Ngrams(block, words, log10s.clip(min=-1000), backoffs.clip(min=-1000))
+
+
+def _first_bad(block: Fields, lines: range, order: int) -> int:
+    with suppress(ValueError):
+        for line in lines:
+            _parsed(block, range(line, line + 1), order)
+    return line
+
+
+def _stretches(path: Path, header_lines: int) -> Iterator[tuple[int, Fields, range]]:
+    """The number at which a block of lines begins, the block, and some of its lines in a row.
+
+    A line of one field, such as a section's heading, comes alone. An empty one is left out.
+    """
+    for number, text in texts.blocks(path):
+        block = fields.split(_with_usual_markers(text.encode()))
+        short = np.flatnonzero(block.counts < 2)
+        for start, end in pairwise(sorted({0, len(block.counts), *short, *(short + 1)})):
+            if block.counts[start] and number + start > header_lines:
+                yield number, block, range(start, end)
+
+
+def _ngrams(path: Path) -> Iterator[_Ngrams]:
+    (promised, header_lines), order, ended = _header(path), 1, False
     found = dict.fromkeys(promised, 0) | {1: 0}
     with ProgressBar(sum(promised.values()), name="reading the LM", unit=" n-grams") as bar:
-        for number, line in lines:
-            fields = line.encode().split()  # as bytes, where a no-break space is part of a word
-            if len(fields) == 1 and (section := _SECTION.fullmatch(fields[0])):
+        for number, block, lines in _stretches(path, header_lines):
+            heading = block.text(block.firsts[lines[0]]) if block.counts[lines[0]] == 1 else b""
+            if section := _SECTION.fullmatch(heading):
                 order = int(section[1])
-            elif len(fields) == 1 and (ended := fields[0].lower() == b"\\end\\"):
+                continue
+            if ended := heading.lower() == b"\\end\\":
                 break
-            elif fields:
-                try:
-                    log10 = float(fields[0])
-                    backoff = float(fields.pop()) if len(fields) == order + 2 else 0.0
-                    if len(fields) != order + 1 or not (log10 < 1 and backoff < 1000):
-                        raise ValueError
-                    found[order] += 1
-                except (ValueError, KeyError):
-                    raise UserError(
-                        f"{path}:{number}: this is not a log10 probability, {order} words and "
-                        "perhaps a back-off, in a section that the header counts. Mend the line, "
-                        "or copy the file again."
-                    ) from None
-                yield fields[1:], log10, backoff
-                if number % 65_536 == 0:
-                    bar.update(65_536)
+            try:
+                found[order] += len(lines)
+                ngrams = _parsed(block, lines, order)
+            except (ValueError, KeyError):
+                number += _first_bad(block, lines, order) if order in found else lines[0]
+                raise UserError(
+                    f"{path}:{number}: this is not a log10 probability, {order} words and perhaps "
+                    "a back-off, in a section that the header counts. Mend the line, or copy the "
+                    "file again."
+                ) from None
+            yield ngrams
+            bar.update(len(lines))
     if not found[1] or (not ended and found != promised):
         raise UserError(f"{path} ends before its last n-grams. Copy it again.")
     if found != promised:
@@ -107,26 +144,27 @@ def _ngrams(path: Path) -> Iterator[tuple[list[bytes], float, float]]:
 
 
 def _build(path: Path, folder: Path) -> None:
-    keys, values, hashes, order = array("Q"), array("f"), _Hashes(), 1
+    keys, values, order = array("Q"), array("f"), 1
     lexicon: dict[bytes, tuple[float, int]] = {}  # the likeliest word for each normalised spelling
     normalize = Normalizer()
-    for words, log10, backoff in _ngrams(path):
-        keys.append(ngram_hash(map(hashes.__getitem__, words)))
-        values.append(log10)
-        values.append(backoff)
-        order = max(order, len(words))
-        if len(words) == 1 and not re.fullmatch(rb"<.+>", words[0]):
-            spelling = normalize(words[0].decode()).encode()
-            if spelling and b" " not in spelling:
-                entry = max(log10, -99), keys[-1]
+    for block, words, log10s, backoffs in _ngrams(path):
+        keys.frombytes(ngram_hash(block.hashes[words].T).tobytes())
+        values.frombytes(np.stack([log10s, backoffs], 1).astype("f4").tobytes())
+        order = max(order, words.shape[1])
+        if words.shape[1] > 1:
+            continue
+        for field, log10 in zip(words[:, 0].tolist(), log10s.tolist(), strict=True):
+            spelling = normalize((word := block.text(field)).decode()).encode()
+            if spelling and b" " not in spelling and not re.fullmatch(rb"<.+>", word):
+                entry = max(log10, -99), int(block.hashes[field])
                 lexicon[spelling] = max(lexicon.get(spelling, entry), entry)
     spellings = sorted(lexicon)
-    ranks = np.argsort(keys, kind="stable")
+    ranks = np.argsort(keys)
     pairs = np.frombuffer(values, "f4").reshape(-1, 2)
     arrays = {
         "keys": np.frombuffer(keys, "u8")[ranks],
-        "log10s": pairs[ranks, 0].clip(min=-1000),
-        "backoffs": pairs[ranks, 1].clip(min=-1000),
+        "log10s": pairs[ranks, 0],
+        "backoffs": pairs[ranks, 1],
         "letters": np.frombuffer(b"".join(spellings), "u1"),
         "starts": np.cumsum([0, *map(len, spellings)], dtype="u4"),
         "heads": np.array([head(each) for each in spellings], "u8"),
