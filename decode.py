@@ -24,11 +24,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jiwer
 import numpy as np
@@ -46,7 +46,7 @@ from runtime import ranks, workers
 from text import BLANK, is_unspaced, scored_characters
 
 if TYPE_CHECKING:
-    from lm import Fusion, State
+    from lm import Fusion
 
 _LONGEST_SECONDS = 120  # for a loss, and so for rescoring: its table grows with the square of this
 _TUNING_HOURS = 3  # of audio, for which --tune keeps the model's output in memory
@@ -68,6 +68,22 @@ class Hypothesis(NamedTuple):
     score: float = 0.0  # a natural log-probability, with what an LM adds
 
 
+class _Scorer(Protocol):
+    """What adds to a text's score as it is spelt: an LM (`lm.Fusion`), or a list of hotwords."""
+
+    start: Any  # a state, which is all that it has to remember of the text so far
+    reach: float  # for its sake, the search tries tokens whose log-probability is this much lower
+
+    def after(self, state: Any, spelling: str) -> tuple[Any, float]:
+        """The state once these letters are added, and the change in the score."""
+
+    def ending(self, state: Any) -> float:
+        """The change if the text ends here."""
+
+    def score(self, text: str) -> float:
+        """All the changes together, for a whole text."""
+
+
 @dataclass(slots=True)
 class _Prefix:
     """The beginning of a text, with the probability of all the paths so far that spell it.
@@ -79,7 +95,7 @@ class _Prefix:
     text: str
     last_token: int
     lm_score: float  # what the LM has added for this text
-    lm_state: "State | None"
+    lm_state: Any
     ending_in_blank: float = 0.0
     ending_in_token: float = 0.0
     score: float = 0.0  # the log of both sums together, plus `lm_score`
@@ -89,14 +105,16 @@ _Frame = dict[int, float]  # the probabilities of its likely tokens, best first
 
 
 def beam_search(
-    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: "Fusion | None" = None
-) -> list[Hypothesis]:
+    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: _Scorer | None = None,
+    variants: bool = True,
+) -> list[Hypothesis]:  # fmt: skip
     """The likeliest texts for (T, V), best first, by prefix beam search (Hannun et al., 2014).
 
     In each frame, `_grown` extends every prefix by the likely tokens, and `_best` keeps `beam` of
     the results. That is the whole search: the other lines only rescale, and skip hopeless work.
 
     `spellings` has what each token adds to a text, and `fusion` is an LM with its weights.
+    Without `variants`, only the best text matters, and the beam is spent on finding it.
     """
     # Every text begins after a space, as a word does.
     prefixes = [_Prefix(" ", BLANK, 0.0, fusion.start if fusion else None, ending_in_blank=1.0)]
@@ -104,19 +122,21 @@ def beam_search(
     # the tokens' and the prefixes', and this is the log of all that they have been divided by.
     log_divisor = float(log_probs.max(1).sum())
     margin = 3 + math.log(beam)  # drop what is this far behind: less, the wider the beam
+    reach = fusion.reach if fusion else 0.0
 
-    for frame in _likely_tokens(log_probs, beam):
+    for frame in _likely_tokens(log_probs, beam, reach):
         score_to_beat = prefixes[-1].score if len(prefixes) == beam else prefixes[0].score - margin
         divisor = prefixes[0].ending_in_blank + prefixes[0].ending_in_token
         log_divisor += math.log(divisor)
         # Allow 1 more, as several paths may add up to one prefix, and an LM may give a bonus.
-        grown = _grown(prefixes, frame, divisor, score_to_beat - 1, beam, spellings, fusion)
-        prefixes = _best(grown, beam, margin)
+        least_score = score_to_beat - 1 - reach
+        grown = _grown(prefixes, frame, divisor, least_score, beam, spellings, fusion)
+        prefixes = _best(grown, beam, margin, drops_twins=bool(fusion) and not variants)
 
     scores: dict[str, float] = {}
     for prefix in prefixes:  # several may spell one text, with different last tokens
         text, score = prefix.text.strip(), prefix.score + log_divisor
-        if fusion and prefix.lm_state:
+        if fusion:
             score += fusion.ending(prefix.lm_state)
         scores[text] = float(np.logaddexp(scores.get(text, -math.inf), score))
     hypotheses = [Hypothesis(text, score) for text, score in scores.items()]
@@ -125,7 +145,7 @@ def beam_search(
 
 def _grown(
     prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float, beam: int,
-    spellings: list[str], fusion: "Fusion | None",
+    spellings: list[str], fusion: _Scorer | None,
 ) -> Iterable[_Prefix]:  # fmt: skip
     """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it."""
     grown = {
@@ -166,7 +186,9 @@ def _grown(
     return grown.values()
 
 
-def _best(prefixes: Iterable[_Prefix], beam: int, margin: float) -> list[_Prefix]:
+def _best(
+    prefixes: Iterable[_Prefix], beam: int, margin: float, drops_twins: bool
+) -> list[_Prefix]:
     """At most `beam` of them, best first, and none that is over `margin` behind the best."""
     possible = []
     for prefix in prefixes:
@@ -175,14 +197,21 @@ def _best(prefixes: Iterable[_Prefix], beam: int, margin: float) -> list[_Prefix
             prefix.score = math.log(probability) + prefix.lm_score
             possible.append(prefix)
     possible.sort(key=attrgetter("score"), reverse=True)
+    if drops_twins and len(possible) > beam:
+        # Two prefixes that differ only further back than the LM can see have the same future. The
+        # worse one will stay behind, so it gives up its place.
+        best_twins: dict[tuple[Any, int], _Prefix] = {}
+        for prefix in possible:
+            best_twins.setdefault((prefix.lm_state, prefix.last_token), prefix)
+        possible = list(best_twins.values())
     least_score = possible[0].score - margin
     return [prefix for prefix in possible[:beam] if prefix.score > least_score]
 
 
-def _likely_tokens(log_probs: np.ndarray, beam: int) -> Iterator[_Frame]:
+def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_Frame]:
     """For each frame, the few tokens that are worth trying, relative to the frame's best."""
     relative = log_probs - log_probs.max(1, keepdims=True)
-    likely = relative > -math.log(4 * beam)  # held-out speech gained nothing from less likely ones
+    likely = relative > -math.log(4 * beam) - reach  # held-out speech gained nothing from the rest
 
     # Most frames have only one, as a rule the blank. A run of such frames with the same token
     # changes nothing after its first, so the rest are skipped.
@@ -210,6 +239,16 @@ class Search:
     beam: int = 0
     fusion: "Fusion | None" = None
     mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
+    hotwords: frozenset[str] = frozenset()
+    variants: bool = False  # are other texts than the best wanted too?
+
+    @cached_property
+    def scorer(self) -> _Scorer | None:
+        if not self.hotwords:
+            return self.fusion
+        from extras.ngrams.hotwords import Boosted
+
+        return Boosted(self.hotwords, self.fusion)
 
     def __call__(self, heard: Heard) -> Iterator[list[Hypothesis]]:
         """Each row's hypotheses, best first."""
@@ -225,8 +264,9 @@ class Search:
         log_probs = heard.log_probs.cpu().numpy()
         rows = [log_probs[row, :length] for row, length in enumerate(heard.lengths.tolist())]
         search = partial(
-            beam_search, spellings=tokenizer.spellings, beam=self.beam, fusion=self.fusion
-        )
+            beam_search, spellings=tokenizer.spellings, beam=self.beam, fusion=self.scorer,
+            variants=self.variants or self.mode != "ctc",
+        )  # fmt: skip
         found = self.mapping(search, rows)
         if self.mode == "ctc":
             return found
@@ -249,7 +289,7 @@ class Search:
             texts.append(greedy_text)
         scores = rescore(decoder, heard, row, [tokenizer.encode(text) for text in texts])
         rescored = [
-            Hypothesis(text, score + (self.fusion.score(text) if self.fusion else 0.0))
+            Hypothesis(text, score + (self.scorer.score(text) if self.scorer else 0.0))
             for text, score in zip(texts, scores, strict=True)
             if score > -math.inf
         ]
@@ -258,24 +298,28 @@ class Search:
 
 def searching(
     trained: Trained, mode: str, beam: int | None, arpa: str | Path | None,
-    lm_weight: float | None, word_bonus: float | None,
+    lm_weight: float | None, word_bonus: float | None, hotwords: str | Path | None = None,
 ) -> Search:  # fmt: skip
-    """The search that these flags ask for. `arpa` is the file of an LM."""
+    """The search that these flags ask for. `arpa` and `hotwords` are files."""
     if mode not in ("ctc", trained.head):
         raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
-    fusion = None
+    fusion, phrases = None, frozenset[str]()
+    if hotwords:
+        from extras.ngrams.hotwords import read
+
+        phrases = read(hotwords, trained.tokenizer)
     if arpa:
         import lm
 
         weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
         bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
         cased = not trained.tokenizer.normalize.enabled
-        fusion = lm.Fusion(lm.load(arpa), weight, bonus, cased)
+        fusion = lm.Fusion(lm.load(arpa), weight, bonus, cased, phrases)
     elif lm_weight is not None or word_bonus is not None:
         raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
     if not beam:
-        beam = flags.USUAL_BEAM if fusion or mode == "attention" else 0
-    return Search(trained, mode, beam, fusion)
+        beam = flags.USUAL_BEAM if fusion or phrases or mode == "attention" else 0
+    return Search(trained, mode, beam, fusion, hotwords=phrases)
 
 
 # Counting errors.
@@ -474,14 +518,15 @@ def main(argv: list[str]) -> None:
     device = ranks.device_named(args.device)
     with ranks.connected():
         trained = checkpoint.trained(args.run, device, args.chunk_ms)
-        search = searching(trained, args.mode, args.beam, args.lm, args.lm_weight, args.word_bonus)
+        lm_flags = args.lm, args.lm_weight, args.word_bonus
+        search = searching(trained, args.mode, args.beam, *lm_flags, args.hotwords)
         rows = report.rows_to_score(args)
         account = report.Report(args, rows, trained.tokenizer.normalize, count_errors)
         _check_search(search, rows, args.manifest)
         # Beam search is plain Python, so it takes processes to use several cores.
         processes = ranks.cores() if search.beam else 1
         with workers.mapping(processes, "searching", "Try a narrower --beam.") as mapping:
-            search = replace(search, mapping=mapping)
+            search = replace(search, mapping=mapping, variants=bool(args.nbest))
             scores, search = _decode(rows, search, args.tune, args.nbest or 1)
     if ranks.RANK != 0:
         return
@@ -490,7 +535,7 @@ def main(argv: list[str]) -> None:
         from extras.pictures.search import draw
 
         spellings, beam = trained.tokenizer.spellings, search.beam or flags.USUAL_BEAM
-        searcher = partial(beam_search, spellings=spellings, beam=beam, fusion=search.fusion)
+        searcher = partial(beam_search, spellings=spellings, beam=beam, fusion=search.scorer)
         draw(args.plot, rows.index[rows.rows[0]], trained, searcher)
     result = {"wer": scores.wer, "cer": scores.cer, **scores.counts}
     if search.fusion:

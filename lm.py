@@ -25,7 +25,7 @@ Context = tuple[int, ...]  # the hashes of the last few words
 
 _NO_UNKNOWN_LOG10 = -100.0  # KenLM's default for a file with no <unk>
 # A search must be able to spell a name. It pays for <unk>, at most this, and for each letter.
-_RAREST_UNKNOWN_LOG10, _LETTER_LOG10 = -7.0, -0.6
+_RAREST_UNKNOWN_LOG10, _LETTER_LOG10 = -7.0, -1.0
 _REMEMBERED = 2**16
 
 
@@ -44,6 +44,7 @@ class LanguageModel:
         self._keys, self._log10s, self._backoffs = (
             views[x] for x in ("keys", "log10s", "backoffs")
         )
+        self._bins, self._shift = views["bins"], meta["shift"]
         self._letters, self._starts, self._heads = views["letters"], views["starts"], views["heads"]
         self._word_hashes, self._word_log10s = views["word_hashes"], np.array(views["word_log10s"])
         self.start, self._end = (word_hash(START),)[: self.order - 1], word_hash(END)
@@ -56,19 +57,24 @@ class LanguageModel:
 
     def _place(self, words: Context) -> int | None:
         key = ngram_hash(words)
-        place = bisect_left(self._keys, key)
-        return place if place < len(self._keys) and self._keys[place] == key else None
+        top = key >> self._shift
+        end = self._bins[top + 1]
+        place = bisect_left(self._keys, key, self._bins[top], end)
+        return place if place < end and self._keys[place] == key else None
 
     def log10(self, context: Context, word: int) -> tuple[float, Context]:
-        """Of a word, by its longest n-gram and the back-offs above that, and the next context."""
+        """Of a word, by its longest n-gram and the back-offs above that, and the next context.
+
+        That is no longer than the n-gram: what lies further back can change no later word.
+        """
         words, backoffs = (*context, word), 0.0
-        following = words[max(len(words) - self.order + 1, 0) :]
         for first in range(len(words)):
             if (place := self._place(words[first:])) is not None:
+                following = words[max(len(words) - self.order + 1, first) :]
                 return backoffs + self._log10s[place], following
             if context[first:] and (place := self._place(context[first:])) is not None:
                 backoffs += self._backoffs[place]
-        return backoffs + _NO_UNKNOWN_LOG10, following
+        return backoffs + _NO_UNKNOWN_LOG10, ()
 
     def end_log10(self, context: Context) -> float:
         """With no </s> in the file, a sentence may end anywhere for nothing."""
@@ -151,39 +157,62 @@ class Fusion:
     it ends. Else the search would favour texts that never end a word, and so never pay.
     """
 
-    def __init__(self, lm: LanguageModel, weight: float, bonus: float, cased: bool = False) -> None:
+    reach = 0.0
+
+    def __init__(
+        self, lm: LanguageModel, weight: float, bonus: float, cased: bool = False,
+        hotwords: frozenset[str] = frozenset(),
+    ) -> None:  # fmt: skip
+        """The words of `hotwords` cost no more than a rare word does, though the LM lacks them."""
         self.lm, self.weight, self.bonus, self.cased = lm, weight, bonus, cased
+        self._hotwords = hotwords
+        self._listed = {word for phrase in hotwords for word in lm.split(_normalized(phrase))}
+        self._begun = {word[: size + 1] for word in self._listed for size in range(len(word))}
         self.start: State = lm.start, "", 0.0
         self._scale = weight * math.log(10)
-        self.after = lru_cache(_REMEMBERED)(self._after)
+        self._word = lru_cache(_REMEMBERED)(self._score_word)
+        self._estimate = lru_cache(_REMEMBERED)(self._estimate_word)
 
-    def __reduce__(self) -> tuple[type, tuple[LanguageModel, float, float, bool]]:
-        return Fusion, (self.lm, self.weight, self.bonus, self.cased)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Fusion, (self.lm, self.weight, self.bonus, self.cased, self._hotwords)
 
     def weighted(self, weight: float, bonus: float) -> "Fusion":
-        return Fusion(self.lm, weight, bonus, self.cased)
+        return Fusion(self.lm, weight, bonus, self.cased, self._hotwords)
 
-    def _unknown_log10(self, word: str) -> float:
-        return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + _LETTER_LOG10 * len(word)
+    def _unknown_log10(self, word: str, listed: set[str]) -> float:
+        spelling = 0.0 if _normalized(word) in listed else _LETTER_LOG10 * len(word)
+        return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + spelling
 
-    def _after(self, state: State, spelling: str) -> tuple[State, float]:
+    def _score_word(self, context: Context, word: str) -> tuple[Context, float]:
+        score = 0.0
+        for part, forms in self.lm.matches(word, self.cased):
+            if forms:
+                log10, context = max([self.lm.log10(context, form) for form in forms])
+            else:
+                log10, context = self._unknown_log10(part, self._listed), ()
+            score += self._scale * log10 + self.bonus
+        return context, score
+
+    def _estimate_word(self, letters: str) -> float:
+        if not letters:
+            return 0.0
+        best = self.lm.likeliest(letters)
+        if best is None:
+            best = self._unknown_log10(letters, self._begun)
+        return self._scale * best + self.bonus
+
+    def after(self, state: State, spelling: str) -> tuple[State, float]:
         """The state once these letters are added, and the change in the score."""
         context, letters, estimate = state
-        split = str.split if spelling.isascii() else self.lm.split  # the same there, and faster
-        *words, letters = split(letters + spelling + "_")  # so the last is unfinished
-        letters, change = letters[:-1], -estimate
-        for word in words:
-            for part, forms in self.lm.matches(word, self.cased):
-                if forms:
-                    log10, context = max([self.lm.log10(context, form) for form in forms])
-                else:
-                    log10, context = self._unknown_log10(part), ()
-                change += self._scale * log10 + self.bonus
-        estimate = 0.0
-        if letters:
-            best = self.lm.likeliest(letters)
-            estimate = self._scale * (self._unknown_log10(letters) if best is None else best)
-            estimate += self.bonus
+        letters, change = letters + spelling, -estimate
+        if " " in spelling or not spelling.isascii():  # else no word can have ended
+            split = str.split if spelling.isascii() else self.lm.split  # the same there, and faster
+            *words, letters = split(letters + "_")  # so the last is unfinished
+            letters = letters[:-1]
+            for word in words:
+                context, score = self._word(context, word)
+                change += score
+        estimate = self._estimate(letters)
         return (context, letters, estimate), change + estimate
 
     def ending(self, state: State) -> float:
@@ -191,7 +220,7 @@ class Fusion:
         return change + self._scale * self.lm.end_log10(context)
 
     def score(self, text: str) -> float:
-        state, change = self._after(self.start, text)
+        state, change = self.after(self.start, text)
         return change + self.ending(state)
 
 

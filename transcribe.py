@@ -139,11 +139,11 @@ class _Recogniser:
 def load(
     run: str | Path, *, mode: str = "ctc", beam: int | None = None, lm: str | Path | None = None,
     lm_weight: float | None = None, word_bonus: float | None = None, device: str | None = None,
-    chunk_ms: int | None = None,
+    chunk_ms: int | None = None, hotwords: str | Path | None = None,
 ) -> _Recogniser:  # fmt: skip
     """A function from audio to its `text`, `words` and `duration`. The options are the flags'."""
     trained = checkpoint.trained(run, ranks.device_named(device), chunk_ms)
-    return _Recogniser(searching(trained, mode, beam, lm, lm_weight, word_bonus))
+    return _Recogniser(searching(trained, mode, beam, lm, lm_weight, word_bonus, hotwords))
 
 
 def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
@@ -236,7 +236,7 @@ def main(argv: list[str]) -> None:
     args = flags.transcribe(argv)
     jobs = [] if args.live else _jobs(args)
     text = _known_text(args.align, args.tier or []) if args.align else None
-    options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device", "chunk_ms")
+    options = ("mode", "beam", "lm", "lm_weight", "word_bonus", "device", "chunk_ms", "hotwords")
     recognise = load(args.run, **{name: getattr(args, name) for name in options})
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file

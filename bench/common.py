@@ -58,6 +58,17 @@ def emissions(
     return trained.tokenizer, [each.numpy() for each in torch.load(folder / "emissions.pt")]
 
 
+def halves(rows: Sequence[Any], heard: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Texts with their emissions: of every other speaker to choose on, and the rest to report."""
+    from text import Normalizer
+
+    speakers = sorted({row.speaker for row in rows})
+    found: tuple[list[Any], list[Any]] = [], []
+    for row, log_probs in zip(rows, heard, strict=True):
+        found[speakers.index(row.speaker) % 2].append((Normalizer()(row.text), log_probs))
+    return found
+
+
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
     """Print Markdown, a line as soon as it is known."""
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)

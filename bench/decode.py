@@ -1,151 +1,80 @@
-"""Beam search's WER and speed, beside pyctcdecode with KenLM and torchaudio's flashlight decoder.
+"""Beam search's WER and time, beside pyctcdecode with KenLM.
 
-    python bench/decode.py [--every 12] [--run facebook/wav2vec2-base-960h]
+    python bench/decode.py NOVELS.arpa STRONG_RUN WEAK_RUN [--rows 200] [--half 1]
 
-All get the same emissions, 3-gram LM and beam, on one thread. Each decoder's weights are chosen at
-beam 16 on other speakers. Uncertain emissions are the same with their logits divided by 2.5.
+Both get the same emissions of dev-clean-2, LM, weights and beam, on one thread. Noisy speech is
+heard by the weak model, with white noise 20 dB under it. Half 0 of the speakers chose our pruning,
+and half 1 is for reporting.
 """
 
 import argparse
-import contextlib
-import importlib.util
 import itertools
 import logging
-import math
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-import numpy as np
-import torch
-from common import corpus_file, machine, table
+from common import corpus_file, emissions, halves, machine, sample, table
+from pyctcdecode import build_ctcdecoder
 
-import audio
-import checkpoint
 import lm
-from corpus.index import open_index
 from decode import Scores, beam_search, count_errors
 
-WEIGHTS = list(itertools.product((0.25, 0.5), (0.75, 1.5, 3)))
+WEIGHT, BONUS = 0.5, 1.5
 
 
-def ours(spellings, arpa, beam, weight, bonus):
-    lm._opened.cache_clear()  # nothing is remembered from an earlier pass
-    fusion = lm.Fusion(lm.load(arpa), weight, bonus)
-    return lambda log_probs: beam_search(log_probs, spellings, beam, fusion)[0].text
+def ours(spellings, arpa):
+    def at(beam):
+        lm._opened.cache_clear()  # nothing is remembered from an earlier pass
+        fusion = lm.Fusion(lm.load(arpa), WEIGHT, BONUS)
+        return lambda log_probs: beam_search(log_probs, spellings, beam, fusion, False)[0].text
+
+    return at
 
 
-def pyctcdecode(spellings, arpa, beam, weight, bonus):
-    from pyctcdecode import build_ctcdecoder
-
-    labels = ["", *(each or chr(0xE000 + n) for n, each in enumerate(spellings[1:]))]
-    decoder = build_ctcdecoder(labels, str(arpa), alpha=weight, beta=bonus)
-    return lambda log_probs: decoder.decode(log_probs, beam)
-
-
-def flashlight(spellings, arpa, beam, weight, bonus):
-    from torchaudio.models.decoder import ctc_decoder
-
-    tokens = ["-", *(each.replace(" ", "|") or f"<{n}>" for n, each in enumerate(spellings[1:]))]
-    words = [words[0].decode() for words, _, _ in lm.arpa._ngrams(arpa) if len(words) == 1]
-    lexicon = arpa.with_suffix(".lexicon")
-    lexicon.write_text("".join(f"{w} {' '.join(w)} |\n" for w in words if set(w) <= set(tokens)))
-    decoder = ctc_decoder(
-        str(lexicon),
-        tokens,
-        str(arpa),
-        beam_size=beam,
-        lm_weight=weight * math.log(10),
-        word_score=bonus,
-    )
-    return lambda log_probs: " ".join(decoder(torch.from_numpy(log_probs)[None])[0][0].words)
+def peer(spellings, arpa):
+    """Its labels must all differ, so a token that writes nothing gets a private character."""
+    has_pieces, labels = any(len(each) > 1 for each in spellings), [""]
+    for token, spelling in enumerate(spellings[1:]):
+        label = spelling.replace(" ", "▁") if has_pieces else spelling
+        labels.append(chr(0xE000 + token) if label in labels else label)
+    decoder = build_ctcdecoder(labels, arpa, alpha=WEIGHT, beta=BONUS)
+    return lambda beam: lambda log_probs: decoder.decode(log_probs, beam)
 
 
-def measure(decoder, utterances):
-    """The WER, and times real time."""
-    references, emissions, seconds = zip(*utterances, strict=True)
+def greedily(log_probs, spellings):
+    return "".join(spellings[token] for token, _ in itertools.groupby(log_probs.argmax(1)))
+
+
+def measured(decoder, utterances):
     began = time.process_time()
-    said = [" ".join(decoder(each).split()) for each in emissions]
-    speed = sum(seconds) / (time.process_time() - began)
-    return Scores(count_errors(list(references), said)).wer, speed
+    said = [" ".join(decoder(log_probs).split()) for _, log_probs in utterances]
+    seconds = time.process_time() - began
+    wer = Scores(count_errors([text for text, _ in utterances], said)).wer
+    return f"{100 * wer:.2f}", f"{seconds:.2f}"
 
 
-def emissions(run, every):
-    """The utterances of every other speaker to choose weights on, and the rest to report on."""
-    model, tokenizer, *_ = checkpoint.trained(run, torch.device("cpu"))
-    index = open_index([corpus_file("librispeech/dev-clean-2.jsonl")])
-    speakers = sorted({index[row].speaker for row in range(len(index))})
-    halves = [], []
-    for row in map(index.__getitem__, range(0, len(index), every)):
-        wave = audio.read(row.clip)
-        log_probs = model.hear(wave[None], torch.tensor([len(wave)])).log_probs[0].numpy()
-        halves[speakers.index(row.speaker) % 2].append(
-            (tokenizer.normalize(row.text), log_probs, row.duration)
-        )
-    return tokenizer.spellings, halves
-
-
-def flattened(utterances, temperature):
-    return [
-        (text, torch.tensor(x / temperature).log_softmax(-1).numpy(), s)
-        for text, x, s in utterances
-    ]
-
-
-def lines(spellings, halves, arpa):
-    decoders = [
-        ours,
-        *(each for each in (pyctcdecode, flashlight) if importlib.util.find_spec(each.__name__)),
-    ]
-    for name, temperature in ("confident", 1), ("uncertain", 2.5):
-        choosing, reported = (flattened(half, temperature) for half in halves)
-        for make in decoders:
-            weights = min(
-                WEIGHTS, key=lambda w: measure(make(spellings, arpa, 16, *w), choosing[::2])[0]
-            )
-            figures = (
-                measure(make(spellings, arpa, beam, *weights), reported) for beam in (16, 100)
-            )
-            cells = [
-                cell for wer, speed in figures for cell in (f"{100 * wer:.2f}", f"{speed:,.0f}")
-            ]
-            yield [
-                name,
-                make.__name__.replace("ours", "plainasr"),
-                "{}, {}".format(*weights),
-                *cells,
-            ]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--run", default="facebook/wav2vec2-base-960h", help="a character model")
-    parser.add_argument("--every", type=int, default=12, help="take one utterance in so many")
-    args = parser.parse_args()
-    logging.disable(logging.WARNING)
-    spellings, halves = emissions(args.run, args.every)
-    torch.set_num_threads(1)
-    wer, _ = measure(
-        lambda x: "".join(spellings[t] for t, _ in itertools.groupby(np.argmax(x, 1))), halves[1]
-    )
-    words = sum(len(text.split()) for text, _, _ in halves[1])
-    print(f"{len(halves[1])} utterances, {words:,} words, greedy WER {wer:.2%}; {machine()}")
-    with tempfile.TemporaryDirectory() as folder:
-        arpa = Path(folder, "lm.arpa")
-        with contextlib.redirect_stdout(sys.stderr):
-            lm.main(["train", str(corpus_file("librispeech/lm_sentences.txt")), str(arpa)])
-        header = [
-            "Emissions",
-            "Decoder",
-            "Weight, bonus",
-            "WER at 16, %",
-            "Speed",
-            "WER at 100, %",
-            "Speed",
-        ]
-        table(header, lines(spellings, halves, arpa))
+def lines(args):
+    rows = sample(corpus_file("librispeech/dev-clean-2.jsonl"), args.rows)
+    cases = [("Strong", args.strong, 0), ("Weak", args.weak, 0), ("Noisy", args.weak, 20)]
+    for name, run, snr in cases:
+        tokenizer, heard = emissions(run, rows, snr=snr)
+        utterances, spellings = halves(rows, heard)[args.half], tokenizer.spellings
+        greedy, _ = measured(lambda x, spellings=spellings: greedily(x, spellings), utterances)
+        words = sum(len(text.split()) for text, _ in utterances)
+        for decoder, make in ("plainasr", ours), ("pyctcdecode", peer):
+            at = make(spellings, args.arpa)
+            figures = (cell for beam in (16, 100) for cell in measured(at(beam), utterances))
+            yield name, words, greedy, decoder, *figures
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    for positional in "arpa", "strong", "weak":
+        parser.add_argument(positional)
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--half", type=int, choices=(0, 1), default=1)
+    logging.disable(logging.WARNING)
+    print(machine())
+    header = ["Emissions", "Words", "Greedy WER, %", "Decoder"]
+    table(
+        [*header, "WER at 16, %", "Seconds", "WER at 100, %", "Seconds"], lines(parser.parse_args())
+    )

@@ -46,6 +46,7 @@ class Said(NamedTuple):
 def rows_to_score(args: Namespace) -> Selection:
     index = open_index([args.manifest], args.data_root, args.tier or ())
     inputs = [args.manifest, args.run, args.lm or "", args.against or "", *index.sources]
+    inputs += [args.hotwords] if args.hotwords else []
     if args.output:
         outputs.check(args.output, outputs.SCORED_ROWS, inputs)
     if args.plot:

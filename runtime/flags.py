@@ -79,6 +79,9 @@ def _recognising(script: str, about: str) -> Parser:
         "--word-bonus", type=_within(float, -100, 100), metavar="X",
         help=f"added for each word (default: {BONUS_PER_WEIGHT:g} times the weight)",
     )  # fmt: skip
+    add(
+        "--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one on each line"
+    )
     _add_chunk(parser, "hear this much at a time, as a live listener would")
     add("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
     return parser
@@ -150,8 +153,8 @@ def transcribe(argv: list[str]) -> argparse.Namespace:
         raise UserError("--min-confidence chooses rows to train on. Add --format manifest.")
     if args.tier and not args.align:
         raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
-    if args.align and (args.beam or args.lm or args.mode != "ctc"):
-        raise UserError("--align searches for no text, so leave out --beam, --lm and --mode.")
+    if args.align and (args.beam or args.lm or args.hotwords or args.mode != "ctc"):
+        raise UserError("--align searches for no text. Leave out --beam, --lm, --hotwords, --mode.")
     return args
 
 

@@ -135,6 +135,19 @@ def test_a_wide_beam_equals_brute_force(small_lm, spellings, weight, seed, frame
     found = beam_search(log_probs, spellings, 10**30, weight and lm.Fusion(small_lm, weight, 1))
     assert dict(found) == pytest.approx(scores, abs=1e-5)
     assert found[0].text == max(scores, key=scores.get)
+    fusion = weight and lm.Fusion(small_lm, weight, 1)
+    assert beam_search(log_probs, spellings, 10**30, fusion, variants=False)[0] == found[0]
+
+
+def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
+    """Both first words stay in a beam of two, and leave no room for a later doubt."""
+    fusion = lm.Fusion(lm.load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), 1, 0)
+    space, a, b, blank = {1: 1}, {2: 1}, {3: 1}, {0: 1}
+    doubts = {2: 0.5, 3: 0.5}, {2: 0.12, 3: 0.88}
+    heard = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
+    crowded, merged = (beam_search(heard, CHARACTERS, 2, fusion, x) for x in (True, False))
+    assert {each.text[2:] for each in crowded} != {each.text[2:] for each in merged}
+    assert {each.text[2:] for each in merged} == {"a a ba", "a a bb"}
 
 
 def spelt(*frames):

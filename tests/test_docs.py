@@ -73,7 +73,7 @@ def home(speech, tmp_path, monkeypatch):
             shutil.copy(row["audio_filepath"], tmp_path / folder / f"{number}.wav")
             (tmp_path / folder / f"{number}.txt").write_text(row["text"])
     shutil.copy(rows[0]["audio_filepath"], "talk.wav")
-    for name in "talk.txt", "sentences.txt":
+    for name in "talk.txt", "sentences.txt", "names.txt":
         (tmp_path / name).write_text(rows[0]["text"])
     for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
         saved_by_transformers(tmp_path / "facebook" / name)

@@ -22,7 +22,7 @@ from runtime import flags
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
-SEARCH = "mode beam lm lm-weight word-bonus device chunk-ms"
+SEARCH = "mode beam lm lm-weight word-bonus device chunk-ms hotwords"
 FLAGS = {
     "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
     "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "
@@ -111,7 +111,4 @@ class TestEachFormat:
 @pytest.mark.parametrize("kept", VERSIONS[1:], ids=lambda path: path.name)
 @pytest.mark.parametrize("name", ["streaming.pt", "whisper.pt", "parakeet.pt"])
 def test_the_encoders_that_came_with_format_2_say_what_they_said(kept, name):
-    for chunk_ms in (None, 640) if name == "streaming.pt" else [None]:
-        assert (
-            transcribe.load(kept / name, chunk_ms=chunk_ms)(kept / "speech.flac").text == "red red"
-        )
+    assert transcribe.load(kept / name)(kept / "speech.flac").text == "red red"

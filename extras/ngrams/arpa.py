@@ -161,8 +161,13 @@ def _build(path: Path, folder: Path) -> None:
     spellings = sorted(lexicon)
     ranks = np.argsort(keys)
     pairs = np.frombuffer(values, "f4").reshape(-1, 2)
+    sorted_keys = np.frombuffer(keys, "u8")[ranks]
+    shift = 64 - max(len(ranks) // 8, 1).bit_length()
+    tops = np.arange(2 ** (64 - shift), dtype="u8") << shift
     arrays = {
-        "keys": np.frombuffer(keys, "u8")[ranks],
+        "keys": sorted_keys,
+        # Where the keys with each value of the top bits begin, so that a search has few left.
+        "bins": np.append(sorted_keys.searchsorted(tops), len(ranks)).astype("u4"),
         "log10s": pairs[ranks, 0],
         "backoffs": pairs[ranks, 1],
         "letters": np.frombuffer(b"".join(spellings), "u1"),
@@ -176,7 +181,7 @@ def _build(path: Path, folder: Path) -> None:
             np.save(file, each)
     # A model of Chinese words can only be used where the spaces between them are written.
     several = sum(len(split_words(each.decode())) > 1 for each in spellings if not each.isascii())
-    meta = {"order": order, "by_character": several <= len(spellings) / 20}
+    meta = {"order": order, "shift": shift, "by_character": several <= len(spellings) / 20}
     with files.replacing(folder / "meta.json") as file:
         file.write(json.dumps(meta).encode())
 
