@@ -31,7 +31,6 @@ from runtime import files, outputs
 from text import Tokenizer
 
 _FULL, _SMALL, _TOKENS = "model.onnx", "model.int8.onnx", "tokens.txt"
-_KINDS = {_FULL: outputs.ONNX_MODEL, _SMALL: outputs.ONNX_MODEL, _TOKENS: outputs.TOKEN_LIST}
 _LIBRARIES = "onnx", "onnxscript", "onnxruntime"
 _MOST_BYTES = 2_000_000_000  # of one ONNX file
 _CHECKED_SECONDS, _LONGEST_SECONDS = 900, 60
@@ -120,16 +119,19 @@ def _check_before(trained: Trained, form: Whole | Chunked, run: str) -> None:
 
 def _report(folder: Path, scores: dict[str, Scores], count: int, usage: str) -> None:
     for name, each in scores.items():
-        size = f"{(folder / name).stat().st_size / 1e6:,.1f} MB" if name in _KINDS else ""
+        size = f"{(folder / name).stat().st_size / 1e6:,.1f} MB" if name in (_FULL, _SMALL) else ""
         print(f"{name:16}{size:>11}  {each.rates(cer_first=False) if count else ''}".rstrip())
     if not count:
         print("No validation rows were found, so it was compared with PyTorch only on noise.")
     else:
         print(f"Those rates are on {count:,} validation rows.")
-    if scores[_SMALL].wer > scores["PyTorch"].wer + _MOST_INT8_LOSS:
+    if scores[_FULL].wer != scores["PyTorch"].wer:
+        print("The files heard the audio as the runtime gives it, with its loudness changed.")
+    advised = _FULL if scores[_SMALL].wer > scores[_FULL].wer + _MOST_INT8_LOSS else _SMALL
+    if advised == _FULL:
         warn(f"{_SMALL} makes more errors on these rows. Prefer {_FULL} where there is room.")
     print("\nTo run it, after `pip install sherpa-onnx soundfile`:\n")
-    print(usage.format(model=str(folder / _SMALL), tokens=str(folder / _TOKENS)))
+    print(usage.format(model=str(folder / advised), tokens=str(folder / _TOKENS)))
 
 
 def main(argv: list[str]) -> None:
@@ -148,8 +150,10 @@ def main(argv: list[str]) -> None:
         form = Chunked(trained.model, hear_in_chunks(trained.model.encoder, args.chunk_ms))
     _check_before(trained, form, args.run)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, kind in _KINDS.items():
-        outputs.check(folder / name, kind)
+    for name in _FULL, _SMALL:
+        outputs.check(folder / name, outputs.ONNX_MODEL)
+    is_ours = any(outputs.holds(folder / name, outputs.ONNX_MODEL) for name in (_FULL, _SMALL))
+    outputs.check(folder / _TOKENS, outputs.TOKEN_LIST if is_ours else outputs.UNMARKED)
 
     rows = _validation(args.run, trained.tokenizer)
     say("tracing the model, which takes up to a few minutes")
@@ -158,7 +162,7 @@ def main(argv: list[str]) -> None:
         writing.write(form, drafts / _FULL, drafts / _SMALL)
         (drafts / _TOKENS).write_bytes(_token_list(trained.tokenizer).encode())
         scores = _checked(trained, form, drafts, rows)
-        for name in _KINDS:
+        for name in _FULL, _SMALL, _TOKENS:
             with files.replacing(folder / name) as file, (drafts / name).open("rb") as draft:
                 shutil.copyfileobj(draft, file)
     _report(folder, scores, len(rows), form.usage)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -173,8 +174,8 @@ class Fusion:
         self._word = lru_cache(_REMEMBERED)(self._score_word)
         self._estimate = lru_cache(_REMEMBERED)(self._estimate_word)
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Fusion, (self.lm, self.weight, self.bonus, self.cased, self._hotwords)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return _received, (self.lm, self.weight, self.bonus, self.cased, self._hotwords)
 
     def weighted(self, weight: float, bonus: float) -> "Fusion":
         return Fusion(self.lm, weight, bonus, self.cased, self._hotwords)
@@ -222,6 +223,12 @@ class Fusion:
     def score(self, text: str) -> float:
         state, change = self.after(self.start, text)
         return change + self.ending(state)
+
+
+@lru_cache(2)
+def _received(*arguments: Any) -> Fusion:
+    """A searching process is sent this with every row, and keeps what it has worked out."""
+    return Fusion(*arguments)
 
 
 def main(argv: list[str]) -> None:

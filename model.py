@@ -240,6 +240,7 @@ class AnyEncoder(nn.Module):
     blocks: nn.ModuleList  # whose matrices Muon steps, and which may be compiled
     layout: dict[str, Any] | None = None  # what a checkpoint needs, beyond the config, to build it
     frozen = False  # the loop sets this while the pretrained weights wait for the head
+    least_frames = 0  # of 10 ms: a shorter row takes as much memory as this
     takes_fragments = False  # does it do as well on speech that begins or ends in mid-sentence?
 
     def features(

@@ -339,7 +339,10 @@ def _folder(path: Path, tiers: _Tiers = ()) -> tuple[_Reader, Iterable[Any]]:
         return _recognise(found[0])
     if found:  # to take them all might be to train on a test set
         choices = ", ".join(str(each.relative_to(path)) for each in found[:12])
-        raise UserError(f"{path} has several manifests: {choices}. Give the one that you mean.")
+        raise UserError(
+            f"{path} has several manifests: {choices}. Give the one that you mean, or to train on "
+            f"them all, {path}/*{found[0].suffix}"
+        )
     raise UserError(f"{path} has no manifest and no audio. docs/data.md lists what can be read.")
 
 

@@ -37,6 +37,7 @@ LANGUAGE_MODEL = Kind(
 )
 AUGMENTED_SOUND = Kind("a sound from augment.py", rb"RIFF(?s:.{,200})plainasr")
 ONNX_MODEL = Kind("a model from export.py", rb"\x08(?s:.)\x12\x08plainasr")
+# Other toolkits' lists begin alike, so this counts only beside such a model.
 TOKEN_LIST = Kind("a token list from export.py", rb"<blank> 0\n")
 RUN_CONFIG = Kind("a run's config", rb'\{\r?\n  "format": \d+,\r?\n  "train": ')
 # A run folder of format 1 has curves with only the plotting library's name in them.

@@ -151,6 +151,12 @@ def test_subtitles_and_stm(tmp_path, name, content):
     assert {(Path(row.path).name, row.problem) for row in rows} == {("a.wav", "")}
 
 
+def test_an_srt_draft_keeps_its_channels(tmp_path):
+    write_tone(tmp_path / "a.wav", 3)
+    (tmp_path / "a.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\n[channel 1] go\n\n")
+    assert [(row.channel, row.text) for row in folders.read(tmp_path)] == [(1, "go")]
+
+
 def test_stm_has_channels_and_several_recordings(tmp_path):
     (tmp_path / "x.stm").write_text(f"a A s 0 2 one\na B t 1 3 two\nb 2 s 0 1 <o> {HARD[:16]}\n")
     rows = [(Path(r.path).name, r.channel, r.columns) for r in folders.read(tmp_path / "x.stm")]

@@ -140,7 +140,7 @@ def test_what_cannot_be_exported_is_refused_at_once(tmp_path, monkeypatch):
         exported(source, tmp_path / "model.onnx")
     for name in FILES:
         (theirs := tmp_path / f"with-{name}-too").mkdir()
-        (theirs / name).write_text("my own")
+        (theirs / name).write_text("<blank> 0\nmine 1\n")
         with pytest.raises(UserError, match="would overwrite"):
             exported(source, theirs)
     monkeypatch.setattr(export, "_MOST_BYTES", 1000)

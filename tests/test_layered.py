@@ -1,6 +1,7 @@
 """Parakeet and Whisper against transformers, and fine-tuning only the top of a published model."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -184,6 +185,7 @@ def test_a_kept_head_starts_as_published_and_best_is_never_worse(
     assert decoded(capsys, out, corpus)[0]["wer"] <= before["wer"]
     train(*flags[:4], "--init", out, "--out", tmp_path / "on", "--max-steps", 1)
     assert checkpoint.load(tmp_path / "on").tokenizer == checkpoint.load(out).tokenizer
+    assert metric(tmp_path / "on", "valid_loss")[0] in map(pytest.approx, metric(out, "valid_loss"))
 
 
 def test_a_head_that_cannot_spell_the_corpus_is_replaced_or_refused(
@@ -236,7 +238,8 @@ def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, tmp_path, family,
         tmp_path / "alone", tmp_path / "again", ignore=shutil.ignore_patterns("last.pt")
     )
     train(*longer, "--out", tmp_path / "again")
-    assert metric(tmp_path / "again", "loss") == metric(tmp_path / "alone", "loss")
+    for name in "loss", "valid_loss":
+        assert metric(tmp_path / "again", name) == metric(tmp_path / "alone", name)
     flags += ["--max-steps", 3, "--dropout", 0]
     train(*flags, "--out", tmp_path / "one")
     run("train.py", *flags, "--out", tmp_path / "two", ranks=2)
@@ -269,9 +272,9 @@ def test_running_blocks_twice_is_tried_before_giving_up(
     train(*flags, "--max-steps", 3, "--out", tmp_path / "roomy")
     tries, real, wrapped = [], memory._search, []
 
-    def search(plan, count, fits, limits):
+    def search(plan, count, fits, *limits):
         tries.append(1)
-        return real(plan, count, lambda *_: len(tries) > 1, limits)
+        return real(plan, count, lambda *_: len(tries) > 1, *limits)
 
     def counting(*arguments, real=memory.checkpoint, **options):
         wrapped.append(1)
@@ -282,3 +285,11 @@ def test_running_blocks_twice_is_tried_before_giving_up(
     train(*flags, "--max-steps", 3, "--out", tmp_path / "tight")
     assert wrapped and "run twice" in capsys.readouterr().err
     np.testing.assert_allclose(*(metric(tmp_path / x, "loss") for x in ("roomy", "tight")), 1e-5)
+
+
+def test_the_memory_trial_knows_that_a_short_row_may_cost_as_much_as_a_longer():
+    plan = SimpleNamespace(edges=[100, 1500], batch_sizes=[120, 8])
+    assert memory._search(plan, 1, lambda n, edge: n * max(edge, 400) <= 12_000, None, 400) == [
+        30,
+        8,
+    ]

@@ -165,6 +165,14 @@ def test_a_changed_setting_is_refused_and_named(flags, finished, change, message
 
 
 @pytest.mark.parametrize(
+    "change, ending", [(["--streaming"], "another --out.$"), (["--head", "attention"], "--init")]
+)
+def test_a_refusal_names_only_a_way_that_works(flags, finished, change, ending):
+    with pytest.raises(UserError, match=ending):
+        train(*flags, "--out", finished, *change)
+
+
+@pytest.mark.parametrize(
     ("edit", "message"),
     [
         (lambda rows: rows[1:], "it was 60 rows.* is now 59 rows"),

@@ -3,6 +3,7 @@
 import gc
 import io
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -177,6 +178,17 @@ def test_speech_that_never_pauses_is_cut_into_lines_and_nothing_piles_up(
     model = checkpoint.trained(streaming if streams else trained, CPU)
     lines = "".join(live.texts(decode.Search(model), pieces())).splitlines()
     assert len(lines) > 4 and held[1] - held[0] < 3 * 16_000
+
+
+def test_ctrl_c_while_the_model_runs_keeps_the_line_so_far(trained, talk):
+    def pieces():
+        for number, block in enumerate(live.blocks(io.BytesIO(raw(torch.cat(talk[0]))))):
+            yield block
+            if number == 35:
+                signal.raise_signal(signal.SIGINT)
+
+    said = "".join(live.texts(decode.Search(checkpoint.trained(trained, CPU)), pieces()))
+    assert said.count("\n") == 1 and len(said) > 3
 
 
 @pytest.mark.parametrize(

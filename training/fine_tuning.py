@@ -54,11 +54,11 @@ def own_tokens(
     from extras.pretrained import published
 
     source, is_asked = config.pretrained, config.tokens == "published"
-    is_usual = layout["model_type"] == published.PARAKEET or inherited
+    is_usual = inherited if config.init else layout["model_type"] == published.PARAKEET
     if not source or not (is_asked or (is_usual and not (config.tokens or config.vocab_size))):
         return None
     tokenizer = inherited or (None if config.init else published.tokenizer(source))
-    problem = "has no CTC head of its own"
+    problem = "lost its own head in that run" if config.init else "has no CTC head of its own"
     if tokenizer:
         tokenizer, counts = replace(tokenizer, normalize=normalize), train.index.characters
         unspelt = sum(count for char, count in counts.items() if tokenizer.unknown(char))

@@ -43,8 +43,9 @@ def _limited(plan: Plan, micro_seconds: float) -> list[int]:
 
 
 def _search(
-    plan: Plan, rank_count: int, fits: Callable[[int, int], bool], limits: list[int] | None
-) -> list[int]:
+    plan: Plan, rank_count: int, fits: Callable[[int, int], bool], limits: list[int] | None,
+    least_frames: int = 0,
+) -> list[int]:  # fmt: skip
     """For each bucket, the most rows that are needed, are within `limits`, and `fits(rows, edge)`.
 
     Longer rows cost more for each second, so a batch that fits vouches for all the shorter
@@ -56,7 +57,8 @@ def _search(
         wanted = split(batch_size, rank_count, limits[bucket] if limits else batch_size)[1]
         # Only these sizes cut a rank's share into equal micro-batches.
         sizes = sorted({split(batch_size, rank_count, rows)[1] for rows in range(1, wanted + 1)})
-        good, bad = sum(rows * edge <= proven_frames for rows in sizes) - 1, len(sizes)
+        frames = max(edge, least_frames)
+        good, bad = sum(rows * frames <= proven_frames for rows in sizes) - 1, len(sizes)
         while bad - good > 1:
             middle = bad - 1 if bad == len(sizes) else (good + bad) // 2  # all, as a rule, fit
             good, bad = (middle, bad) if fits(sizes[middle], edge) else (good, middle)
@@ -66,7 +68,7 @@ def _search(
                 "Lower --max-seconds, or choose a smaller --preset or fewer --train-layers."
             )
         most_rows.append(sizes[good])
-        proven_frames = max(proven_frames, sizes[good] * edge)
+        proven_frames = max(proven_frames, sizes[good] * frames)
     return most_rows[::-1]
 
 
@@ -139,10 +141,10 @@ def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tens
 
     def searched() -> list[int]:
         with suppress(_DoesNotFit):
-            return _search(plan, ranks.COUNT, fits, limits)
+            return _search(plan, ranks.COUNT, fits, limits, model.encoder.least_frames)
         say("one row does not fit, so the blocks will run twice in a step, to save memory.")
         _recompute(model)
-        return _search(plan, ranks.COUNT, fits, limits)
+        return _search(plan, ranks.COUNT, fits, limits, model.encoder.least_frames)
 
     found = ranks.together(searched)
     return [min(rows) for rows in zip(*found, strict=True)]

@@ -25,6 +25,7 @@ from training.run import Progress
 
 _ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained", "streaming")
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
+_ONLY_BY_INIT = (*_TEXT, "head", "optimizer", "train_layers")
 _DATA = ("train", "valid", "data_root")
 _NO_GAINS_YET: dict[str, Any] = {
     "best_error": math.inf,
@@ -63,6 +64,16 @@ def _differences(asked: dict[str, Any], saved: Checkpoint) -> list[str]:
     return found
 
 
+def _way_on(differences: list[str], path: Path) -> str:
+    """How to make these changes and keep the model, if that can be done."""
+    changed = {each.split()[0] for each in differences}
+    if changed & set(map(flag, _ARCHITECTURE)):
+        return ""
+    if changed & set(map(flag, _ONLY_BY_INIT)):
+        return f" There, --init {path.parent} starts from this model."
+    return f" To go on here with the change, add --resume-from {path}"
+
+
 def _inheriting(asked: dict[str, Any], saved: Config, names: list[str]) -> Config:
     return Config(**overridden({name: getattr(saved, name) for name in names}, asked))
 
@@ -94,9 +105,7 @@ def _refuse_changes(
 
 def _branch(asked: dict[str, Any], source: str) -> Start:
     saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
-    _refuse_changes(
-        asked, saved.config, (*_ARCHITECTURE, *_TEXT, "head", "optimizer", "train_layers"), source
-    )
+    _refuse_changes(asked, saved.config, (*_ARCHITECTURE, *_ONLY_BY_INIT), source)
     if not saved.training:
         raise UserError(
             f"{source} has no optimizer to go on with. Give {LAST} or {PREVIOUS}, or fine-tune it "
@@ -136,7 +145,7 @@ def starting_point(asked: dict[str, Any], out: Path, afresh: bool) -> Start:
         if not source:
             raise UserError(
                 f"{out} holds a run with other settings: {'; '.join(differences)}. Put them back, "
-                f"give another --out, or go on with the change by adding --resume-from {held_path}"
+                f"or give another --out.{_way_on(differences, held_path)}"
             )
 
     is_in_place = source and lineage.folder_of(source).resolve() == out.resolve()

@@ -27,7 +27,7 @@ from corpus.split import Corpus, Parent
 from data import Plan
 from model import Model
 from runtime import files, ranks
-from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
+from text import BLANK, Normalizer, Tokenizer, frames_needed, train_tokenizer
 from training import fine_tuning, resume
 from training.resume import Start
 from training.run import Run
@@ -149,8 +149,12 @@ def first_model(run: Run, start: Start, device: torch.device) -> Model:
 @torch.no_grad()
 def _take_over(model: Model, run: Run, saved: Checkpoint) -> None:
     """Under --init, the decoder may be a new one, and so may some of the tokens."""
-    old = {piece: token for token, piece in enumerate(saved.tokenizer.pieces())}
-    shared = [(new, old[piece]) for new, piece in enumerate(run.tokenizer.pieces()) if piece in old]
+    shared = [(token, token) for token in range(len(run.tokenizer))]
+    if run.tokenizer.model != saved.tokenizer.model:
+        # A published model's blank has no name, and nor have its other silent tokens.
+        old = {piece: token for token, piece in enumerate(saved.tokenizer.pieces()) if piece}
+        pieces = enumerate(run.tokenizer.pieces())
+        shared = [(BLANK, BLANK), *((new, old[piece]) for new, piece in pieces if piece in old)]
     new_tokens, old_tokens = torch.tensor(shared).T
     by_token, fresh = set(model.token_weights()), set()
     if model.decoder and run.settings.head != saved.config.head:

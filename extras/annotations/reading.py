@@ -116,7 +116,10 @@ def _subrip(path: Path) -> Annotation:
             raise ValueError(f"the cue after number {cue.index} has times that cannot be read")
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _STYLES.sub("", cue.content))
         times = cue.start.total_seconds(), cue.end.total_seconds()
-        cues.append(Stretch("", *times, text.replace("\u2060", "")))  # the joiner that we write
+        # Our own drafts have an invisible joiner, and may name a channel.
+        label = re.match(r"(?:\[(channel \d\d?)\] )?(.*)", text.replace("\u2060", ""), re.S)
+        assert label
+        cues.append(Stretch(label[1] or "", *times, label[2]))
     return _unrolled(cues)
 
 

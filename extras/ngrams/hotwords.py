@@ -71,8 +71,8 @@ class Boosted:
         self._matched = lru_cache(2**16)(self._match)
         self.start = self._match("", " ")[0], inner.start if inner else None
 
-    def __reduce__(self) -> tuple[type, tuple[frozenset[str], _Inner | None]]:
-        return Boosted, (self._listed, self._inner)
+    def __reduce__(self) -> tuple[object, tuple[frozenset[str], _Inner | None]]:
+        return _received, (self._listed, self._inner)
 
     def _match(self, begun: str, spelling: str) -> tuple[str, float]:
         change = -_bonus(begun)
@@ -97,3 +97,9 @@ class Boosted:
     def score(self, text: str) -> float:
         state, change = self.after(self.start, text)
         return change + self.ending(state)
+
+
+@lru_cache(2)
+def _received(phrases: frozenset[str], inner: _Inner | None) -> Boosted:
+    """A searching process is sent its scorer with every row, and builds it only once."""
+    return Boosted(phrases, inner)

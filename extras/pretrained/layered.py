@@ -9,7 +9,9 @@ Shapes: B rows, S samples, T frames, M mels, D width.
 import hashlib
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,9 +42,14 @@ def power(padded: Tensor, window: Tensor, fft_samples: int) -> Tensor:
 
 
 def _room_bytes() -> int:
-    """A third of the machine's memory, shared among its ranks."""
+    """A third of the memory that this job may use, shared among its ranks."""
     has_size = hasattr(os, "sysconf")
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_size else 8 << 30
+    with suppress(OSError):  # a container or a cluster may allow less
+        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
+        for group in own, *own.parents:
+            with suppress(OSError, ValueError):
+                total = min(total, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
     return total // 3 // ranks.LOCAL_COUNT
 
 

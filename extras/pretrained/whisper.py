@@ -87,7 +87,7 @@ class _Top(nn.Module):
 
 
 class WhisperEncoder(Layered):
-    mask_samples = 2 * HOP_SAMPLES
+    mask_samples, least_frames = 2 * HOP_SAMPLES, _LEAST_FRAMES
 
     def __init__(
         self, layout: dict[str, Any], layers: int, width: int, subsampling: int, dropout: float

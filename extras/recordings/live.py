@@ -1,11 +1,11 @@
 """Live speech: raw samples from a pipe, and text as it comes, with a line for each pause.
 
-Steady sound, such as silence or a fan, never reaches the model, and after it the model starts
-afresh, as it did for each utterance in training. Nothing that is held grows with time.
+After a second of steady sound, such as silence or a fan, the model hears no more of it. It then
+starts afresh, as it did for each utterance in training. Nothing that is held grows with time.
 """
 
+import signal
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -37,10 +37,26 @@ def blocks(source: BinaryIO) -> Iterator[Tensor]:
             "- takes bare samples from a pipe, with no header. Give a file by its name, or write: "
             "ffmpeg -loglevel error -i SOURCE -f s16le -ac 1 -ar 16000 - | transcribe.py RUN -"
         )
-    with suppress(KeyboardInterrupt):
+    is_waiting = is_stopped = False
+
+    def stop(*_: object) -> None:
+        """Never inside the model or the search, which would lose the line so far."""
+        nonlocal is_stopped
+        was_stopped, is_stopped = is_stopped, True
+        if is_waiting or was_stopped:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, stop)
+    try:
         while len(raw) > 1:
             yield torch.from_numpy(np.frombuffer(raw, "<i2", len(raw) // 2) / np.float32(32768))
-            raw = source.read(2 * _BLOCK_SAMPLES)
+            is_waiting = True
+            raw = b"" if is_stopped else source.read(2 * _BLOCK_SAMPLES)
+            is_waiting = False
+    except KeyboardInterrupt:
+        return
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
