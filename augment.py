@@ -39,12 +39,13 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from audio import FRAME_RATE, frame_count
+from audio import FRAME_RATE, SAMPLE_RATE, frame_count
 from config import Config
 from runtime.effects import (
     Effect,
     Parameter,
     Rows,
+    hiss,
     on,
     resampled,
     zero_bands,
@@ -72,6 +73,50 @@ def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     takes = np.rint(100 * factor).astype(int)  # at 1.1, every 110 samples become 100
     kept_band = np.minimum(1, 1 / factor)  # what would rise above the top frequency must go
     return resampled(x, rows, takes, kept_band)
+
+
+def _pause(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
+    """Silence before and after, so that the speech is only the share `factor` of the row.
+
+    A model that has heard only tightly cut clips is lost when someone waits before speaking.
+    """
+    added = (rows.lengths / factor - rows.lengths).astype(int)
+    before = (rows.uniform(1)[:, 0] * added).astype(int)
+    y = x.new_zeros(len(x), x.shape[1] + added.max(), x.shape[2])
+    for row, start in enumerate(before.tolist()):
+        y[row, start : start + x.shape[1]] = x[row]
+    return y
+
+
+# The next three make the speech sound as if it had been recorded elsewhere. They work on the
+# spectrogram, where the powers of two sounds add up, and a filter is a factor for each frequency.
+
+
+def _room(x: Tensor, rows: Rows, decay: ndarray, level: ndarray) -> Tensor:
+    """Echoes, `level` dB under the speech in all, which take `decay` ms to fall by 60 dB."""
+    kept = 10 ** (-6 * 1000 / FRAME_RATE / decay)[:, None, None]  # from one frame to the next
+    echoes = F.pad(x, (0, 0, 2, 0))[:, :-2]  # the first come two frames late
+    for delay in 1, 2, 4, 8, 16, 32:  # each pass doubles their number
+        echoes[:, delay:] += echoes[:, :-delay] * on(x, kept**delay)
+    gain = (1 - kept) * 10 ** (-level[:, None, None] / 10)
+    return x.addcmul_(echoes.mul_(hiss(x, rows)), on(x, gain))  # echoes blur into a noise
+
+
+def _noise(x: Tensor, rows: Rows, snr: ndarray, colour: ndarray) -> Tensor:
+    """A steady noise, `snr` dB under the speech at each frequency, give or take about `colour`."""
+    waves = np.arange(1, 5)[:, None]  # four slow ones along the frequencies make a smooth curve
+    curves = np.cos(np.pi * waves * np.linspace(0, 1, x.shape[2]) ** 0.5) / waves  # (4, F)
+    decibels = colour[:, None] * ((2 * rows.uniform(4) - 1) @ curves) - snr[:, None]  # (B, F)
+    gain = 10 ** (decibels / 10) / rows.lengths[:, None]
+    return x.addcmul_(hiss(x, rows), (x.sum(1) * on(x, gain))[:, None])
+
+
+def _line(x: Tensor, rows: Rows, low: ndarray, high: ndarray) -> Tensor:
+    """Pass only what is from `low` to `high` Hz, as a telephone or a low sample rate does."""
+    hertz = np.linspace(1, SAMPLE_RATE / 2, x.shape[2])
+    steepness = 10 + 70 * rows.uniform(1)
+    loss = (low[:, None] / hertz) ** 6 + (hertz / high[:, None]) ** steepness  # (B, F)
+    return x.mul_(on(x, 1 / (1 + loss))[:, None])
 
 
 def _specaugment(
@@ -111,6 +156,34 @@ EFFECTS = {
         parameters={"factor": Parameter("1~0.1", 0.5, 2)},
         stretches=True,
         harms=lambda drawn: not 0.6 < drawn.factor < 1.6,
+    ),
+    "pause": Effect(
+        _pause,
+        domain="spectrogram",
+        parameters={"factor": Parameter("0.6~0.1", 0.5, 1)},
+        stretches=True,
+        longest_seconds=4,  # longer rows have pauses of their own
+    ),
+    "room": Effect(
+        _room,
+        domain="spectrogram",
+        parameters={"decay": Parameter("450~350", 20, 1500), "level": Parameter("7~9", -20, 100)},
+        harms=lambda drawn: drawn.level < -10,
+    ),
+    "noise": Effect(
+        _noise,
+        domain="spectrogram",
+        parameters={"snr": Parameter("17~13", -40, 100), "colour": Parameter("15", 0, 60)},
+        harms=lambda drawn: drawn.snr < -5,
+    ),
+    "line": Effect(
+        _line,
+        domain="spectrogram",
+        parameters={
+            "low": Parameter("175~175", 0, 4000),
+            "high": Parameter("4500~1300", 500, 8000),
+        },
+        harms=lambda drawn: drawn.high - drawn.low < 1500,
     ),
     "specaugment": Effect(
         _specaugment,
@@ -325,8 +398,9 @@ class Draws(NamedTuple):
 
 
 def draw(
-    entries: list[Entry], keys: ndarray, clock: float, characters_a_second: ndarray | float = 0
-) -> Draws:
+    entries: list[Entry], keys: ndarray, clock: float, characters_a_second: ndarray | float = 0,
+    seconds: ndarray | float = 0,
+) -> Draws:  # fmt: skip
     """Draw each row's speeds. Speech that is fast already is sped up less, or not at all."""
     fastest = 100 * _FASTEST_CHARACTERS_A_SECOND / np.maximum(characters_a_second, 1)
     fastest = np.clip(fastest, 100, _FASTEST)
@@ -335,6 +409,7 @@ def draw(
     for entry in entries:
         if entry.effect.stretches:
             chosen, drawn = entry.draw(keys, clock)
+            chosen &= seconds <= entry.effect.longest_seconds
             least = np.ceil(_SLOWEST / factor_so_far)
             most = np.floor(fastest / factor_so_far + 1e-6)
             percent = np.where(chosen, np.rint(100 * drawn["factor"]), 100).clip(least, most)
@@ -362,14 +437,17 @@ def final_frames(draws: Draws, samples: ndarray) -> ndarray:
 
 def most_frames(entries: list[Entry], samples: int) -> int:
     """The most that `final_frames` can give, whatever is drawn and at any clock."""
-    slowest, rounding_frames = 1.0, 4
-    for entry in entries:
-        if entry.effect.stretches:
-            factor = entry.values["factor"]
-            least = min(factor.range(clock=0) + factor.range(clock=1))
-            slowest *= min(1, round(least, 2))
-            rounding_frames += 4
-    return math.ceil(frame_count(samples) / max(slowest, _SLOWEST / 100)) + rounding_frames
+    stretching = [entry for entry in entries if entry.effect.stretches]
+    most = 0.0
+    # The longest row, or the longest that some effect still stretches, may end up longest.
+    for limit in [math.inf, *(entry.effect.longest_seconds for entry in stretching)]:
+        length, slowest = round(min(samples, limit * SAMPLE_RATE)), 1.0
+        for entry in stretching:
+            if length <= entry.effect.longest_seconds * SAMPLE_RATE:
+                factor = entry.values["factor"]
+                slowest *= min(1, round(min(factor.range(clock=0) + factor.range(clock=1)), 2))
+        most = max(most, frame_count(length) / max(slowest, _SLOWEST / 100))
+    return math.ceil(most) + 4 * (1 + len(stretching))  # each step may round up
 
 
 def resized(x: Tensor, length: int) -> Tensor:

@@ -19,7 +19,7 @@ import torch
 from audio import SAMPLE_RATE
 from config import FORMAT, Config, Settings, settled
 from console import UserError, nearest, warn
-from model import BLOCKS, AnyEncoder, Decoder, Encoder, Model
+from model import BLOCKS, AnyEncoder, Decoder, Encoder, Model, UtteranceEncoder
 from runtime import files, texts
 from text import Normalizer, Tokenizer
 
@@ -117,6 +117,8 @@ def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | N
             from extras.streaming.encoder import StreamingEncoder
 
             encoder = StreamingEncoder(config.encoder, *size, config.dropout)
+        elif config.mel_norm == "utterance":
+            encoder = UtteranceEncoder(config.encoder, *size, config.dropout)
         else:
             encoder = Encoder(config.encoder, *size, config.dropout)
 
@@ -172,7 +174,7 @@ def _load_file(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {contents['format']}, from a later plainasr. Update this one."
         )
-    config = settled(Config(**contents["config"]))
+    config = settled(Config(**{"mel_norm": "utterance"} | contents["config"]))
     as_in_format_1 = {"enabled": config.normalize == "on", "keep": config.keep_chars, "version": 1}
     normalize = Normalizer(**contents.get("normalizer", as_in_format_1))
     tokenizer = Tokenizer(contents["tokenizer"], normalize)

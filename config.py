@@ -30,7 +30,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tiny": Preset(layers=4, width=112, subsampling=4, under_hours=10),
+    "tiny": Preset(layers=4, width=128, subsampling=4, under_hours=10),
     "small": Preset(layers=8, width=256, subsampling=8, under_hours=200),
     "medium": Preset(layers=12, width=320, subsampling=8, under_hours=800),
     "large": Preset(layers=19, width=512, subsampling=8, under_hours=math.inf),
@@ -96,6 +96,9 @@ class Config:
     subsampling: int | None = setting(
         None, "How many frames of 10 ms become one frame of the encoder. By default, the "
         "preset's, or less if the tokens would not fit.", choices=(2, 4, 8))
+    mel_norm: str = setting(
+        "speech", "What the features are normalised over. Checkpoints of format 1 have utterance, "
+        "which counts the pauses too.", choices=("speech", "utterance"))
     head: str = setting(
         "ctc", "CTC alone, or a second decoder that trains beside it.",
         choices=("ctc", "attention", "transducer"))
@@ -138,7 +141,8 @@ class Config:
     decay_epochs: float | None = setting(
         None, "The epoch by which the learning rate has fallen. By default, the last.", above=0)
     augment: tuple[str, ...] = setting(
-        ("speed", "specaugment"), "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
+        ("speed", "pause[p=0.25]", "room[p=0.25]", "noise[p=0.5]", "line[p=0.25]", "specaugment"),
+        "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
         "the whole run.", above=0)
@@ -146,7 +150,7 @@ class Config:
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)
     precision: str = setting(
-        "auto", "The type of number to compute in. auto is 16 bits on a GPU, and fp32 elsewhere.",
+        "auto", "The type of number to compute in. auto is 16 bits where those are faster.",
         choices=("auto", "fp32", "bf16", "fp16"))
 
     # The machine. These affect the speed. Results differ only through rounding and dropout.
@@ -241,7 +245,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
         config = _filled(config, optimizer="muon")
-        lr = 7e-3 * 96 / max(config.width or preset.width, 96)  # 0.006 for tiny, 0.0013 for large
+        lr = 7e-3 * 96 / max(config.width or preset.width, 96)  # 0.0053 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2
         if config.init:  # a trained model needs only a nudge

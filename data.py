@@ -165,8 +165,10 @@ class Plan:
         """How these rows will be augmented in this epoch."""
         records = self.index.records
         keys = augment.row_keys(self.seed, epoch, rows)
-        characters_a_second = records["characters"][rows] / records["duration"][rows]
-        return augment.draw(self.entries, keys, clock, characters_a_second)
+        seconds = records["duration"][rows]
+        return augment.draw(
+            self.entries, keys, clock, records["characters"][rows] / seconds, seconds
+        )
 
     def frames(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """Each row's length in this epoch, after any change of speed."""

@@ -394,7 +394,7 @@ def evaluate(
     trained: Trained, selection: Selection, readers: int = 0,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Scores:  # fmt: skip
-    """Training's validation: every row by greedy search, with `readers` worker processes."""
+    """Training's validation: every row by greedy search. With no `readers`, a thread reads."""
     with closing(_listen(trained, selection, readers)) as outputs:
         until_interrupted = takewhile(lambda _: not interrupted(), outputs)
         return _score(until_interrupted, selection.index, Search(trained))
@@ -413,7 +413,7 @@ def _listen(
         data.loading(dataset, batches, readers, trained.device) as loaded,
         ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
     ):
-        for batch in dataset.mended(loaded):
+        for batch in dataset.mended(loaded if readers else workers.ahead(loaded)):
             heard = trained.model.hear(batch.waves, batch.sample_lengths)
             scores = _losses(heard, batch)
             # A row that could not be read has no frames, so its words count as deletions.

@@ -26,11 +26,13 @@ import torchaudio
 from torch import Tensor, nn
 
 from audio import HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count
+from runtime.kernels import Dropout, attention, moved
 from text import BLANK
 
 WINDOW_SAMPLES = 400  # 25 ms, over which speech hardly changes
 FFT_SAMPLES = 512
 MELS = 80
+_TELEPHONE_MELS = 56  # those under 3,400 Hz, which every recording has
 _STEM_CHANNELS = 32
 _KERNEL_FRAMES = 15
 DECODER_WEIGHT = 0.5  # of a second decoder's loss, against CTC's
@@ -45,7 +47,7 @@ def unaugmented(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor
 
 def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
     """(B, size): true within each row's length, and false in its padding."""
-    return torch.arange(size, device=device) < lengths.to(device, non_blocking=True)[:, None]
+    return torch.arange(size, device=device) < moved(lengths, device)[:, None]
 
 
 # The features, which have nothing to learn.
@@ -68,23 +70,24 @@ def _mel_filters(device: torch.device) -> Tensor:
     return torchaudio.functional.melscale_fbanks(bins, 20, top_hz, MELS, SAMPLE_RATE).to(device)
 
 
-def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
-    """The log of the power in each mel band (B, T, 80), normalised over each utterance."""
+def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
+    """The log of the power in each mel band (B, T, 80), relative to the speech in that band."""
     mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
-    mels = (power @ _mel_filters(power.device)) * mask
-    peak = mels.amax((1, 2), keepdim=True)
-    # The log needs a floor. One relative to the peak makes the recording's loudness irrelevant.
-    logs = (mels + 1e-8 * peak + 1e-20).log()
+    mels = (power @ _mel_filters(power.device)) * mask + 1e-20
 
-    # Frames of pure zeros, or nearly, as editing leaves them, must not count in the statistics.
-    counted = mask & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
-    count = counted.sum(1, keepdim=True)
-    # A microphone multiplies each band by a constant. In logs, taking out the mean undoes that.
-    band_means = (logs * counted).sum(1, keepdim=True) / count
-    centred = (logs - band_means) * mask
-    # One variance for all bands: one for each would blow up the empty bands of telephone audio.
-    variance = (centred * counted).square().sum((1, 2), keepdim=True) / (count * MELS)
-    return centred * (variance + 1e-2).rsqrt()
+    # Find the speech, so that pauses change nothing however long they are. A frame counts in full
+    # if it is as loud as speech usually is here, and room tone hardly counts at all.
+    loudness = mels[..., :_TELEPHONE_MELS].sqrt().sum(2, keepdim=True) * mask  # (B, T, 1)
+    usual = loudness.square().sum(1, keepdim=True) / loudness.sum(1, keepdim=True)
+    weights = (loudness / usual).clamp(max=1).square()
+
+    # A microphone multiplies each band by a constant. Dividing by the band's mean undoes that.
+    means = ((mels.log() * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)).exp()
+    # But a band with next to nothing in it, as after a telephone line, must not be blown up.
+    means = means.maximum(1e-4 * means.amax(2, keepdim=True))
+    # All that is 30 dB under the speech looks alike: a quiet room, and the zeros of an editor.
+    logs = (mels / means + 1e-3).log()
+    return (logs + 2) / 2.5 * mask  # to a mean near 0, and a deviation near 1
 
 
 # The encoder's parts.
@@ -152,9 +155,9 @@ def rotated(x: Tensor, rotary: Tensor) -> Tensor:
     The product of a turned query and a turned key then depends on how far apart they are, and not
     on where they are.
     """
-    cos, signed_sin = rotary
+    cos, signed_sin = rotary.to(x.dtype)
     halves_swapped = x.roll(x.shape[-1] // 2, -1)
-    return (x * cos + halves_swapped * signed_sin).to(x.dtype)
+    return (x * cos).addcmul(halves_swapped, signed_sin)  # x cos + swapped sin, in two passes
 
 
 class _Attention(nn.Module):
@@ -171,7 +174,7 @@ class _Attention(nn.Module):
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
         qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # q and k are turned in one go
         q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # each (B, H, T, D / H)
-        x = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), mask[:, None, None, :])
+        x = attention(q, k, v.transpose(1, 2), mask[:, None, None, :])  # softmax(q k^T) v, scaled
         return self.out(x.transpose(1, 2).flatten(2))
 
 
@@ -203,7 +206,7 @@ class TransformerBlock(nn.Module):
         super().__init__()
         self.attention = _Attention(width)
         self.feed_forward = feed_forward(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(x, real, rotary))
@@ -288,9 +291,10 @@ class Encoder(AnyEncoder):
     ) -> tuple[Tensor, Tensor]:
         """Log-mels (B, T, 80) and their lengths, with a chance to augment at each stage."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
-        power, frame_lengths = spectrogram(waves, sample_lengths)
+        # The change from each sample to the next has no offset, and less hum (pre-emphasis).
+        power, frame_lengths = spectrogram(waves.diff(prepend=waves[:, :1]), sample_lengths)
         power, frame_lengths = augment("spectrogram", power, frame_lengths)
-        mels = log_mels(power, frame_lengths)
+        mels = _speech_mels(power, frame_lengths)
         return augment("features", mels, frame_lengths)
 
     def forward(self, features: Tensor, frame_lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -360,7 +364,7 @@ class Model(nn.Module):
     @torch.inference_mode()
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
         """What decoding starts from, for waveforms (B, S) of these lengths."""
-        waves = waves.to(self.head.weight.device, non_blocking=True)
+        waves = moved(waves, self.head.weight.device)
         states, frame_lengths = self.encoder(*self.encoder.features(waves, lengths))
         return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
 
@@ -385,6 +389,9 @@ class Model(nn.Module):
 
 def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
     """(B,): minus the log of the summed probability of all the paths that spell a row's tokens."""
+    if log_probs.is_mps:  # an Apple GPU has this loss only in the latest versions of torch
+        losses = ctc_losses(log_probs.cpu(), lengths, tokens.cpu(), token_lengths)
+        return losses.to(log_probs.device)
     time_first = log_probs.transpose(0, 1)  # (T, B, V)
     return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
 
@@ -401,3 +408,36 @@ def _ctc_of_each_output(
         token_lengths.repeat(outputs),
     )
     return losses.view(outputs, -1)
+
+
+# The rest is for `--mel-norm utterance`, which checkpoints of format 1 have. It is the textbook's
+# normalisation, which a long pause or an offset throws off. A first reading can skip it.
+
+
+def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
+    """The log of the power in each mel band (B, T, 80), normalised over each utterance."""
+    mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
+    mels = (power @ _mel_filters(power.device)) * mask
+    peak = mels.amax((1, 2), keepdim=True)
+    # The log needs a floor. One relative to the peak makes the recording's loudness irrelevant.
+    logs = (mels + 1e-8 * peak + 1e-20).log()
+
+    # Frames of pure zeros, or nearly, as editing leaves them, must not count in the statistics.
+    counted = mask & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
+    count = counted.sum(1, keepdim=True)
+    # A microphone multiplies each band by a constant. In logs, taking out the mean undoes that.
+    band_means = (logs * counted).sum(1, keepdim=True) / count
+    centred = (logs - band_means) * mask
+    # One variance for all bands: one for each would blow up the empty bands of telephone audio.
+    variance = (centred * counted).square().sum((1, 2), keepdim=True) / (count * MELS)
+    return centred * (variance + 1e-2).rsqrt()
+
+
+class UtteranceEncoder(Encoder):
+    @staticmethod
+    def features(
+        waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, Tensor]:
+        waves, sample_lengths = augment("signal", waves, sample_lengths)
+        power, frame_lengths = augment("spectrogram", *spectrogram(waves, sample_lengths))
+        return augment("features", log_mels(power, frame_lengths), frame_lengths)

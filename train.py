@@ -41,6 +41,7 @@ from data import Batch, Update
 from decode import evaluate
 from model import Model
 from runtime import ranks, workers
+from runtime.kernels import has_bfloat16, moved
 from training import compiling, memory, resume, saving, startup, summary
 from training.monitor import Monitor
 from training.muon import Muon
@@ -75,14 +76,14 @@ def main(argv: list[str]) -> None:
 def _train(run: Run, start: resume.Start, device: torch.device) -> None:
     settings, progress = run.settings, start.progress
     model = startup.first_model(run, start, device)
-    precision = _precision(settings.precision, device)
+    precision = _precision(settings, device)
     frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     state = State(
         model=model,
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
         ema=copy.deepcopy(model, frozen).eval(),  # which shares the frozen weights
-        optimizers=_optimizers(model, settings.optimizer),
+        optimizers=_optimizers(model, settings.optimizer, precision),
         # Small float16 gradients would round to 0. So the scaler multiplies the loss by a large
         # number, and divides the gradients by it again. In other precisions it does nothing.
         scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
@@ -127,19 +128,20 @@ def _train(run: Run, start: resume.Start, device: torch.device) -> None:
     monitor.conclude(saved, _finished(settings, progress), state.best)
 
 
-def _precision(asked: str, device: torch.device) -> str:
-    """bfloat16 has the range of float32, so it is preferred to float16 where a GPU has it."""
-    if device.type != "cuda":
-        return "fp32" if asked == "auto" else asked
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)  # a V100 or T4 has not
-    if asked == "bf16" and not has_bf16:
+def _precision(settings: Settings, device: torch.device) -> str:
+    """bfloat16 has the range of float32, so it is preferred to float16 where a device has it."""
+    asked, has_bf16 = settings.precision, has_bfloat16(device)
+    if asked == "bf16" and device.type == "cuda" and not has_bf16:
         raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
-    if asked == "auto":
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
         return "bf16" if has_bf16 else "fp16"
-    return asked
+    # On a CPU, a pretrained encoder's many frozen weights would be converted anew in every step.
+    return "bf16" if has_bf16 and not settings.pretrained else "fp32"
 
 
-def _optimizers(model: Model, kind: str) -> list[Optimizer]:
+def _optimizers(model: Model, kind: str, precision: str) -> list[Optimizer]:
     """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn.
 
     Muon is momentum, with each matrix's update made orthogonal: equally large in all directions.
@@ -157,7 +159,7 @@ def _optimizers(model: Model, kind: str) -> list[Optimizer]:
         groups = muon_groups if is_for_muon else adamw_groups
         groups.append({"params": weights, "pretrained": is_pretrained, "weight_decay": decay})
     adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.98), fused=True)  # `_step` sets rates
-    return [adamw, Muon(muon_groups)] if muon_groups else [adamw]
+    return [adamw, Muon(muon_groups, precision == "bf16")] if muon_groups else [adamw]
 
 
 def _loop(
@@ -239,9 +241,9 @@ def _step(
 
 def _loss(batch: Batch, state: State) -> Tensor:
     """The sum over one micro-batch."""
-    waves = batch.waves.to(state.device, non_blocking=True)  # (B, S)
-    tokens = batch.tokens.to(state.device, non_blocking=True)  # (B, U)
-    weights = batch.weights.to(state.device, non_blocking=True)  # (B,), 0 for filler
+    waves = moved(batch.waves, state.device)  # (B, S)
+    tokens = moved(batch.tokens, state.device)  # (B, U)
+    weights = moved(batch.weights, state.device)  # (B,), 0 for filler
     # The features are made outside autocast: the powers of a spectrum need all of float32.
     inputs = state.model.encoder.features(waves, batch.sample_lengths, batch.augmented)
     # Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32.
@@ -304,7 +306,7 @@ def _save(run: Run, state: State, monitor: Monitor) -> bool:
 def _validate(run: Run, state: State, monitor: Monitor, stop: threading.Event) -> None:
     """Score the averaged weights, and save them if they beat best.pt."""
     settings, progress, valid = run.settings, state.progress, run.corpus.valid
-    scores = evaluate(Trained(state.ema, run.tokenizer), valid, state.workers, stop.is_set)
+    scores = evaluate(Trained(state.ema, run.tokenizer), valid, interrupted=stop.is_set)
     if problem := monitor.bad_rows.too_few_scored(scores):
         raise ranks.Halt(f"validation has failed: {problem}")
     state.best = state.best or saving.score_of_best(run, state, stop.is_set)

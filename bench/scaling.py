@@ -33,9 +33,9 @@ def timed_run(flags: list[str]) -> None:
             torch.cuda.synchronize()
         marks.append((time.perf_counter(), update.seconds))
 
-    def timed_evaluate(trained, valid, *rest):
+    def timed_evaluate(trained, valid, **rest):
         began = time.perf_counter()
-        scores = evaluate(trained, valid, *rest)
+        scores = evaluate(trained, valid, **rest)
         spent["validation"] = 3600 * valid.hours / (time.perf_counter() - began)
         return scores
 
@@ -50,10 +50,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--rounds", type=int, default=2, help="the best of so many is shown")
+    parser.add_argument("--rows", type=int, default=600, help="of synthetic speech to make")
     args, flags = parser.parse_known_args()
     on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as folder:
-        corpus, _ = synth.make_corpus(Path(folder), 600, 1)
+        corpus, _ = synth.make_corpus(Path(folder), args.rows, 1)
         # Compilation is off, as its time would swamp so short a run.
         usual = [
             "--max-steps",

@@ -61,9 +61,9 @@ def ours(manifest: str, folder: str, minutes: float) -> Curve:
         count_step(settings, progress, update)
         progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
 
-    def timed_evaluate(*arguments):
+    def timed_evaluate(*arguments, **named):
         nonlocal mark
-        scores, mark = evaluate(*arguments), None
+        scores, mark = evaluate(*arguments, **named), None
         curve.append((trained / 60, scores.wer))
         return scores
 

@@ -5,8 +5,10 @@ Nothing here waits for the GPU, and nothing lets a row's result depend on its ba
 Shapes: B rows, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is always axis 1.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from runtime.filters import filter_margin, sinc_filters
 from runtime.hashing import mix, uniform
+from runtime.kernels import moved
 
 
 class Parameter(NamedTuple):
@@ -35,6 +38,7 @@ class Effect(NamedTuple):
     parameters: dict[str, Parameter]
     movable: bool = False  # `domain=` can choose another
     stretches: bool = False  # it divides a row's length by its `factor`
+    longest_seconds: float = math.inf  # a longer row is not stretched by it
     source: Callable[[str, torch.device], Tensor] | None = None  # loads what `source=` names
     harms: Callable[[SimpleNamespace], bool] = lambda values: False  # would these destroy speech?
 
@@ -68,7 +72,7 @@ def on(x: Tensor, array: ndarray) -> Tensor:
     """The array on the device of `x`, with no wait for it."""
     if array.dtype == "f8":
         array = array.astype("f4")
-    return torch.from_numpy(array).to(x.device, non_blocking=True)
+    return moved(torch.from_numpy(array), x.device)
 
 
 def zero_padding(x: Tensor, lengths: ndarray) -> Tensor:
@@ -118,3 +122,20 @@ def resampled(x: Tensor, rows: Rows, takes: ndarray, bands: ndarray) -> Tensor:
     starts += np.arange(len(x))[:, None] * (margin + x.shape[1] + size)
     windows = windows.index_select(0, on(x, starts.ravel())).view(len(x), -1, size)
     return (windows @ sinc_filters(on(x, takes / 100), on(x, bands), 100, margin, size)).flatten(1)
+
+
+@cache
+def _white_noise(bins: int, device: torch.device) -> Tensor:
+    """(1000, bins): the spectrogram of ten seconds of white noise, with a mean of 1."""
+    size = 2 * (bins - 1)
+    wave = np.random.default_rng(0).standard_normal(999 * 160 + size)
+    frames = np.lib.stride_tricks.sliding_window_view(wave, size)[::160]
+    power = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2
+    return torch.tensor(power / power.mean(), dtype=torch.float32, device=device)
+
+
+def hiss(x: Tensor, rows: Rows) -> Tensor:
+    """Shaped like the spectrogram `x`: that of white noise, another stretch of it for each row."""
+    noise = _white_noise(x.shape[2], x.device)
+    frames = (rows.uniform(1) * len(noise)).astype(int) + np.arange(x.shape[1])
+    return F.embedding(on(x, frames % len(noise)), noise)

@@ -49,7 +49,7 @@ def device_named(device: str | torch.device | None) -> torch.device:
 
 def has_own_gpu(device: torch.device) -> bool:
     """NCCL, the fast way between GPUs, needs a GPU for each rank."""
-    if device.type != "cuda":
+    if device.type != "cuda" or not dist.is_nccl_available():  # Windows has none
         return False
     if torch.cuda.device_count() < LOCAL_COUNT:
         warn("ranks are sharing a GPU, through Gloo, which is slow. Use --nproc-per-node gpu.")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -11,13 +12,14 @@ from typing import Any
 from console import UserError
 
 _BLOCK_CHARACTERS = 60_000
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7": lzma.open}  # by the first bytes
 
 
 def _read(path: Path | str, in_blocks: bool) -> Iterator[tuple[int, str]]:
     number = 0  # of the lines so far
     try:
         with open(path, "rb") as file:
-            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+            opener = _OPENERS.get(file.read(2), open)
         with opener(path, "rb") as file:
             encoding = json.detect_encoding(file.read(4))
         with opener(path, "rt", encoding=encoding) as file:
@@ -33,12 +35,12 @@ def _read(path: Path | str, in_blocks: bool) -> Iterator[tuple[int, str]]:
         raise UserError(
             f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8."
         ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise UserError(f"{path}:{number + 1}: the gzip file is damaged. Copy it again.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError):
+        raise UserError(f"{path}:{number + 1}: the archive is damaged. Copy it again.") from None
 
 
 def lines(path: Path | str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a text file, plain or gzipped, in UTF-8 or UTF-16."""
+    """The numbered lines of a text file, plain, .gz or .xz, in UTF-8 or UTF-16."""
     return _read(path, in_blocks=False)
 
 

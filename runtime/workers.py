@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
@@ -112,6 +113,15 @@ def supervised(loader: DataLoader) -> Iterator[Iterator[Any]]:
         for worker in ours:  # one that is stuck in a read ignores the loader's SIGTERM
             worker.kill()
             worker.join()
+
+
+def ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """The same items, each fetched by a thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _follow_parent() -> None:

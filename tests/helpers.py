@@ -28,6 +28,7 @@ SOURCES = [
     for path in ROOT.glob(pattern)
 ]
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
+SMALL += ["--precision", "fp32"]  # so that losses can be compared closely, on any processor
 EFFECTS = augment.EFFECTS | effects.EFFECTS
 # For the tests that depend on what a model learns. `make seeds` tries them with several.
 SEED = ["--seed", os.environ.get("PLAINASR_TEST_SEED", "0")]

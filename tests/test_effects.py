@@ -181,3 +181,48 @@ def test_dropout_drops_its_rate_and_does_not_rescale(domain):
 def test_noise_has_its_deviation(text, deviation):
     result = applied(text, np.full((500, 80), 3))
     assert (result.mean(), result.std()) == pytest.approx((3, deviation), abs=0.01)
+
+
+def test_a_pause_surrounds_the_whole_row_at_a_random_place():
+    power, starts = np.arange(1.0, 101)[:, None].repeat(257, 1), set()
+    for seed in range(8):
+        heard = applied("pause[factor=0.5]", power, seed)
+        starts.add(start := heard[:, 0].nonzero()[0][0])
+        assert len(heard) == 200 and heard.sum() == power.sum()
+        assert (heard[start : start + 100] == power).all()
+    assert len(starts) > 4
+
+
+@pytest.mark.parametrize("longest", [1, 3.9, 4, 4.1, 6, 30])
+def test_only_a_short_row_gets_a_pause_and_the_buckets_allow_for_it(longest):
+    entries, seconds = augment.parse(["speed", "pause"]), np.linspace(0.1, longest, 2000)
+    draws = augment.draw(entries, augment.row_keys(0, 0, np.arange(2000)), 0, seconds=seconds)
+    assert ((draws.speeds[1] < 100) == (seconds <= 4)).all()
+    most = augment.final_frames(draws, np.rint(seconds * 16000).astype(int)).max()
+    assert most <= augment.most_frames(entries, round(longest * 16000)) < 1.1 * most + 15
+
+
+def test_a_rooms_echoes_have_their_level_and_fall_by_60_db_in_their_time():
+    click = np.zeros((100, 257))
+    click[10] = 1
+    heard = np.mean([applied("room[decay=300,level=10]", click, seed) for seed in range(9)], (0, 2))
+    assert not heard[:10].any() and heard[10] == 1
+    assert heard[11:].sum() == pytest.approx(0.1, rel=0.15)
+    assert 10 * np.log10(heard[15] / heard[45]) == pytest.approx(60, abs=1)
+
+
+def test_noise_lies_its_ratio_under_the_speech_at_each_frequency():
+    power = np.geomspace(1, 1e-4, 257)[None].repeat(1000, 0)
+    ratios = [
+        10 * np.log10((power / (applied(f"noise[snr=20,{key}]", power) - power).mean(0))[0])
+        for key in ("colour=0", "colour=15")
+    ]
+    assert ratios[0] == pytest.approx(20, abs=1)
+    assert 3 < np.ptp(ratios[1]) < 60 and np.abs(np.diff(ratios[1]))[5:].max() < 3
+
+
+def test_a_line_passes_its_band_and_no_other():
+    gains = 10 * np.log10(applied("line[low=300,high=3400]", np.ones((3, 257)))[0] + 1e-30)
+    at = {hertz: gains[round(hertz / 31.25)] for hertz in (100, 300, 1000, 3400, 6000)}
+    assert at[1000] > -0.1 and at[100] < -25 and at[6000] < -24
+    assert [at[300], at[3400]] == pytest.approx([-3, -3], abs=1)

@@ -29,7 +29,7 @@ FLAGS = {
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
     "workers log-every valid-every save-every save-minutes tensorboard dry-run tier "
-    "text-rules train-layers streaming",
+    "text-rules train-layers streaming mel-norm",
     "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier",
     "transcribe.py": f"{SEARCH} format align output tier channels min-confidence",
     "export.py": "chunk-ms",
@@ -47,7 +47,7 @@ KEYS = (
     "volume:dbfs gaps:n,size pitch:pitch tempo:factor warp:nt,nf,wt,wf frequency_mask:n,size "
     "time_mask:n,size dropout:rate add:stddev multiply:stddev "
     "specaugment:bands,band_size,rate,size encoder_mask:bands,band_size,rate,size "
-    "chunks:size,left"
+    "chunks:size,left pause:factor room:decay,level noise:snr,colour line:low,high"
 )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import model as model_module
-from model import BLOCKS, Encoder, Model, ctc_losses, log_mels, spectrogram
+from model import BLOCKS, Encoder, Model, UtteranceEncoder, ctc_losses, log_mels, spectrogram
 
 every_block = pytest.mark.parametrize("encoder", BLOCKS)
 
@@ -21,9 +21,8 @@ def outputs(model, waves, lengths):
     return model.hear(waves, torch.tensor(lengths))
 
 
-def features(waves, lengths):
-    power, frames = spectrogram(waves, torch.tensor(lengths))
-    return log_mels(power, frames), frames
+def features(waves, lengths, encoder=Encoder):
+    return encoder.features(waves, torch.tensor(lengths))
 
 
 def loss_of(model, inputs):
@@ -96,17 +95,40 @@ def test_the_spectrogram_is_torchs():
     )
 
 
-def test_the_recordings_level_does_not_matter():
-    wave, lengths = torch.randn(1, 8000), torch.tensor([8000])
-    loud, quiet = (log_mels(*spectrogram(wave * level, lengths)) for level in (1, 1e-4))
+@pytest.mark.parametrize("encoder", [Encoder, UtteranceEncoder])
+def test_the_recordings_level_does_not_matter(encoder):
+    wave = torch.randn(1, 8000)
+    loud, quiet = (features(wave * level, [8000], encoder)[0] for level in (1, 1e-4))
     torch.testing.assert_close(loud, quiet, atol=1e-3, rtol=0)
 
 
-def test_digital_silence_does_not_move_the_features_of_speech():
-    wave = torch.randn(1, 32_000) * torch.linspace(0.01, 1, 32_000)
-    alone = features(wave, [32_000])[0]
-    padded = features(torch.nn.functional.pad(wave, (16_000, 0)), [48_000])[0]
-    torch.testing.assert_close(padded[:, 100:], alone, atol=0.05, rtol=0)
+def swelling():
+    torch.manual_seed(0)
+    return torch.randn(1, 32_000) * torch.linspace(0.01, 1, 32_000)
+
+
+def test_released_features_ignore_digital_silence():
+    alone = log_mels(*spectrogram(swelling(), torch.tensor([32_000])))
+    padded = features(torch.nn.functional.pad(swelling(), (16_000, 0)), [48_000], UtteranceEncoder)
+    torch.testing.assert_close(padded[0][:, 100:], alone, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("room_tone, offset", [(0, 0), (0, 0.3), (0.005, 0), (0.005, -0.01)])
+def test_a_long_pause_and_an_offset_do_not_move_the_features_of_speech(room_tone, offset):
+    alone = features(swelling(), [32_000])[0]
+    wave = torch.cat([room_tone * torch.randn(1, 96_000), swelling()], 1) + offset
+    torch.testing.assert_close(
+        features(wave, [128_000])[0][:, 603:], alone[:, 3:], atol=0.02, rtol=0
+    )
+
+
+def test_a_microphones_colour_is_taken_out_but_an_empty_band_stays_empty():
+    wave, alone = swelling(), features(swelling(), [32_000])[0]
+    dull = features(wave + 0.7 * wave.roll(1, 1), [32_000])[0]
+    assert (dull - alone)[:, 5:, 20:].abs().mean() < 0.03
+    spectrum = torch.fft.rfft(wave)
+    spectrum[:, 8000:] *= 1e-5  # above 4 kHz
+    assert features(torch.fft.irfft(spectrum), [32_000])[0][0, 5:-5, 68:].max() < -1.5
 
 
 def test_attention_sees_distance_and_not_position():

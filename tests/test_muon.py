@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from training.muon import Muon
+from training.muon import Muon, _orthogonalise
 
 
 def stepped(optimizer, weights, grads, bad=0.0):
@@ -23,7 +24,22 @@ def test_it_follows_torchs_muon():
         for optimizer, weights in zip(optimizers, (ours, theirs), strict=True):
             stepped(optimizer, weights, grads)
     for mine, expected, first in zip(ours, theirs, start, strict=True):
-        assert (mine - expected).norm() < 0.05 * (expected - first).norm()  # theirs is in bfloat16
+        moved, expected = (mine - first).flatten(), (expected - first).flatten()
+        assert torch.cosine_similarity(moved, expected, 0) > 0.95  # neither is exactly orthogonal
+        assert (moved.norm() / expected.norm()).item() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(32, 128), (64, 64), (96, 32)])
+@pytest.mark.parametrize("steepness", [0, 1, 3, 20])
+def test_singular_values_go_to_about_1_and_their_vectors_stay(dtype, shape, steepness):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(4, *shape), full_matrices=False)
+    values = torch.arange(1.0, min(shape) + 1) ** -steepness
+    found = _orthogonalise(((left * values) @ right).to(dtype)).float()
+    along = (left.mT @ found @ right.mT).diagonal(dim1=1, dim2=2)
+    assert along[:, values > 0.01 * values.norm()].min() > 0.7
+    assert torch.linalg.svdvals(found).max() < 1.35
 
 
 def test_a_skipped_step_leaves_no_trace():

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from console import UserError
 from corpus import tables
+from runtime import texts as text_files
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +126,7 @@ def test_one_bad_json_line_is_one_bad_row_even_the_first(read):
         ("one,two\nthree,four", "m:1: found no header"),
         ("path,text,Text\na.wav,b,c", "two columns"),
         (json.dumps(ROWS, indent=2)[:-20], "not valid JSON"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "gzip file is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "archive is damaged"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_where_and_why(read, content, message):
@@ -191,3 +193,12 @@ def test_bare_quotes_never_lose_a_row(read, said):
         "path\tsentence\tvotes\n" + "".join(f"{n}.mp3\t{text}\t1\n" for n, text in enumerate(said))
     )
     assert [record["path"] for _, record in records] == [f"{n}.mp3" for n in range(len(said))]
+
+
+def test_text_packed_by_xz_reads_as_the_plain_file(tmp_path):
+    packed = lzma.compress("één\r\ntwo\n".encode("utf-8-sig"))
+    (tmp_path / "text.xz").write_bytes(packed)
+    assert list(text_files.lines(tmp_path / "text.xz")) == [(1, "één\n"), (2, "two\n")]
+    (tmp_path / "text.xz").write_bytes(packed[:-20])
+    with pytest.raises(UserError, match="damaged"):
+        list(text_files.lines(tmp_path / "text.xz"))

@@ -23,6 +23,7 @@ from helpers import (
     write_lines,
     write_tone,
 )
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import augment
@@ -30,6 +31,7 @@ import checkpoint
 import data
 import train as train_module
 from audio import Framing
+from config import PRESETS, Config
 from console import UserError
 from corpus import synth
 from model import BLOCKS
@@ -260,8 +262,8 @@ class NoStrayTensors(TorchDispatchMode):
 
 @pytest.mark.parametrize("head", ["ctc", "attention", "transducer"])
 @pytest.mark.parametrize("encoder", BLOCKS)
-def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch):
-    """A meta tensor has no values, so any wait for one raises."""
+def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, monkeypatch):
+    """A meta tensor has no values, so any wait for one raises. `bench/operations.py` counts all."""
     device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
     texts = [
         name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
@@ -273,9 +275,9 @@ def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch
     part = part._replace(draws=part.draws._replace(entries=plan.entries))
     config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4)
     model = checkpoint.build_model(config, range(10), None)
-    assert train_module._optimizers(model, "muon")[0].defaults["fused"]
+    assert train_module._optimizers(model, "muon", "fp32")[0].defaults["fused"]
     monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
-    _, muon = train_module._optimizers(model.to(device), "muon")
+    _, muon = train_module._optimizers(model.to(device), "muon", "bf16")
     monkeypatch.setattr(
         torch.nn.functional, "ctc_loss", lambda log_probs, *_, **__: log_probs.sum((0, 2))
     )
@@ -290,6 +292,65 @@ def test_a_step_never_reads_from_the_device(encoder, head, tmp_path, monkeypatch
     with NoStrayTensors():
         train_module._step(config, state, update, [part, part._replace()], monitor)
     assert recorded[1][3].is_meta and recorded[1][4].is_meta
+
+
+class PlannedShapes(TorchFunctionMode):
+    """The shapes of the calls for which a GPU makes a plan, or chooses a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("scaled_dot_product_attention", "conv2d", "fft_rfft"):
+            shapes = (arg.shape for arg in args if isinstance(arg, torch.Tensor))
+            self.seen.add((function.__name__, *shapes))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "preset, head",
+    [*((preset, "attention") for preset in PRESETS), ("tiny", "ctc"), ("tiny", "transducer")],
+)
+def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, monkeypatch):
+    config = settings_of(preset=preset, head=head, layers=1, subsampling=4)
+    model = checkpoint.build_model(config, range(10), None).to("meta")
+    state = SimpleNamespace(model=model, ddp=None, device=torch.device("meta"), precision="fp32")
+    monkeypatch.setattr(torch.nn.functional, "ctc_loss", lambda x, *_, **__: x.sum((0, 2)))
+    entries, found = augment.parse(config.augment), []
+    for samples, tokens in (9000, 3), (12000, 11):
+        rows = [data.Utterance(torch.rand(samples), [1] * tokens)] * 2
+        draws = augment.draw(entries, augment.row_keys(0, tokens, np.arange(2)), 0)
+        with PlannedShapes() as mode:
+            train_module._loss(
+                data.collate(rows, np.arange(2))._replace(draws=draws, edge=96), state
+            )
+        found.append(mode.seen)
+    sizes = {q[-1] for name, q, *_ in found[0] if name == "scaled_dot_product_attention"}
+    assert found[0] == found[1] and sizes and all(size % 8 == 0 for size in sizes)
+
+
+def test_validation_starts_no_process(small, tmp_path, monkeypatch):
+    started, start = [], multiprocessing.process.BaseProcess.start
+    monkeypatch.setattr(
+        multiprocessing.process.BaseProcess, "start", lambda each: started.append(start(each))
+    )
+    train(*small, "--out", tmp_path, "--max-steps", 3, "--valid-every", 1, "--workers", 1)
+    assert len(started) == 1 and len(metric(tmp_path, "wer")) == 3
+
+
+@pytest.mark.parametrize(
+    "has_bf16, asked, expected",
+    [
+        (True, {}, "bf16"),
+        (False, {}, "fp32"),
+        (True, {"precision": "fp32"}, "fp32"),
+        (True, {"pretrained": "owner/name"}, "fp32"),
+    ],
+)
+def test_a_cpu_uses_bfloat16_only_where_that_is_faster(monkeypatch, has_bf16, asked, expected):
+    monkeypatch.setattr(train_module, "has_bfloat16", lambda device: has_bf16)
+    assert train_module._precision(Config(**asked), torch.device("cpu")) == expected
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")

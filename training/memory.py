@@ -4,6 +4,7 @@ Accumulation makes up the rest of an update, so memory never changes what is lea
 """
 
 import math
+import platform
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -123,10 +124,21 @@ def _recompute(model: Model) -> None:
         module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
 
+def _forbid_spilling(device: torch.device) -> None:
+    """On Windows and WSL a full card spills into main memory: no error, but many times slower."""
+    if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+        free, total = torch.cuda.mem_get_info(device)
+        ours = (free + torch.cuda.memory_reserved(device)) / total
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        torch.cuda.set_per_process_memory_fraction(min(0.95 * ours, allowed), device)
+
+
 def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tensor]) -> list[int]:
     """For each bucket, the rows that every rank can hold while it differentiates `loss`."""
     plan, model, micro_seconds = run.plan, state.model, run.settings.micro_seconds
     can_try = state.device.type == "cuda"  # a CPU that runs out is killed or starts to swap
+    if can_try:
+        _forbid_spilling(state.device)
 
     def fits(rows: int, edge: int) -> bool:
         return not can_try or _trial(

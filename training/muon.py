@@ -7,9 +7,26 @@ stacked, so a step is a few batched products, not a loop over tensors as in `tor
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from runtime import ranks
+
 _MOMENTUM = 0.95
+# Each (a, b, c) takes a singular value s to a s + b s^3 + c s^5. Each is the closest to 1 over all
+# that the one before leaves, with 3% to spare for rounding (after Amsel and others, 2025). The four
+# take whatever is from 0.003 to 1 to between 0.75 and 1.25.
+_PAIRS_OF_STEPS = (
+    ((7.176, -19.088, 13.156), (4.02, -3.355, 0.726)),
+    ((3.718, -3.004, 0.643), (2.54, -1.791, 0.395)),
+)
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    """a + b G + c G^2, by which one step multiplies the matrix whose Gram matrix is G."""
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor
 
 
 def _orthogonalise(x: Tensor) -> Tensor:
@@ -17,13 +34,23 @@ def _orthogonalise(x: Tensor) -> Tensor:
     if x.shape[1] > x.shape[2]:
         return _orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()  # ten times slower on most CPUs
-    for _ in range(5):
+    # Two steps are made on the small Gram matrix, and reach the wide one together. With more at a
+    # time, rounding errors would grow.
+    for first, second in _PAIRS_OF_STEPS:
         gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
-    return x.float()
+        factor = _factor(gram, *first)
+        x = (_factor(factor @ gram @ factor, *second) @ factor) @ x
+    return x
+
+
+def _shared_out(x: Tensor) -> Tensor:
+    """The same result. All ranks have the same `x`, so each works out a share for the others."""
+    if ranks.COUNT == 1 or not x.is_cpu:  # a GPU needs only milliseconds for them all
+        return _orthogonalise(x)
+    mine, result = slice(ranks.RANK, None, ranks.COUNT), torch.zeros_like(x)
+    result[mine] = _orthogonalise(x[mine])
+    dist.all_reduce(result)
+    return result
 
 
 class Muon(torch.optim.Optimizer):
@@ -31,7 +58,8 @@ class Muon(torch.optim.Optimizer):
 
     found_inf: Tensor
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    def __init__(self, groups: list[dict[str, Any]], in_bfloat16: bool = False) -> None:
+        self._dtype = torch.bfloat16 if in_bfloat16 else torch.float32
         by_shape = [
             group | {"params": [each for each in group["params"] if each.shape == shape]}
             for group in groups
@@ -49,9 +77,9 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(grads)
             state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
-            updates = _orthogonalise(grads.lerp_(state["momentum"], _MOMENTUM))  # Nesterov
+            grads.lerp_(state["momentum"], _MOMENTUM)  # Nesterov's look ahead
+            updates = grads.copy_(_shared_out(grads.to(self._dtype)))
             # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
-            size = 0.2 * max(matrices[0].shape) ** 0.5
-            updates = (updates * (group["lr"] * size * healthy)).contiguous()
+            size = 0.18 * max(matrices[0].shape) ** 0.5
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"] * healthy)
-            torch._foreach_sub_(matrices, updates.unbind())
+            torch._foreach_sub_(matrices, updates.mul_(group["lr"] * size * healthy).unbind())

@@ -23,7 +23,9 @@ from runtime import ranks
 from training import folder
 from training.run import Progress
 
-_ARCHITECTURE = ("preset", "encoder", "layers", "width", "subsampling", "pretrained", "streaming")
+_ARCHITECTURE = (
+    "preset", "encoder", "layers", "width", "subsampling", "mel_norm", "pretrained", "streaming",
+)  # fmt: skip
 _TEXT = ("normalize", "keep_chars", "tokens", "vocab_size")
 _ONLY_BY_INIT = (*_TEXT, "head", "optimizer", "train_layers")
 _DATA = ("train", "valid", "data_root")

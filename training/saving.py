@@ -78,5 +78,5 @@ def score_of_best(
         return math.inf, math.inf
     valid = run.corpus.valid
     rival = checkpoint.trained(run.out / BEST, state.device)
-    scores = evaluate(rival, valid, state.workers, interrupted)
+    scores = evaluate(rival, valid, interrupted=interrupted)
     return run.judged(scores) if len(scores.hypotheses) == len(valid.rows) else None

@@ -204,7 +204,8 @@ def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndar
     along, across = on(x, _bumps(frames, lengths, nt)), on(x, _bumps(bins, heights, nf)).mT
 
     def moved(places: Tensor, extents: ndarray, counts: ndarray, strength: ndarray) -> Tensor:
-        normal = torch.special.ndtri(on(x, rows.uniform(_MOST_WARP_POINTS**2).clip(1e-6, 1 - 1e-6)))
+        uniforms = torch.from_numpy(rows.uniform(_MOST_WARP_POINTS**2).clip(1e-6, 1 - 1e-6))
+        normal = on(x, torch.special.ndtri(uniforms).numpy())  # which MPS lacks
         moves = normal.view(len(x), _MOST_WARP_POINTS, -1) * _per_row(
             x, strength * extents / (2 * (counts + 1))
         )

@@ -27,6 +27,8 @@ def _read(path: str) -> Tensor:
 def _resynthesised(power: Tensor) -> Tensor:
     """A waveform with about this (T, F) spectrogram. Its phases are guessed, so it rings."""
     torch.manual_seed(0)
+    emphasis = 2 - 2 * torch.linspace(0, torch.pi, power.shape[1]).cos()  # that the encoder made
+    power = power / emphasis.clamp(min=1e-3)
     wave = torchaudio.functional.griffinlim(
         F.pad(power.T, (0, 3)),
         torch.hann_window(WINDOW_SAMPLES),

@@ -102,7 +102,10 @@ def _unpack(archive: Path, algorithm: str, checksum: str, folder: Path) -> None:
         )
     try:
         with files.filling(folder), tarfile.open(archive) as tar:
-            tar.extractall(folder, filter="data")  # nothing outside the folder, and no devices
+            # Nothing outside the folder, and no devices. Before Python 3.11.4 there is no such
+            # filter, and the checksum alone vouches for the archive.
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
+            tar.extractall(folder)
     except tarfile.TarError as error:
         raise UserError(
             f"{archive} was not unpacked: {error}. Get it from its publisher."

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Decoder, feed_forward, head_count, real_mask, rotary_table, rotated
+from runtime.kernels import attention, moved
 from text import BLANK
 
 _LABEL_SMOOTHING = 0.1
@@ -33,7 +34,7 @@ class _Attention(nn.Module):
         k, v = self.kv(values).unflatten(-1, (2 * self.heads, -1)).chunk(2, dim=2)
         q = self.q(x).unflatten(-1, (self.heads, -1))  # (B, U, H, D / H)
         q, k, v = (y.transpose(1, 2) for y in (rotated(q, rotary), rotated(k, source_rotary), v))
-        x = F.scaled_dot_product_attention(q, k, v, mask, is_causal=source is None)
+        x = attention(q, k, v, mask)
         return self.out(x.transpose(1, 2).flatten(2))
 
 
@@ -81,9 +82,13 @@ class AttentionDecoder(Decoder):
         self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
     ) -> Tensor:
         """(B,). `tokens` is padded with blanks. Training adds smoothing, and the count's error."""
+        if self.training and not encoded.is_cpu:
+            # A GPU plans its attention anew for each shape, which can take a second. No row has
+            # more tokens than frames, so with that many, a bucket has one shape.
+            tokens = F.pad(tokens, (0, encoded.shape[1] - tokens.shape[1]), value=BLANK)
         logits, counts = self(encoded, lengths, tokens)
         targets, smoothing = F.pad(tokens, (0, 1), value=BLANK), _LABEL_SMOOTHING * self.training
         losses = F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
         losses = (losses * real_mask(token_lengths + 1, targets.shape[1], targets.device)).sum(1)
-        miscounts = (counts - token_lengths.to(counts.device, non_blocking=True)).abs()
+        miscounts = (counts - moved(token_lengths, counts.device)).abs()
         return losses + miscounts if self.training else losses

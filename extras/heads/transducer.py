@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Decoder
+from runtime.kernels import moved
 from text import BLANK
 
 _CONTEXT_TOKENS = 3
@@ -34,9 +35,7 @@ def _path_sums(blanks: Tensor, labels: Tensor, lengths: Tensor, token_lengths: T
     reached = [torch.zeros_like(waits[:, :-1, 0])]  # (B, T) for each u, with its waits taken out
     for step in steps.unbind(2):
         reached.append((reached[-1] + step).logcumsumexp(1))
-    last_frames, last_tokens = (
-        x.to(device, non_blocking=True) for x in (lengths - 1, token_lengths)
-    )
+    last_frames, last_tokens = (moved(x, device) for x in (lengths - 1, token_lengths))
     ends = torch.arange(len(blanks), device=device), last_frames, last_tokens
     return (torch.stack(reached, 2) + waits[:, 1:])[ends].float()
 

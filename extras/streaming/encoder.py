@@ -23,6 +23,7 @@ from console import UserError
 from extras.streaming import features
 from extras.streaming.features import EDGE_SAMPLES
 from model import AnyEncoder, Augment, Encoder, real_mask, rotary_table, rotated, unaugmented
+from runtime.kernels import attention
 
 # In frames of 10 ms:
 TAIL_FRAMES = 16  # of silence after a row, in which its last word may still come out
@@ -73,7 +74,7 @@ class _Attention(nn.Module):
         k, v = kv.unflatten(2, (2 * self.heads, -1)).chunk(2, 2)
         q = rotated(q.unflatten(2, (self.heads, -1)), rotary[:, context.left :])
         q, k, v = (each.transpose(1, 2) for each in (q, rotated(k, rotary), v))  # (B, H, T, D / H)
-        x = F.scaled_dot_product_attention(q, k, v, context.mask)
+        x = attention(q, k, v, context.mask)
         return self.out(x.transpose(1, 2).flatten(2))
 
 

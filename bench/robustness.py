@@ -1,0 +1,115 @@
+"""A model's WER when the same speech comes through another room, line or microphone.
+
+    python bench/robustness.py RUN MANIFEST [--rows 200] [--against OTHER_RUN ...]
+
+Every change is made to the waveform, and none by the code that augments in training. The rows of
+recorded noise and measured rooms need `noise/` and `rir/` in the folder PLAINASR_DATA.
+"""
+
+import argparse
+import io
+import os
+from pathlib import Path
+
+import soundfile
+import torch
+import torch.nn.functional as F
+import torchaudio.functional as filters
+from common import machine, sample, table
+
+import audio
+import checkpoint
+from audio import SAMPLE_RATE
+from decode import Scores, Search, count_errors
+
+
+def with_noise(x, noise, snr):
+    return x + noise * x.std() / noise.std() * 10 ** (-snr / 20)
+
+
+def in_room_tone(x):
+    tone = x[: SAMPLE_RATE // 10].repeat(30)
+    return torch.cat([tone, x, tone])
+
+
+def at_8_khz(x):
+    return filters.resample(filters.resample(x, SAMPLE_RATE, 8000), 8000, SAMPLE_RATE)
+
+
+def by_telephone(x):
+    x = filters.resample(x / x.abs().max() / 2, SAMPLE_RATE, 8000)
+    x = filters.lowpass_biquad(filters.highpass_biquad(x, 8000, 300), 8000, 3400)
+    x = filters.mu_law_decoding(filters.mu_law_encoding(x, 256), 256)
+    return filters.resample(x, 8000, SAMPLE_RATE)
+
+
+def by_opus(x):
+    file = io.BytesIO()
+    soundfile.write(file, x.numpy(), SAMPLE_RATE, "OPUS", format="OGG", compression_level=0.976)
+    file.seek(0)
+    return torch.from_numpy(soundfile.read(file, dtype="float32")[0])
+
+
+def humming(x):
+    angles = 2 * torch.pi * 50 * torch.arange(len(x)) / SAMPLE_RATE
+    return with_noise(x, sum((angles * n).sin() / n for n in (1, 2, 3, 5)), 10)
+
+
+CHANGES = {
+    "Clean": lambda x: x,
+    "2 s of zeros on each side, and an offset of 0.001": lambda x: F.pad(x, (32000, 32000)) + 1e-3,
+    "Its first 0.1 s, repeated for 3 s on each side": in_room_tone,
+    "Through 8 kHz": at_8_khz,
+    "White noise at 20 dB": lambda x: with_noise(x, torch.randn_like(x), 20),
+    "White noise at 10 dB": lambda x: with_noise(x, torch.randn_like(x), 10),
+    "A telephone: 300 to 3,400 Hz, in mu-law": by_telephone,
+    "Mains hum at 10 dB": humming,
+    "Clipped at a fifth of its peak": lambda x: x.clamp(-x.abs().max() / 5, x.abs().max() / 5),
+    "Fading by 20 dB from its start to its end": lambda x: x * torch.logspace(0, -1, len(x)),
+    "Opus at 12 kbit/s": by_opus,
+}
+
+
+def recorded_changes():
+    def one_of(name):
+        paths = sorted(Path(os.environ.get("PLAINASR_DATA", ""), name).glob("*.wav"))
+        sounds = [soundfile.read(path, dtype="float32", always_2d=True) for path in paths]
+        waves = [filters.resample(torch.tensor(x[:, 0]), rate, SAMPLE_RATE) for x, rate in sounds]
+        return waves and (lambda: waves[torch.randint(len(waves), ())])
+
+    def noisy(x):
+        recording = noise()
+        return with_noise(x, recording.repeat(len(x) // len(recording) + 1)[: len(x)], 15)
+
+    noise, response = one_of("noise"), one_of("rir")
+    if noise:
+        yield "Recorded noise at 15 dB", noisy
+    if response:
+        yield "A measured room", lambda x: filters.fftconvolve(x, response()[: SAMPLE_RATE // 2])
+
+
+def wer(trained, waves, texts):
+    heard = (trained.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
+    said = [next(Search(trained)(each))[0].text for each in heard]
+    return Scores(count_errors(list(map(trained.tokenizer.normalize, texts)), said)).wer
+
+
+def lines(runs, rows):
+    models = [checkpoint.trained(run, torch.device("cpu")) for run in runs]
+    clean, texts = [audio.read(row.clip) for row in rows], [row.text for row in rows]
+    for name, change in [*CHANGES.items(), *recorded_changes()]:
+        torch.manual_seed(0)
+        waves = list(map(change, clean))
+        yield name, *(f"{100 * wer(each, waves, texts):.1f}" for each in models)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--against", nargs="+", default=[], help="more models, a column each")
+    args = parser.parse_args()
+    print(f"Greedy WER in %; {machine()}")
+    runs = [args.run, *args.against]
+    table(["Speech", *runs], lines(runs, sample(args.manifest, args.rows)))
