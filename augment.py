@@ -75,48 +75,61 @@ def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     return resampled(x, rows, takes, kept_band)
 
 
-def _pause(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
-    """Silence before and after, so that the speech is only the share `factor` of the row.
+def _pause(x: Tensor, rows: Rows, factor: ndarray, level: ndarray) -> Tensor:
+    """A pause before and after, so that the row itself is only the share `factor` of the result.
 
-    A model that has heard only tightly cut clips is lost when someone waits before speaking.
+    A model that has heard only tightly cut clips is lost when someone waits before speaking. The
+    pause sounds like the row's quietest frame, `level` dB louder. The row grows as it would at the
+    speed `factor`, so the rest of this file treats it as a speed.
     """
     added = (rows.lengths / factor - rows.lengths).astype(int)
     before = (rows.uniform(1)[:, 0] * added).astype(int)
-    y = x.new_zeros(len(x), x.shape[1] + added.max(), x.shape[2])
-    for row, start in enumerate(before.tolist()):
-        y[row, start : start + x.shape[1]] = x[row]
+    is_padding = on(x, np.arange(x.shape[1]) >= rows.lengths[:, None])
+    quietest = x.sum(2).masked_fill(is_padding, math.inf).argmin(1)  # (B,)
+    tone = x.take_along_dim(quietest[:, None, None], 1) * on(x, 10 ** (level / 10))[:, None, None]
+    y = hiss(resized(x, x.shape[1] + added.max() + 1), rows) * tone
+    for row, (start, length) in enumerate(zip(before.tolist(), rows.lengths.tolist(), strict=True)):
+        y[row, start : start + length] = x[row, :length]
     return y
 
 
 # The next three make the speech sound as if it had been recorded elsewhere. They work on the
 # spectrogram, where the powers of two sounds add up, and a filter is a factor for each frequency.
+# Powers are compared in decibels (dB): each 10 dB is a factor of 10. `hiss` is the spectrogram of
+# white noise, which flickers around 1, and gives a smooth power the grain of a real sound.
 
 
 def _room(x: Tensor, rows: Rows, decay: ndarray, level: ndarray) -> Tensor:
-    """Echoes, `level` dB under the speech in all, which take `decay` ms to fall by 60 dB."""
-    kept = 10 ** (-6 * 1000 / FRAME_RATE / decay)[:, None, None]  # from one frame to the next
-    echoes = F.pad(x, (0, 0, 2, 0))[:, :-2]  # the first come two frames late
-    for delay in 1, 2, 4, 8, 16, 32:  # each pass doubles their number
+    """Echoes, whose sum is `level` dB under the speech, and which fall by 60 dB in `decay` ms."""
+    decay_frames = decay[:, None, None] * FRAME_RATE / 1000
+    kept = 1e-6 ** (1 / decay_frames)  # from one frame to the next
+    # echoes[t] is the sum of kept**k * x[t - 2 - k] for k under 64. Each pass doubles the terms.
+    echoes = F.pad(x, (0, 0, 2, 0))[:, :-2]
+    for delay in 1, 2, 4, 8, 16, 32:
         echoes[:, delay:] += echoes[:, :-delay] * on(x, kept**delay)
-    gain = (1 - kept) * 10 ** (-level[:, None, None] / 10)
-    return x.addcmul_(echoes.mul_(hiss(x, rows)), on(x, gain))  # echoes blur into a noise
+    gain = 10 ** (-level[:, None, None] / 10) * (1 - kept)  # the kept**k add up to 1 / (1 - kept)
+    return x + echoes * hiss(x, rows) * on(x, gain)
 
 
 def _noise(x: Tensor, rows: Rows, snr: ndarray, colour: ndarray) -> Tensor:
-    """A steady noise, `snr` dB under the speech at each frequency, give or take about `colour`."""
-    waves = np.arange(1, 5)[:, None]  # four slow ones along the frequencies make a smooth curve
-    curves = np.cos(np.pi * waves * np.linspace(0, 1, x.shape[2]) ** 0.5) / waves  # (4, F)
-    decibels = colour[:, None] * ((2 * rows.uniform(4) - 1) @ curves) - snr[:, None]  # (B, F)
-    gain = 10 ** (decibels / 10) / rows.lengths[:, None]
-    return x.addcmul_(hiss(x, rows), (x.sum(1) * on(x, gain))[:, None])
+    """A steady noise, `snr` dB (the signal-to-noise ratio) under the speech at each frequency.
+
+    It strays from that by about `colour` dB, which makes it anything from a rumble to a whisper.
+    """
+    places = np.linspace(0, 1, x.shape[2]) ** 0.5  # with the low frequencies spread out, as we hear
+    bends = np.arange(1, 5)[:, None]
+    cosines = np.cos(np.pi * bends * places) / bends  # (4, F): any mix of them is a smooth curve
+    decibels = colour[:, None] * ((2 * rows.uniform(4) - 1) @ cosines) - snr[:, None]  # (B, F)
+    speech = x.sum(1) / on(x, rows.lengths[:, None])  # its mean power at each frequency
+    return x + hiss(x, rows) * (speech * on(x, 10 ** (decibels / 10)))[:, None]
 
 
 def _line(x: Tensor, rows: Rows, low: ndarray, high: ndarray) -> Tensor:
-    """Pass only what is from `low` to `high` Hz, as a telephone or a low sample rate does."""
+    """Pass only what is from `low` to `high` Hz, as a telephone line or a low sample rate does."""
     hertz = np.linspace(1, SAMPLE_RATE / 2, x.shape[2])
-    steepness = 10 + 70 * rows.uniform(1)
-    loss = (low[:, None] / hertz) ** 6 + (hertz / high[:, None]) ** steepness  # (B, F)
-    return x.mul_(on(x, 1 / (1 + loss))[:, None])
+    steepness = 10 + 70 * rows.uniform(1)  # from a gentle slope to a resampler's cliff
+    outside = (low[:, None] / hertz) ** 6 + (hertz / high[:, None]) ** steepness  # near 0 within
+    return x * on(x, 1 / (1 + outside))[:, None]
 
 
 def _specaugment(
@@ -160,7 +173,7 @@ EFFECTS = {
     "pause": Effect(
         _pause,
         domain="spectrogram",
-        parameters={"factor": Parameter("0.6~0.1", 0.5, 1)},
+        parameters={"factor": Parameter("0.6~0.1", 0.5, 1), "level": Parameter("5~15", -200, 60)},
         stretches=True,
         longest_seconds=4,  # longer rows have pauses of their own
     ),
@@ -350,6 +363,8 @@ def announce(entries: list[Entry], device: torch.device) -> None:
     for entry in entries:
         first, last = _ranges(entry, clock=0), _ranges(entry, clock=1)
         shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
+        if math.isfinite(longest := entry.effect.longest_seconds):
+            shown += f", for rows of up to {longest:g} s"
         say(f"augment  {entry.name} ({entry.domain}): {shown}")
         for name, (start, end, _, limits) in entry.values.items():
             if min(start, end) < limits.low or max(start, end) > limits.high:
@@ -439,7 +454,7 @@ def most_frames(entries: list[Entry], samples: int) -> int:
     """The most that `final_frames` can give, whatever is drawn and at any clock."""
     stretching = [entry for entry in entries if entry.effect.stretches]
     most = 0.0
-    # The longest row, or the longest that some effect still stretches, may end up longest.
+    # The longest row need not end up longest: 4 s with a pause may be 8 s, while 6 s gets none.
     for limit in [math.inf, *(entry.effect.longest_seconds for entry in stretching)]:
         length, slowest = round(min(samples, limit * SAMPLE_RATE)), 1.0
         for entry in stretching:
@@ -474,7 +489,7 @@ def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[T
     new_lengths = lengths
     if effect.stretches:  # keep to the speeds for which the buckets were planned
         percent = draws.speeds[entry.slot]
-        chosen, drawn = percent != 100, {"factor": percent / 100}
+        chosen, drawn["factor"] = percent != 100, percent / 100
         new_lengths = _stretched(lengths, percent)
     chosen &= lengths > 0
     if not chosen.any():
@@ -504,8 +519,12 @@ def main(argv: list[str]) -> None:
     config = Config(seed=args.seed, augment=args.augment or Config.augment)
     entries = parse(config.augment)
     announce(entries, torch.device("cpu"))
-    draws = draw(entries, row_keys(config.seed, 0, 0), args.clock)
-    preview.show(args.input, args.output, args.plot, partial(apply, draws=draws))
+
+    def drawn(seconds: float) -> partial:
+        keys = row_keys(config.seed, 0, 0)
+        return partial(apply, draws=draw(entries, keys, args.clock, seconds=seconds))
+
+    preview.show(args.input, args.output, args.plot, drawn)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def check_encoder(config: Config) -> None:
 def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | None) -> Model:
     """An untrained model. `layout` describes a pretrained encoder."""
     check_encoder(config)
-    assert config.layers and config.width, "config.sized chooses these"
+    assert config.layers and config.width and config.dropout is not None, "sized chooses these"
     encoder: AnyEncoder
     if layout:
         from extras.pretrained import published
@@ -174,7 +174,9 @@ def _load_file(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {contents['format']}, from a later plainasr. Update this one."
         )
-    config = settled(Config(**{"mel_norm": "utterance"} | contents["config"]))
+    if contents["format"] == 1 and not contents["layout"]:
+        contents["config"]["mel_norm"] = "utterance"
+    config = settled(Config(**contents["config"]))
     as_in_format_1 = {"enabled": config.normalize == "on", "keep": config.keep_chars, "version": 1}
     normalize = Normalizer(**contents.get("normalizer", as_in_format_1))
     tokenizer = Tokenizer(contents["tokenizer"], normalize)

@@ -104,8 +104,9 @@ class Config:
         choices=("ctc", "attention", "transducer"))
     streaming: bool = setting(
         False, "Train one model for live speech and for whole files.")
-    dropout: float = setting(
-        0.1, "The share of each layer's output that training drops.", least=0, below=1)
+    dropout: float | None = setting(
+        None, "The share of each layer's output that training drops. By default 0.1, but none in "
+        "the tiny preset.", least=0, below=1)
     pretrained: str | None = setting(
         None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.")
     train_layers: int | None = setting(
@@ -141,7 +142,7 @@ class Config:
     decay_epochs: float | None = setting(
         None, "The epoch by which the learning rate has fallen. By default, the last.", above=0)
     augment: tuple[str, ...] = setting(
-        ("speed", "pause[p=0.25]", "room[p=0.25]", "noise[p=0.5]", "line[p=0.25]", "specaugment"),
+        ("speed", "pause[p=0.25]", "room[p=0.15]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
@@ -189,6 +190,8 @@ class Config:
             raise UserError("--epochs and --max-steps both set the run's length. Give only one.")
         if self.width and self.width % 8:
             raise UserError(f"--width must be a multiple of 8. Try {round(self.width / 8) * 8}.")
+        if self.mel_norm == "utterance" and (self.streaming or self.pretrained):
+            raise UserError("this encoder has features of its own. Leave --mel-norm out.")
         if self.min_seconds > self.max_seconds:
             raise UserError("--min-seconds is above --max-seconds, which leaves no rows. Lower it.")
 
@@ -203,6 +206,7 @@ class Settings(Config):
     tokens: str
     layers: int
     width: int
+    dropout: float
     batch_seconds: float
     optimizer: str
     lr: float
@@ -251,6 +255,8 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         if config.init:  # a trained model needs only a nudge
             lr /= 3
         config = _filled(config, lr=float(f"{lr:.2g}"))
+    # Augmentation is enough to keep so small a model from learning its corpus by heart.
+    config = _filled(config, dropout=0.0 if config.preset == "tiny" else 0.1)
 
     # Pieces of words need enough text to be seen often, or the model learns each by heart.
     has_much_text = characters > 100_000 and not config.pretrained

@@ -210,24 +210,20 @@ def _best(
 
 def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_Frame]:
     """For each frame, the few tokens that are worth trying, relative to the frame's best."""
-    relative = log_probs - log_probs.max(1, keepdims=True)
-    likely = relative > -math.log(4 * beam) - reach  # held-out speech gained nothing from the rest
-
-    # Most frames have only one, as a rule the blank. A run of such frames with the same token
-    # changes nothing after its first, so the rest are skipped.
-    only_token = np.where(likely.sum(1) == 1, relative.argmax(1), -1)
-    repeats = (only_token[1:] == only_token[:-1]) & (only_token[1:] >= 0)
-    likely[1:][repeats] = False
-
-    frames, tokens = likely.nonzero()
-    probabilities = np.exp(relative[frames, tokens].astype(float))
+    best = log_probs.max(1)
+    least = best - math.log(4 * beam) - reach  # held-out speech gained nothing from the rest
+    frames, tokens = np.divmod(np.flatnonzero(log_probs > least[:, None]), log_probs.shape[1])
+    probabilities = np.exp((log_probs[frames, tokens] - best[frames]).astype(float))
     order = np.lexsort((-probabilities, frames))  # by frame, and best first within each
     candidates = list(zip(tokens[order].tolist(), probabilities[order].tolist(), strict=True))
     start = 0
-    for count in likely.sum(1).tolist():
-        if count:
-            yield dict(candidates[start : start + count])
-            start += count
+    previous: _Frame = {}
+    for count in np.bincount(frames).tolist():
+        frame = dict(candidates[start : start + count])
+        # Most frames have only one token, as a rule the blank. Heard again, it changes nothing.
+        if count > 1 or frame != previous:
+            yield frame
+        start, previous = start + count, frame
 
 
 @dataclass(frozen=True)

@@ -73,21 +73,23 @@ def _mel_filters(device: torch.device) -> Tensor:
 def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     """The log of the power in each mel band (B, T, 80), relative to the speech in that band."""
     mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
-    mels = (power @ _mel_filters(power.device)) * mask + 1e-20
+    mels = ((power @ _mel_filters(power.device)) * mask).clamp(min=1e-20)  # 0 has no log
 
-    # Find the speech, so that pauses change nothing however long they are. A frame counts in full
-    # if it is as loud as speech usually is here, and room tone hardly counts at all.
-    loudness = mels[..., :_TELEPHONE_MELS].sqrt().sum(2, keepdim=True) * mask  # (B, T, 1)
-    usual = loudness.square().sum(1, keepdim=True) / loudness.sum(1, keepdim=True)
-    weights = (loudness / usual).clamp(max=1).square()
+    # Find the speech, so that pauses change nothing however long they are. Its usual amplitude is
+    # a mean in which each frame counts by its own amplitude, so that silence adds nothing.
+    amplitudes = mels[..., :_TELEPHONE_MELS].sqrt().sum(2, keepdim=True) * mask  # (B, T, 1)
+    usual = amplitudes.square().sum(1, keepdim=True) / amplitudes.sum(1, keepdim=True)
+    weights = (amplitudes / usual).clamp(max=1).square()  # 1 for speech, 0.01 at a tenth of it
 
-    # A microphone multiplies each band by a constant. Dividing by the band's mean undoes that.
-    means = ((mels.log() * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)).exp()
+    # A microphone multiplies each band by a constant. Dividing by the band's geometric mean over
+    # the speech undoes that.
+    mean_logs = (mels.log() * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+    means = mean_logs.exp()  # (B, 1, 80)
     # But a band with next to nothing in it, as after a telephone line, must not be blown up.
     means = means.maximum(1e-4 * means.amax(2, keepdim=True))
-    # All that is 30 dB under the speech looks alike: a quiet room, and the zeros of an editor.
+    # Under a thousandth of the speech's power, all looks alike: a quiet room, and digital silence.
     logs = (mels / means + 1e-3).log()
-    return (logs + 2) / 2.5 * mask  # to a mean near 0, and a deviation near 1
+    return (logs + 2) / 2.5 * mask  # for real speech, a mean near 0 and a deviation near 1
 
 
 # The encoder's parts.
@@ -157,7 +159,7 @@ def rotated(x: Tensor, rotary: Tensor) -> Tensor:
     """
     cos, signed_sin = rotary.to(x.dtype)
     halves_swapped = x.roll(x.shape[-1] // 2, -1)
-    return (x * cos).addcmul(halves_swapped, signed_sin)  # x cos + swapped sin, in two passes
+    return (x * cos).addcmul(halves_swapped, signed_sin)  # x * cos + halves_swapped * signed_sin
 
 
 class _Attention(nn.Module):
@@ -174,7 +176,8 @@ class _Attention(nn.Module):
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
         qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # q and k are turned in one go
         q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # each (B, H, T, D / H)
-        x = attention(q, k, v.transpose(1, 2), mask[:, None, None, :])  # softmax(q k^T) v, scaled
+        # softmax(q k^T / sqrt(D / H)) v, in which the padding's keys get no weight.
+        x = attention(q, k, v.transpose(1, 2), mask[:, None, None, :])
         return self.out(x.transpose(1, 2).flatten(2))
 
 
@@ -291,7 +294,8 @@ class Encoder(AnyEncoder):
     ) -> tuple[Tensor, Tensor]:
         """Log-mels (B, T, 80) and their lengths, with a chance to augment at each stage."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
-        # The change from each sample to the next has no offset, and less hum (pre-emphasis).
+        # Take the change from each sample to the next (pre-emphasis). That removes any constant
+        # which a sound card has added, and weakens the lowest frequencies, where the mains hum.
         power, frame_lengths = spectrogram(waves.diff(prepend=waves[:, :1]), sample_lengths)
         power, frame_lengths = augment("spectrogram", power, frame_lengths)
         mels = _speech_mels(power, frame_lengths)

@@ -130,7 +130,7 @@ def _train(run: Run, start: resume.Start, device: torch.device) -> None:
 
 def _precision(settings: Settings, device: torch.device) -> str:
     """bfloat16 has the range of float32, so it is preferred to float16 where a device has it."""
-    asked, has_bf16 = settings.precision, has_bfloat16(device)
+    asked, has_bf16 = settings.precision, all(ranks.gather(has_bfloat16(device)))
     if asked == "bf16" and device.type == "cuda" and not has_bf16:
         raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
     if asked != "auto":

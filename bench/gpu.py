@@ -1,4 +1,4 @@
-"""Every GPU check and benchmark, in about a quarter of an hour, as one report to send us.
+"""Every GPU check and benchmark, in at most an hour, as one report to send us.
 
     python bench/gpu.py [--output gpu-report.md] [--rehearse]
 
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -39,16 +40,27 @@ def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
         ranks += [*sized, "--max-steps", "6", "--batch-seconds", "6", "--rows", "8"]
     whole = ["bench/whole_run.py", *run, "--valid", valid, "--compile", "off"]
     found = [
-        ("Tests", 400, ["-m", "pytest", "-q", "tests/test_gpu.py"]),
+        ("Tests", 900, ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/test_gpu.py"]),
         ("Operations and waits", 120, ["bench/operations.py", *sized]),
         ("A whole run", 180, whole),
-        ("A step of medium", 420, medium),
+        ("A step of medium", 900, medium),
     ]
     if large != medium:
-        found.append(("A step of large", 480, large))
+        found.append(("A step of large", 900, large))
     if rehearse or torch.cuda.device_count() > 1:
         found.append(("Several ranks", 300, ["bench/scaling.py", *ranks]))
     return found
+
+
+def end(process: subprocess.Popen) -> None:
+    """Its children hold the card too. torchrun ends its own ranks, if it is given the time."""
+    if os.name == "posix":
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(35)
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
 
 
 def outcome(seconds: int, arguments: list[str]) -> tuple[str, str, str]:
@@ -62,10 +74,7 @@ def outcome(seconds: int, arguments: list[str]) -> tuple[str, str, str]:
             ended = "out of time"
         finally:
             if process.poll() is None:
-                if os.name == "posix":
-                    os.killpg(process.pid, signal.SIGKILL)  # its children hold the card too
-                process.kill()
-                process.wait()
+                end(process)
         out.seek(0), err.seek(0)
         return ended, out.read().decode(errors="replace"), err.read().decode(errors="replace")
 

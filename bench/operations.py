@@ -59,7 +59,7 @@ def counted(flags: list[str]) -> list[int]:
                 torch.cuda.set_sync_debug_mode("default")
         waits = sum(each * mode.counts[name] for name, each in WAITS.items())
         if ON_GPU:
-            waits = sum("synchronizing" in str(each.message) for each in caught)
+            waits = sum("called a synchronizing" in str(each.message) for each in caught)
         found.extend([len(micro_batches), mode.counts.total(), mode.counts["_to_copy"], waits])
         raise Counted
 

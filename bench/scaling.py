@@ -53,6 +53,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=600, help="of synthetic speech to make")
     args, flags = parser.parse_known_args()
     on_gpu = torch.cuda.is_available()
+    everyone = ",".join(map(str, range(torch.cuda.device_count())))
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", everyone).split(",")
     with tempfile.TemporaryDirectory() as folder:
         corpus, _ = synth.make_corpus(Path(folder), args.rows, 1)
         # Compilation is off, as its time would swamp so short a run.
@@ -79,7 +81,7 @@ def main() -> None:
                 ]
                 words += [__file__, "child", *usual, *flags, "--out", tempfile.mkdtemp(dir=folder)]
                 more = {"OMP_NUM_THREADS": "1", "PLAINASR_CACHE": folder}
-                more |= {"CUDA_VISIBLE_DEVICES": str(job)} if on_gpu and jobs > 1 else {}
+                more |= {"CUDA_VISIBLE_DEVICES": cards[job]} if on_gpu and jobs > 1 else {}
                 processes.append(
                     subprocess.Popen(
                         words,

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from unittest.mock import patch
 
@@ -162,11 +162,10 @@ def compare(processes: dict[tuple, ProcessPoolExecutor], rows: int, steps: int) 
             if who == next(iter(processes)):
                 raise
             print(f"Left out {who[:3]}: {str(error).strip()[:200]!r}")
+            processes.pop(who).shutdown()  # which gives its memory back
 
-    # Compiling is most of the time, so a large machine starts several at once.
-    with ThreadPoolExecutor(max(1, os.cpu_count() // 4) if ON_GPU else 1) as pool:
-        starts = dict(zip(processes, pool.map(start, processes), strict=True))
-    turns: dict[tuple, list] = {who: [] for who in processes if starts[who]}
+    starts = {who: start(who) for who in list(processes)}
+    turns: dict[tuple, list] = {who: [] for who in processes}
     peaks: dict[str, list] = {precision: [] for precision in PRECISIONS}
     for _ in range(steps):
         for precision in PRECISIONS:

@@ -155,7 +155,7 @@ def test_a_short_run_that_learns_from_no_row_does_not_finish(speech, tmp_path):
     rows = [row | {"text": "far too long " * 30} for row in rows_of(speech[0])]
     flags = [*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path / "run"]
     with pytest.raises(UserError, match="too short for its transcript"):
-        train(*flags, "--max-steps", 10)
+        train(*flags, "--max-steps", 15)
     assert step_of(tmp_path / "run" / "last.pt") == 0
 
 

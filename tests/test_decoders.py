@@ -163,9 +163,8 @@ def test_training_on_stretches_of_m4a(speech, tmp_path):
             r | {"audio_filepath": name, "offset": at} for r, at in zip(rows, offsets, strict=False)
         ]
         path = write_lines(tmp_path / "m.jsonl", listed)
-        train(
-            *SMALL, "--train", path, "--out", tmp_path / name[2:], "--max-steps", 3, "--workers", 1
-        )
+        flags = ["--max-steps", 3, "--workers", 1, "--augment", "none"]
+        train(*SMALL, *flags, "--train", path, "--out", tmp_path / name[2:])
     assert metric(tmp_path / "m4a", "loss") == pytest.approx(
         metric(tmp_path / "wav", "loss"), rel=0.05
     )

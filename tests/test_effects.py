@@ -183,13 +183,13 @@ def test_noise_has_its_deviation(text, deviation):
     assert (result.mean(), result.std()) == pytest.approx((3, deviation), abs=0.01)
 
 
-def test_a_pause_surrounds_the_whole_row_at_a_random_place():
-    power, starts = np.arange(1.0, 101)[:, None].repeat(257, 1), set()
+def test_a_pause_surrounds_the_row_and_sounds_like_its_quietest_frame():
+    power, starts = np.arange(200.0, 100, -1)[:, None].repeat(257, 1), set()
     for seed in range(8):
-        heard = applied("pause[factor=0.5]", power, seed)
-        starts.add(start := heard[:, 0].nonzero()[0][0])
-        assert len(heard) == 200 and heard.sum() == power.sum()
-        assert (heard[start : start + 100] == power).all()
+        heard = applied("pause[factor=0.5,level=-20]", power, seed)
+        starts.add(start := (heard[:, 0] == 200).argmax())
+        assert len(heard) == 200 and (heard[start : start + 100] == power).all()
+        assert (heard.sum() - power.sum()) / power.size == pytest.approx(1.01, rel=0.05)
     assert len(starts) > 4
 
 

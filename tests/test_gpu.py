@@ -14,7 +14,7 @@ def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
     flags = [*small, "--width", 64, "--max-steps", 12, "--batch-seconds", 16, "--dropout", 0]
     train(*flags, "--out", tmp_path / "cpu")
     fast = ["--device", "cuda", "--compile", "on", "--micro-seconds", 4, "--workers", 2]
-    fast += ["--out", tmp_path / "gpu"]
+    fast += ["--precision", "auto", "--out", tmp_path / "gpu"]
     _, err = finish(start("train.py", *flags, *fast, ranks=ranks, CUDA_VISIBLE_DEVICES="0"))
     assert "cannot run" not in err
     assert metric(tmp_path / "gpu", "loss") == pytest.approx(
@@ -35,8 +35,8 @@ def test_heads_and_pretrained_encoders_train_and_transcribe(speech, tmp_path, he
     if variant:
         saved_by_transformers(tmp_path / "model", variant)
         flags += ["--pretrained", tmp_path / "model"]
-    for device in "cpu", "cuda":
-        train(*flags, "--device", device, "--out", tmp_path / device)
+    for device, precision in ("cpu", "fp32"), ("cuda", "auto"):
+        train(*flags, "--precision", precision, "--device", device, "--out", tmp_path / device)
     expected = metric(tmp_path / "cpu", "loss")
     assert metric(tmp_path / "cuda", "loss") == pytest.approx(expected, rel=0.05)
     recognise = transcribe.load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")

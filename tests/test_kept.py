@@ -47,7 +47,7 @@ KEYS = (
     "volume:dbfs gaps:n,size pitch:pitch tempo:factor warp:nt,nf,wt,wf frequency_mask:n,size "
     "time_mask:n,size dropout:rate add:stddev multiply:stddev "
     "specaugment:bands,band_size,rate,size encoder_mask:bands,band_size,rate,size "
-    "chunks:size,left pause:factor room:decay,level noise:snr,colour line:low,high"
+    "chunks:size,left pause:factor,level room:decay,level noise:snr,colour line:low,high"
 )
 
 
@@ -106,6 +106,18 @@ class TestEachFormat:
         train("--config", out / "config.json", *moved, "--max-steps", 302, "--log-every", 1)
         losses = metric(out, "loss")
         assert losses[:-2] == before and losses[-2] == pytest.approx(before[-1], rel=0.1)
+
+
+def test_a_run_of_format_1_and_its_children_keep_their_features(tmp_path):
+    out, shards = shutil.copytree(KEPT / "1" / "run", tmp_path / "run"), KEPT / "1" / "shards"
+    data = ["--train", shards, "--valid", shards]
+    with pytest.raises(console.UserError, match="--mel-norm was utterance and is now speech"):
+        train("--config", out / "config.json", *data, "--out", out, "--mel-norm", "speech")
+    train(*data, "--init", out, "--out", tmp_path / "child", "--max-steps", 1, "--lr", 1e-9)
+    assert transcribe.load(tmp_path / "child")(KEPT / "1" / "speech.flac").text == "red red"
+    assert json.loads((tmp_path / "child" / "config.json").read_bytes())["mel_norm"] == "utterance"
+    with pytest.raises(console.UserError, match="Leave --mel-norm out"):
+        train(*data, "--out", tmp_path / "live", "--streaming", "--mel-norm", "utterance")
 
 
 @pytest.mark.parametrize("kept", VERSIONS[1:], ids=lambda path: path.name)

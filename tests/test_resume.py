@@ -284,6 +284,8 @@ def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
             tmp_path / name,
             "--max-steps",
             40,
+            "--augment",
+            "none",
         )
         assert metric(tmp_path / name, "loss")[0] < metric(trained, "loss")[0] / 2
     decode.main([str(tmp_path / "new"), str(new), "--output", str(tmp_path / "said")])

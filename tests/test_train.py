@@ -323,7 +323,7 @@ def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, mo
         draws = augment.draw(entries, augment.row_keys(0, tokens, np.arange(2)), 0)
         with PlannedShapes() as mode:
             train_module._loss(
-                data.collate(rows, np.arange(2))._replace(draws=draws, edge=96), state
+                data.collate(rows, np.arange(2))._replace(draws=draws, edge=192), state
             )
         found.append(mode.seen)
     sizes = {q[-1] for name, q, *_ in found[0] if name == "scaled_dot_product_attention"}

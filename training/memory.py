@@ -83,7 +83,7 @@ def _heaviest(entries: list[augment.Entry], rows: int, frames: int) -> tuple[aug
     entries = [
         replace(e, values={name: top(name, v) for name, v in e.values.items()}) for e in entries
     ]
-    draws = augment.draw(entries, augment.row_keys(0, 0, np.arange(rows)), 0)
+    draws = augment.draw(entries, augment.row_keys(0, 0, np.arange(rows)), 0, seconds=math.inf)
     factor = math.prod(percent[0] / 100 for percent in draws.speeds.values())
     return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
 

@@ -58,6 +58,8 @@ def _shown(value: Any) -> str:
 def _differences(asked: dict[str, Any], saved: Checkpoint) -> list[str]:
     assert saved.training
     now, then, found = Config(**asked), Config(**saved.training["given"]), []
+    if "mel_norm" in asked:  # its default is not what a checkpoint of format 1 had
+        then = replace(then, mel_norm=saved.config.mel_norm)
     for name in _FIXED:
         new, old = getattr(now, name), getattr(saved.config, name)
         extends = name in ("epochs", "max_steps") and new and old and new > old

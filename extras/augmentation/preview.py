@@ -1,6 +1,7 @@
 """What augmentation does to one recording, as a file to hear and a picture to see."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import soundfile
@@ -53,14 +54,18 @@ def _as_wav(wave: Tensor) -> bytes:
     return encoded.getvalue()
 
 
-def show(source: str, output: Path, plot: Path | None, augment: Augment) -> None:
-    """Write what the model would get, by the steps of training, and perhaps its picture."""
+def show(source: str, output: Path, plot: Path | None, drawn: Callable[[float], Augment]) -> None:
+    """Write what the model would get, by the steps of training, and perhaps its picture.
+
+    `drawn` gives the augmentation for a row of so many seconds.
+    """
     outputs.check(output, outputs.AUGMENTED_SOUND, [source])
     if plot:
         outputs.check(plot, outputs.picture("features"), [source])
         outputs.check_apart(output, plot)
     waves = _read(source)[None]  # (1, S)
     lengths = torch.tensor([waves.shape[1]])
+    augment = drawn(waves.shape[1] / SAMPLE_RATE)
     plain, _ = Encoder.features(waves, lengths)
     results: dict[str, Tensor] = {}
     changed: set[str] = set()

@@ -55,13 +55,14 @@ def takes_mels(layout: dict[str, Any]) -> bool:
 
 def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
     """With no weights yet."""
+    dropout = config.dropout or 0.0
     if layout["model_type"] == WHISPER:
         assert config.layers and config.width and config.subsampling
         size = config.layers, config.width, config.subsampling
-        return whisper.WhisperEncoder(layout, *size, config.dropout)
+        return whisper.WhisperEncoder(layout, *size, dropout)
     if layout["model_type"] == PARAKEET:
-        return parakeet.ParakeetEncoder(layout, config.dropout)
-    return wav2vec2.WaveEncoder(layout, config.dropout)
+        return parakeet.ParakeetEncoder(layout, dropout)
+    return wav2vec2.WaveEncoder(layout, dropout)
 
 
 def load_weights(encoder: AnyEncoder, source: str) -> dict[str, Tensor]:
@@ -151,6 +152,6 @@ def recogniser(source: str) -> tuple[Model, Tokenizer]:
     if not (tokens := tokenizer(source)):
         raise UserError(_no_head(source))
     with torch.device("meta"):  # random first weights would take seconds
-        model = Model(encoder(layout, Config(dropout=0)), len(tokens))
+        model = Model(encoder(layout, Config()), len(tokens))
     load_head(model.to_empty(device="cpu"), source, load_weights(model.encoder, source))
     return model.eval(), tokens
