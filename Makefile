@@ -15,7 +15,7 @@ seeds: .venv/requirements-dev.done
 
 docs: .venv/requirements.done
 	$(BIN)/python docs/reference.py > docs/flags.md
-	$(BIN)/python train.py --epochs 1 --valid-every 10 --log-every 2
+	$(BIN)/python train.py --epochs 2 --valid-every 20 --log-every 2
 	$(BIN)/python docs/draw.py runs/demo
 
 lint: .venv/requirements-dev.done

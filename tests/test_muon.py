@@ -1,5 +1,6 @@
 import pytest
 import torch
+from helpers import metric, run, train
 
 from training.muon import Muon, _orthogonalise
 
@@ -54,3 +55,12 @@ def test_a_skipped_step_leaves_no_trace():
         stepped(optimizer, weights, [torch.randn(4, 6)])
         results.append(weights[0])
     assert results[0].equal(results[1])
+
+
+def test_ranks_that_share_the_work_take_the_same_steps(small, tmp_path):
+    """Of some shapes there is one matrix, so a rank's share is empty."""
+    flags = [*small, "--layers", 1, "--width", 256, "--dropout", 0, "--max-steps", 3]
+    train(*flags, "--out", tmp_path / "one")
+    run("train.py", *flags, "--out", tmp_path / "two", ranks=2)
+    expected = metric(tmp_path / "one", "loss")
+    assert metric(tmp_path / "two", "loss") == pytest.approx(expected, rel=1e-3)
