@@ -120,7 +120,7 @@ def beam_search(
     prefixes = [_Prefix(" ", BLANK, 0.0, fusion.start if fusion else None, ending_in_blank=1.0)]
     # A product of many probabilities would round to 0. So they are kept relative to the best, both
     # the tokens' and the prefixes', and this is the log of all that they have been divided by.
-    log_divisor = float(log_probs.max(1).sum())
+    log_divisor = float(np.nansum(log_probs.max(1)))
     margin = 3 + math.log(beam)  # drop what is this far behind: less, the wider the beam
     reach = fusion.reach if fusion else 0.0
 
@@ -221,7 +221,8 @@ def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_
     for count in np.bincount(frames).tolist():
         frame = dict(candidates[start : start + count])
         # Most frames have only one token, as a rule the blank. Heard again, it changes nothing.
-        if count > 1 or frame != previous:
+        # A frame that is not a number has none.
+        if count > 1 or (count and frame != previous):
             yield frame
         start, previous = start + count, frame
 

@@ -127,9 +127,9 @@ def resampled(x: Tensor, rows: Rows, takes: ndarray, bands: ndarray) -> Tensor:
 @cache
 def _white_noise(bins: int, device: torch.device) -> Tensor:
     """(1000, bins): the spectrogram of ten seconds of white noise, with a mean of 1."""
-    size = 2 * (bins - 1)
-    wave = np.random.default_rng(0).standard_normal(999 * 160 + size)
-    frames = np.lib.stride_tricks.sliding_window_view(wave, size)[::160]
+    size, hop = 2 * (bins - 1), 160  # its frames overlap as those of speech do
+    wave = np.random.default_rng(0).standard_normal(999 * hop + size)
+    frames = np.lib.stride_tricks.sliding_window_view(wave, size)[::hop]
     power = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2
     return torch.tensor(power / power.mean(), dtype=torch.float32, device=device)
 

@@ -24,6 +24,11 @@ def test_a_blank_keeps_double_letters_and_padding_says_nothing():
     assert greedy(torch.nn.functional.one_hot(paths).float(), torch.tensor([3, 2])) == [[2, 2], [2]]
 
 
+def test_a_frame_that_is_not_a_number_is_passed_over():
+    log_probs = np.log([[0.1, 0.8, 0.1], [np.nan] * 3, [0.1, 0.1, 0.8]])
+    assert beam_search(log_probs, ["", "a", "b"], 4)[0].text == "ab"
+
+
 def test_an_empty_reference_counts_insertions():
     assert Scores(count_errors(["", "a b"], ["x", "a b"])).wer == 0.5
     assert Scores(count_errors([""], ["x y"])).counts["insertions"] == 2

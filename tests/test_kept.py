@@ -15,7 +15,7 @@ import augment
 import console
 import decode
 import transcribe
-from config import FORMAT
+from config import FORMAT, Config
 from corpus.folders import SHARD_FORMAT
 from docs import reference
 from runtime import flags
@@ -113,6 +113,8 @@ def test_a_run_of_format_1_and_its_children_keep_their_features(tmp_path):
     data = ["--train", shards, "--valid", shards]
     with pytest.raises(console.UserError, match="--mel-norm was utterance and is now speech"):
         train("--config", out / "config.json", *data, "--out", out, "--mel-norm", "speech")
+    with pytest.raises(console.UserError, match="--augment was"):  # today's default, and not its
+        train("--config", out / "config.json", *data, "--out", out, "--augment", *Config.augment)
     train(*data, "--init", out, "--out", tmp_path / "child", "--max-steps", 1, "--lr", 1e-9)
     assert transcribe.load(tmp_path / "child")(KEPT / "1" / "speech.flac").text == "red red"
     assert json.loads((tmp_path / "child" / "config.json").read_bytes())["mel_norm"] == "utterance"

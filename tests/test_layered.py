@@ -81,7 +81,7 @@ def test_a_padded_batch_equals_transformers_parakeet_from_several_files(tmp_path
 def assert_whispers_agree(source, reference, extractor, waves, atol):
     """transformers takes only a whole window, so for a shorter row its positions are cut."""
     ours = published.encoder(
-        published.read_layout(source), Config(layers=1, width=8, subsampling=4)
+        published.read_layout(source), Config(layers=1, width=8, subsampling=4, dropout=0)
     )
     published.load_weights(ours.eval(), source)
     with torch.no_grad():

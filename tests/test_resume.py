@@ -68,6 +68,14 @@ def test_a_stopped_run_goes_on_with_the_same_losses(flags, alone, tmp_path, numb
     assert figures(tmp_path) == figures(alone)
 
 
+def test_it_goes_on_exactly_in_bfloat16_too(small, tmp_path):
+    flags = [*small, "--precision", "bf16", "--max-steps", 5, "--dropout", 0.1]
+    train(*flags, "--out", tmp_path / "alone")
+    stopped_at(2, *flags, "--out", tmp_path / "stopped")
+    train(*flags, "--out", tmp_path / "stopped")
+    assert figures(tmp_path / "stopped") == figures(tmp_path / "alone")
+
+
 def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
     stopped_at(20, *flags, "--out", tmp_path)
     opened, real = [], audio._opened

@@ -57,13 +57,14 @@ def _shown(value: Any) -> str:
 
 def _differences(asked: dict[str, Any], saved: Checkpoint) -> list[str]:
     assert saved.training
-    now, then, found = Config(**asked), Config(**saved.training["given"]), []
-    if "mel_norm" in asked:  # its default is not what a checkpoint of format 1 had
-        then = replace(then, mel_norm=saved.config.mel_norm)
+    given = saved.training["given"]
+    now, then, found = Config(**asked), Config(**given), []
     for name in _FIXED:
         new, old = getattr(now, name), getattr(saved.config, name)
+        # What is asked for only now may be today's default, and yet not what the run has had.
+        as_before = new == getattr(then, name) and (name in given or name not in asked)
         extends = name in ("epochs", "max_steps") and new and old and new > old
-        if new not in (old, getattr(then, name)) and not extends:
+        if new != old and not as_before and not extends:
             found.append(f"{flag(name)} was {_shown(old)} and is now {_shown(new)}")
     return found
 

@@ -55,7 +55,8 @@ def takes_mels(layout: dict[str, Any]) -> bool:
 
 def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
     """With no weights yet."""
-    dropout = config.dropout or 0.0
+    dropout = config.dropout
+    assert dropout is not None, "sized chooses it"
     if layout["model_type"] == WHISPER:
         assert config.layers and config.width and config.subsampling
         size = config.layers, config.width, config.subsampling
@@ -152,6 +153,6 @@ def recogniser(source: str) -> tuple[Model, Tokenizer]:
     if not (tokens := tokenizer(source)):
         raise UserError(_no_head(source))
     with torch.device("meta"):  # random first weights would take seconds
-        model = Model(encoder(layout, Config()), len(tokens))
+        model = Model(encoder(layout, Config(dropout=0)), len(tokens))
     load_head(model.to_empty(device="cpu"), source, load_weights(model.encoder, source))
     return model.eval(), tokens
