@@ -4,9 +4,12 @@
 
 The independent processes are the machine's limit: each is the one-rank run, and they share only
 caches and memory. On a CPU each rank has one thread. With GPUs, each has its own card.
+Two costs that a real run hardly feels would swamp so short a one, and are left out: each shape's
+first update, and drawing the curves, which is held to a hundredth of the time.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -20,18 +23,17 @@ from common import machine, table
 
 import train
 from corpus import synth
-from runtime import ranks
+from runtime import plots, ranks
 
 
 def timed_run(flags: list[str]) -> None:
     """In a child process: train.py, with a clock on its loop and its validation."""
-    spent, evaluate, step, marks = {}, train.evaluate, train._step, []
+    spent, evaluate, step, marks, met = {}, train.evaluate, train._step, [], set()
 
     def timed_step(settings, state, update, *rest):
         step(settings, state, update, *rest)
-        if state.progress.step in (5, settings.max_steps) and state.device.type == "cuda":
-            torch.cuda.synchronize()
-        marks.append((time.perf_counter(), update.seconds))
+        marks.append((time.perf_counter(), update.seconds, update.bucket in met))
+        met.add(update.bucket)
 
     def timed_evaluate(trained, valid, **rest):
         began = time.perf_counter()
@@ -40,8 +42,14 @@ def timed_run(flags: list[str]) -> None:
         return scores
 
     train._step, train.evaluate = timed_step, timed_evaluate
+    plots.curves = lambda *_: None
     train.main(flags)
-    spent["training"] = sum(seconds for _, seconds in marks[5:]) / (marks[-1][0] - marks[4][0])
+    usual = [
+        (seconds, ended - began)
+        for (began, _, _), (ended, seconds, is_met) in itertools.pairwise(marks)
+        if is_met
+    ]
+    spent["training"] = sum(audio for audio, _ in usual) / sum(clock for _, clock in usual)
     if ranks.RANK == 0:
         print(json.dumps(spent))
 
@@ -57,15 +65,7 @@ def main() -> None:
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", everyone).split(",")
     with tempfile.TemporaryDirectory() as folder:
         corpus, _ = synth.make_corpus(Path(folder), args.rows, 1)
-        # Compilation is off, as its time would swamp so short a run.
-        usual = [
-            "--max-steps",
-            "200" if on_gpu else "25",
-            "--valid-every",
-            "1000",
-            "--compile",
-            "off",
-        ]
+        usual = ["--max-steps", "300" if on_gpu else "80", "--valid-every", "1000"]
         usual += ["--batch-seconds", str(args.ranks * (160 if on_gpu else 32))]
         usual += ["--train", *[str(corpus)] * 10, "--valid", *[str(corpus)] * (20 if on_gpu else 2)]
 

@@ -57,10 +57,11 @@ def test_a_skipped_step_leaves_no_trace():
     assert results[0].equal(results[1])
 
 
-def test_ranks_that_share_the_work_take_the_same_steps(small, tmp_path):
+@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-3), ("bf16", 1e-2)])
+def test_ranks_that_share_the_work_take_the_same_steps(small, tmp_path, precision, rounding):
     """Of some shapes there is one matrix, so a rank's share is empty."""
-    flags = [*small, "--layers", 1, "--width", 256, "--dropout", 0, "--max-steps", 3]
+    flags = [*small, "--layers", 1, "--precision", precision, "--dropout", 0, "--max-steps", 5]
     train(*flags, "--out", tmp_path / "one")
     run("train.py", *flags, "--out", tmp_path / "two", ranks=2)
     expected = metric(tmp_path / "one", "loss")
-    assert metric(tmp_path / "two", "loss") == pytest.approx(expected, rel=1e-3)
+    assert metric(tmp_path / "two", "loss") == pytest.approx(expected, rel=rounding)

@@ -13,7 +13,6 @@ from torch import Tensor
 from runtime import ranks
 
 _MOMENTUM = 0.95
-_LEAST_SHARED_SIDE = 256
 # Each (a, b, c) takes a singular value s to a s + b s^3 + c s^5. Each is the closest to 1 over all
 # that the one before leaves, with 3% to spare for rounding (after Amsel and others, 2025). The four
 # take whatever is from 0.003 to 1 to between 0.75 and 1.25.
@@ -45,14 +44,14 @@ def _orthogonalise(x: Tensor) -> Tensor:
 
 
 def _shared_out(x: Tensor) -> Tensor:
-    """The same result. All ranks have the same `x`, so each works out a share for the others."""
-    # Small matrices, and any on a GPU, are done sooner than they could be sent.
-    if ranks.COUNT == 1 or not x.is_cpu or min(x.shape[1:]) < _LEAST_SHARED_SIDE:
+    """The same result, perhaps in place. All ranks have this `x`, so each works out a share."""
+    if ranks.COUNT == 1 or not x.is_cpu:  # a GPU is done sooner than the shares could be sent
         return _orthogonalise(x)
-    mine, result = slice(ranks.RANK, None, ranks.COUNT), torch.zeros_like(x)
-    result[mine] = _orthogonalise(x[mine])
-    dist.all_reduce(result)
-    return result
+    shares = x.tensor_split(ranks.COUNT)
+    shares[ranks.RANK].copy_(_orthogonalise(shares[ranks.RANK]))
+    for rank, share in enumerate(shares):
+        dist.broadcast(share, rank)  # Gloo's all_gather and all_reduce take twice as long
+    return x
 
 
 class Muon(torch.optim.Optimizer):
