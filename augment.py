@@ -372,7 +372,7 @@ def announce(entries: list[Entry], device: torch.device) -> None:
                 say(f"         {name} can only be {allowed}, and is held to that")
         if _can_harm(entry, clock=0) or _can_harm(entry, clock=1):
             warn(
-                f"{entry.name} can destroy the speech at an end of its range ({shown}). Narrow it: "
+                f"{entry.name} can destroy the speech with these values ({shown}). Go milder: "
                 "v~r reaches r to each side of v. `python augment.py` lets you hear it."
             )
         if entry.effect.source:

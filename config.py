@@ -105,8 +105,8 @@ class Config:
     streaming: bool = setting(
         False, "Train one model for live speech and for whole files.")
     dropout: float | None = setting(
-        None, "The share of each layer's output that training drops. By default 0.1, but none in "
-        "the tiny preset.", least=0, below=1)
+        None, "The share of each layer's output that training drops. By default 0.1, or 0 for a "
+        "model no larger than the tiny preset.", least=0, below=1)
     pretrained: str | None = setting(
         None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.")
     train_layers: int | None = setting(
@@ -159,8 +159,8 @@ class Config:
         None, "Where to train. By default, on a CUDA GPU if there is one.",
         choices=("cpu", "cuda", "mps"), free=True)
     micro_seconds: float | None = setting(
-        None, "Seconds of audio on one GPU at a time. By default, the most that fits.",
-        above=0, free=True)
+        None, "Seconds of audio on one device at a time. By default, the most that fits on a GPU, "
+        "and 120 elsewhere.", above=0, free=True)
     compile: str = setting(
         "auto", "Whether to compile the blocks. auto does so in a long run on a GPU.",
         choices=("auto", "on", "off"), free=True)
@@ -249,14 +249,16 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
         config = _filled(config, optimizer="muon")
+        assert config.layers and config.width
+        if config.layers <= PRESETS["tiny"].layers and config.width <= PRESETS["tiny"].width:
+            config = _filled(config, dropout=0.0)  # on top of augmentation, it cost accuracy
         lr = 7e-3 * 96 / max(config.width or preset.width, 96)  # 0.0053 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2
         if config.init:  # a trained model needs only a nudge
             lr /= 3
         config = _filled(config, lr=float(f"{lr:.2g}"))
-    # Augmentation is enough to keep so small a model from learning its corpus by heart.
-    config = _filled(config, dropout=0.0 if config.preset == "tiny" else 0.1)
+    config = _filled(config, dropout=0.1)
 
     # Pieces of words need enough text to be seen often, or the model learns each by heart.
     has_much_text = characters > 100_000 and not config.pretrained

@@ -31,7 +31,7 @@ from decode import evaluate
 from model import log_mels, spectrogram
 
 ENTRIES = [
-    "speed", "specaugment", "overlay[p=0.5,source={noise},snr=20~10]", "rir[p=0.5,source={rir}]",
+    *Config.augment, "overlay[p=0.5,source={noise},snr=20~10]", "rir[p=0.5,source={rir}]",
     "reverb[p=0.5]", "pitch[pitch=1~0.1]", "tempo[factor=1~0.2]", "warp", "resample[p=0.5]",
     "volume[dbfs=-10~20]", "gaps[n=2]", "frequency_mask[size=8]", "time_mask[size=50]", "dropout",
     "add", "multiply", "codec[p=0.1,bitrate=12000]",

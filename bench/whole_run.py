@@ -10,13 +10,13 @@ Validation is left out of both.
 import sys
 import tempfile
 import time
+from functools import partial
 from unittest.mock import patch
 
 import torch
 from common import machine, table
 
 import train
-from model import Encoder
 
 ROUNDS, UPDATES = 6, 60 if torch.cuda.is_available() else 10  # the first round warms up
 
@@ -28,11 +28,10 @@ def now() -> float:
 
 
 def main() -> None:
-    step, make_features = train._step, Encoder.features
-    features, updates, rounds = {}, [], []
+    step, features, updates, rounds = train._step, {}, [], []
     began = now()
 
-    def keeping(waves, lengths, *augment):
+    def keeping(make_features, waves, lengths, *augment):
         features[id(lengths)] = make_features(waves, lengths, *augment)
         return features[id(lengths)]
 
@@ -42,11 +41,13 @@ def main() -> None:
                 (train._loss(part, state) / 1000).backward()
         for optimizer in state.optimizers:
             optimizer.step()
-        state.model.zero_grad()
+            optimizer.zero_grad()
 
     def step_and_repeat(settings, state, update, parts, monitor) -> None:
         nonlocal began
-        step(settings, state, update, parts, monitor)
+        encoder = state.model.encoder
+        with patch.object(encoder, "features", partial(keeping, encoder.features)):
+            step(settings, state, update, parts, monitor)
         updates.append((update.seconds, parts))
         if len(updates) == UPDATES:
             ended = now()
@@ -59,7 +60,6 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(train, "_step", step_and_repeat),
-        patch.object(Encoder, "features", staticmethod(keeping)),
     ):
         length = ["--max-steps", str(ROUNDS * UPDATES), "--valid-every", "1000000"]
         train.main([*sys.argv[1:], *length, "--out", folder])

@@ -136,7 +136,7 @@ def parent(saved: Checkpoint, source: str, config: Config, is_resumed: bool) -> 
         warn(
             f"the rows that {source} held out are not known, as its run's {VALID} is not beside "
             "it. Validation may be on rows that it trained on, and flatter this run. Give its "
-            "run's folder, or a --valid that it never heard."
+            "run's folder, or see that it never heard the rows of --valid."
         )
     return Parent(str(folder) if held else source, held, valid, trained, split, is_resumed)
 

@@ -70,7 +70,7 @@ def _recognising(script: str, about: str) -> Parser:
         "--beam", type=_within(int, 1, 10_000), metavar="N",
         help=f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)",
     )  # fmt: skip
-    add("--lm", type=Path, metavar="ARPA", help="an n-gram language model, plain or gzipped")
+    add("--lm", type=Path, metavar="ARPA", help="an n-gram language model: plain, .gz or .xz")
     add(
         "--lm-weight", type=_within(float, 0, 100), metavar="X",
         help=f"of its natural log-probability (default: {USUAL_LM_WEIGHT})",
@@ -163,7 +163,7 @@ def lm(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     if argv[0] == "score":
         parser.description = "Print the log10 probability of each line of standard input."
-        add("arpa", type=Path, help="plain or gzipped")
+        add("arpa", type=Path, help="plain, .gz or .xz")
     else:
         parser.description = "Estimate an interpolated modified Kneser-Ney model."
         add(

@@ -131,3 +131,11 @@ def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     assert patient.decay_epochs == patient.augment_ramp == usual.epochs
     assert (patient.warmup_steps, patient.valid_every) == (usual.warmup_steps, usual.valid_every)
     assert scheduled(Config(epochs=100_000, patience=5, augment_ramp=3), 5, 200).decay_epochs == 32
+
+
+@pytest.mark.parametrize(
+    ("hours", "size", "dropout"),
+    [(1, {}, 0), (20, {}, 0.1), (1, {"width": 512}, 0.1), (20, {"layers": 4, "width": 128}, 0)],
+)
+def test_dropout_follows_the_size_and_not_the_name_of_the_preset(hours, size, dropout):
+    assert sized(Config(**size), hours, 1).dropout == dropout

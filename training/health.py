@@ -121,8 +121,9 @@ class Health:
         is_tuned = self.settings.pretrained and self.settings.train_layers != 0
         name = "encoder_lr" if is_tuned else "lr"
         lower = f"{flag(name)} {getattr(self.settings, name) / 10:.2g}"
-        short = ", unless the run is just too short" * (step < _FEW_UPDATES)
-        causes = f"The likely cause is too high a rate{short}: try {lower}."
+        causes = f"The likely cause is too high a rate: try {lower}."
+        if step < _FEW_UPDATES:
+            causes = f"The run may just be too short. If a longer one is no better, try {lower}."
         if said_share < 0.05:
             self._once("blank", f"the output is still all blank after {step:,} updates. {causes}")
         elif error > 0.8 and len(self._losses) > 3 and loss > 0.98 * self._losses[-4]:

@@ -6,7 +6,7 @@ import numpy as np
 
 import checkpoint
 from audio import FRAME_RATE, SAMPLE_RATE
-from config import Settings, flag
+from config import PRESETS, Settings, flag
 from console import say, warn
 from data import Batch, Plan, split
 from runtime import ranks
@@ -64,13 +64,16 @@ def summarise(run: Run, state: State) -> None:
     micro_seconds = (
         max(rows * edge for (_, rows), edge in zip(splits, plan.edges, strict=True)) / FRAME_RATE
     )
-    kind = settings.pretrained or f"{settings.preset} {settings.encoder}"
+    kind = settings.pretrained or settings.encoder
+    if settings.preset and PRESETS[settings.preset][:2] == (settings.layers, settings.width):
+        kind = f"{settings.preset} {kind}"
     if settings.streaming:
         kind += ", streaming"
     frame_ms = 1000 * state.model.encoder.framing.hop_samples / SAMPLE_RATE
     say(
         f"model    {kind}: {settings.layers} layers of width {settings.width}, frames of "
-        f"{frame_ms:g} ms, {settings.head} head, {parameters / 1e6:.2f} M parameters\n"
+        f"{frame_ms:g} ms, {settings.head} head, {parameters / 1e6:.2f} M parameters, "
+        f"dropout {settings.dropout:g}\n"
         f"length   {length}{run.updates:,} updates of {settings.batch_seconds:g} s; "
         f"validation every {settings.valid_every:,}\n"
         f"rate     {_rates(settings)}\n"
