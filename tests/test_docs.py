@@ -141,7 +141,7 @@ def test_the_labs_exercises_apply_and_train(home, small, monkeypatch):
         reference.COMMANDS[name](words)
     edited = [*small, "--max-steps", 3, "--augment", "clip", "--encoder", "convolution"]
     _, err = run(home / "train.py", *edited, "--out", "edited", cwd=home, ranks=2)
-    assert len(edits) == 4 and "augment  clip (signal)" in err and "tiny convolution" in err
+    assert len(edits) == 4 and "augment  clip (signal)" in err and "model    convolution" in err
     assert all(loss is not None for loss in metric(home / "edited", "loss"))
 
 
