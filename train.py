@@ -215,7 +215,7 @@ def _step(
 
     for optimizer in state.optimizers:
         scaler.unscale_(optimizer)
-    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
+    grad_norm = nn.utils.clip_grad_norm_(state.weights, _MAX_GRAD_NORM)
     # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
     # GPU. Fused AdamW and our Muon skip it themselves when their `found_inf` is 1. `scaler.step`
     # would set that only in float16, so we do.
@@ -226,8 +226,8 @@ def _step(
             group["lr"] = _learning_rate(settings, progress, group["pretrained"])
         optimizer.found_inf = found_inf  # type: ignore[attr-defined]
         optimizer.step()
+        optimizer.zero_grad()
     scaler.update()
-    model.zero_grad()
 
     lr = _learning_rate(settings, progress)
     _count_step(settings, progress, update)
@@ -235,7 +235,7 @@ def _step(
         # ema += share * (weights - ema), for all weights at once. As the share falls, the average
         # keeps to about the last tenth of the steps so far.
         share = 10 / (progress.step + 9)
-        torch._foreach_lerp_(state.ema.trained_weights(), model.trained_weights(), share)
+        torch._foreach_lerp_(state.ema_weights, state.weights, share)
     monitor.stepped(update, micro_batches, lr, loss, grad_norm)
 
 

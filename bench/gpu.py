@@ -38,14 +38,14 @@ def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
         sized = ["--layers", "1", "--width", "16"]
         run = ["--train", corpus, "--batch-seconds", "3", *sized]
         ranks += [*sized, "--max-steps", "6", "--batch-seconds", "6", "--rows", "8"]
-    whole = ["bench/whole_run.py", *run, "--valid", valid, "--compile", "off"]
+    whole = ["bench/whole_run.py", *run, "--valid", valid]
     found = [
         ("Tests", 900, ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/test_gpu.py"]),
         ("Operations and waits", 120, ["bench/operations.py", *sized]),
         ("A whole run", 180, whole),
         ("A step of medium", 900, medium),
     ]
-    if large != medium:
+    if not rehearse:
         found.append(("A step of large", 900, large))
     if rehearse or torch.cuda.device_count() > 1:
         found.append(("Several ranks", 300, ["bench/scaling.py", *ranks]))

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
 from unittest.mock import patch
 
@@ -36,7 +36,7 @@ from runtime.kernels import has_bfloat16
 VOCABULARY, DROPOUT = 256, 0.1
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = train._DTYPES | {"fp32": torch.float32}
 PRECISIONS = ["bf16"] if has_bfloat16(DEVICE) else ["fp16"] if ON_GPU else []
 if not ON_GPU:
     PRECISIONS.append("fp32")
@@ -60,19 +60,21 @@ def matrix_peak(precision: str) -> float:
 
 
 class Contender:
-    def __init__(self, name: str, precision: str, compiled: bool, preset: str) -> None:
+    def __init__(self, name: str, precision: str, way: str, preset: str) -> None:
         torch.set_flush_denormal(True)
         torch._dynamo.config.recompile_limit = 64
         self.model = Model(peers.ENCODERS[name](*PRESETS[preset][:3], DROPOUT), VOCABULARY)
         self.autocast = torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32")
-        self.optimizers = [torch.optim.AdamW(self.model.to(DEVICE).parameters(), fused=True)]
+        self.model.to(DEVICE)
         if name == "plainasr":
             self.optimizers = train._optimizers(self.model, "muon", precision)
+        else:
+            self.optimizers = [torch.optim.AdamW(self.model.parameters(), fused=True)]
         for optimizer in self.optimizers:
             optimizer.found_inf = torch.zeros((), device=DEVICE)
             for group in optimizer.param_groups:
                 group["lr"] = 1e-4
-        for block in self.model.encoder.blocks if compiled else ():
+        for block in self.model.encoder.blocks if "compiled" in way else ():
             block.compile(dynamic=False)
 
     def losses(self) -> torch.Tensor:
@@ -83,7 +85,7 @@ class Contender:
         self.losses().sum().backward()
         for optimizer in self.optimizers:
             optimizer.step()
-        self.model.zero_grad()
+            optimizer.zero_grad()
 
     def blocks(self) -> None:
         """Forward and backward with no stem, head, loss or optimizer."""
@@ -93,7 +95,8 @@ class Contender:
         ):
             states, _ = self.model.encoder(*self.inputs)
         states.sum().backward()
-        self.model.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def start(self, rows: int) -> dict[str, float]:
         lengths = torch.linspace(1200, 1130, rows).long()
@@ -139,10 +142,10 @@ class Contender:
 
 
 @cache
-def contender(name: str, precision: str, compiled: bool, preset: str, folder: str) -> Contender:
+def contender(name: str, precision: str, way: str, preset: str, folder: str) -> Contender:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # NeMo logs to the standard output
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # a cold start
-    made = Contender(name, precision, compiled, preset)
+    made = Contender(name, precision, way, preset)
     made.resident_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return made
 
@@ -151,7 +154,9 @@ def call(who: tuple, method: str, *arguments: object) -> object:
     return getattr(contender(*who), method)(*arguments)
 
 
-def compare(processes: dict[tuple, ProcessPoolExecutor], rows: int, steps: int) -> None:
+def compare(
+    processes: dict[tuple, ProcessPoolExecutor], rows: int, steps: int, at_once: int
+) -> None:
     def ask(who: tuple, method: str, *arguments: object) -> object:
         return processes[who].submit(call, who, method, *arguments).result()
 
@@ -164,7 +169,9 @@ def compare(processes: dict[tuple, ProcessPoolExecutor], rows: int, steps: int) 
             print(f"Left out {who[:3]}: {str(error).strip()[:200]!r}")
             processes.pop(who).shutdown()  # which gives its memory back
 
-    starts = {who: start(who) for who in list(processes)}
+    with ThreadPoolExecutor(at_once) as threads:
+        everyone = list(processes)
+        starts = dict(zip(everyone, threads.map(start, everyone), strict=True))
     turns: dict[tuple, list] = {who: [] for who in processes}
     peaks: dict[str, list] = {precision: [] for precision in PRECISIONS}
     for _ in range(steps):
@@ -177,7 +184,7 @@ def compare(processes: dict[tuple, ProcessPoolExecutor], rows: int, steps: int) 
         (step, blocks), found = map(statistics.median, zip(*times, strict=True)), starts[who]
         lines.append(
             [
-                who[0] + ", compiled" * who[2],
+                ", ".join(filter(None, [who[0], who[2]])),
                 who[1],
                 f"{found['parameters'] / 1e6:.1f}",
                 f"{found['audio'] / step:,.0f}",
@@ -200,6 +207,7 @@ def main() -> None:
     parser.add_argument("--batch-seconds", type=float, nargs="+", default=[146])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--at-once", type=int, default=1, help="how many start and compile")
     parser.add_argument("--only", nargs="+", choices=peers.ENCODERS, default=peers.ENCODERS)
     args = parser.parse_args()
     print(f"{torch.get_num_threads()} threads; {machine()}")
@@ -208,13 +216,13 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         processes = {
-            (name, precision, compiled, args.preset, folder): ProcessPoolExecutor(1, spawn)
+            (name, precision, way, args.preset, folder): ProcessPoolExecutor(1, spawn)
             for name in dict.fromkeys(["plainasr", *args.only])
             for precision in PRECISIONS
-            for compiled in ([False] if args.no_compile else [False, True])
+            for way in ([""] if args.no_compile else ["", "compiled"])
         }
         for batch_seconds in sorted(args.batch_seconds):
-            compare(processes, max(1, round(batch_seconds / 12)), args.steps)
+            compare(processes, max(1, round(batch_seconds / 12)), args.steps, args.at_once)
         for process in processes.values():
             process.shutdown()
 

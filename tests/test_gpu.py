@@ -2,8 +2,19 @@
 
 import pytest
 import torch
-from helpers import finish, metric, rows_of, saved_by_transformers, start, train
+from helpers import (
+    EFFECTS,
+    finish,
+    metric,
+    rows_of,
+    saved_by_transformers,
+    saved_with_mels,
+    start,
+    train,
+    write_tone,
+)
 
+import augment
 import transcribe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,18 +33,41 @@ def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
     )
 
 
-def test_the_demo_learns_in_float16(tmp_path, capsys):
-    train("--out", tmp_path, "--precision", "fp16", "--compile", "off")
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_demo_learns(tmp_path, capsys, precision):
+    train("--out", tmp_path, "--precision", precision)
     assert metric(tmp_path, "wer")[-1] <= 0.05 and "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "name", [name for name, effect in EFFECTS.items() if effect.domain != "workers"]
+)
+def test_an_effect_does_what_it_does_on_a_cpu(name, tmp_path):
+    effect, source = EFFECTS[name], write_tone(tmp_path / "noise.wav")
+    text = name + f"[source={source}]" * bool(effect.source)
+    [entry] = augment.parse([text], pretrained=effect.domain == "encoder")
+    draws = augment.draw([entry], augment.row_keys(0, 0, torch.arange(3).numpy()), 0)
+    torch.manual_seed(0)
+    x = torch.rand((3, 9000) if entry.domain in ("signal", "context") else (3, 200, 257))
+    lengths = torch.tensor([x.shape[1], x.shape[1] // 2, 50])
+    if entry.domain == "context":
+        x, lengths = torch.zeros(3, 2), torch.full((3,), 2)
+    found, _ = augment.apply(entry.domain, x.cuda(), lengths, draws)
+    expected, _ = augment.apply(entry.domain, x, lengths, draws)
+    if name in ("dropout", "add", "multiply"):  # each kind of device has its own generator
+        assert found.std().item() == pytest.approx(expected.std().item(), rel=0.05)
+    else:
+        torch.testing.assert_close(found.cpu(), expected, atol=0.01, rtol=0.01)
+
+
 @pytest.mark.parametrize("head", ["attention", "transducer"])
-@pytest.mark.parametrize("variant", [None, "wav2vec2-base", "wavlm-large"])
+@pytest.mark.parametrize("variant", [None, "wav2vec2-base", "wavlm-large", "parakeet", "whisper"])
 def test_heads_and_pretrained_encoders_train_and_transcribe(speech, tmp_path, head, variant):
     flags = ["--train", speech[0], "--valid", speech[1], "--head", head, "--max-steps", 4]
-    flags += ["--dropout", 0, "--augment", "none", "--compile", "off", "--log-every", 1]
+    flags += ["--dropout", 0, "--augment", "none", "--log-every", 1]
     if variant:
-        saved_by_transformers(tmp_path / "model", variant)
+        save = saved_with_mels if variant in ("parakeet", "whisper") else saved_by_transformers
+        save(tmp_path / "model", variant)
         flags += ["--pretrained", tmp_path / "model"]
     for device, precision in ("cpu", "fp32"), ("cuda", "auto"):
         train(*flags, "--precision", precision, "--device", device, "--out", tmp_path / device)
@@ -49,7 +83,7 @@ def test_a_real_memory_limit_is_found_and_kept(speech, tmp_path, capsys):
     try:
         flags = ["--train", *[speech[0]] * 4, "--valid", speech[1], "--out", tmp_path]
         flags += ["--preset", "small", "--subsampling", 2, "--batch-seconds", 200]
-        train(*flags, "--compile", "off", "--max-steps", 8)
+        train(*flags, "--max-steps", 8)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from config import Settings
@@ -81,3 +83,13 @@ class State:
     most_rows: list[int] = field(default_factory=list)  # that fit at a time, for each bucket
     best: tuple[float, float] | None = None  # the error and the loss of best.pt, once known
     ddp: DistributedDataParallel | None = None  # the model, wrapped, under torchrun
+
+    # Listed once: walking a model's modules takes as long as a fast GPU does for a whole pass.
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        return self.model.trained_weights()
+
+    @cached_property
+    def ema_weights(self) -> list[Tensor]:
+        return self.ema.trained_weights()
