@@ -12,6 +12,7 @@ import argparse
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,7 +58,7 @@ def timed_run(flags: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
-    parser.add_argument("--rounds", type=int, default=2, help="the best of so many is shown")
+    parser.add_argument("--rounds", type=int, default=3, help="their median is shown")
     parser.add_argument("--rows", type=int, default=600, help="of synthetic speech to make")
     args, flags = parser.parse_known_args()
     on_gpu = torch.cuda.is_available()
@@ -102,15 +103,14 @@ def main() -> None:
         ]
     lines = []
     for part in "training", "validation":
-        one, apart, joined = (
-            max(each[part] for each in tried) for tried in zip(*rounds, strict=True)
-        )
-        lines.append(
-            [part, *(f"{speed:,.0f}" for speed in (one, apart, joined)), f"{joined / apart:.0%}"]
-        )
+        found = [[each[part] for each in tried] for tried in rounds]
+        medians = [f"{statistics.median(speeds):,.0f}" for speeds in zip(*found, strict=True)]
+        # Each from two runs in a row, as a machine's speed drifts.
+        shares = sorted(joined / apart for _, apart, joined in found)
+        lines.append([part, *medians, ", ".join(f"{share:.0%}" for share in shares)])
     print(f"seconds of audio a second; {machine()}")
     table(
-        ["", "1 rank", f"{args.ranks} independent", f"{args.ranks} ranks", "Share of the limit"],
+        ["", "1 rank", f"{args.ranks} independent", f"{args.ranks} ranks", "Share, by round"],
         lines,
     )
 
