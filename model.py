@@ -114,7 +114,7 @@ class _Stem(nn.Module):
             channels, bands = _STEM_CHANNELS, bands // 2
         self.project = nn.Linear(channels * bands, width)
 
-    def shortened(self, frames: Any) -> Any:
+    def _shortened(self, frames: Any) -> Any:
         return (frames + self.subsampling - 1) // self.subsampling  # rounded up
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,9 +122,9 @@ class _Stem(nn.Module):
         x = features[..., None].permute(0, 3, 1, 2)
         for conv in self.convs:
             x = F.relu(conv(x), inplace=True)
-        x = x[:, :, : self.shortened(features.shape[1])]  # the padding added frames at the end
+        x = x[:, :, : self._shortened(features.shape[1])]  # the padding added frames at the end
         x = x.permute(0, 2, 3, 1).flatten(2)  # (B, T, bands * channels)
-        return self.project(x), self.shortened(lengths)
+        return self.project(x), self._shortened(lengths)
 
 
 def feed_forward(width: int) -> nn.Module:

@@ -118,7 +118,7 @@ def _train(run: Run, start: resume.Start, device: torch.device) -> None:
         Monitor(run, state) as monitor,  # the progress bar, metrics.jsonl and warnings
     ):
         batches = monitor.meter.timing(map(dataset.in_parts, loaded))
-        batches = compiling.when_it_pays(batches, run, state, _DTYPES.get(precision))
+        batches = compiling.when_it_pays(batches, run, state)
         try:
             saved = _loop(run, state, batches, monitor, stop)
         except ranks.Halt as halt:  # such as a worker's death, which does the model no harm

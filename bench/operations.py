@@ -4,9 +4,8 @@
 
 It runs the demo's corpus through `train.py` with the `small` preset in bfloat16, and counts what
 reaches torch's dispatcher in the fifth update: augmentation, features, the model, the loss and
-the optimizers. Views are left out, as they start no kernel, and so is what a CUDA graph replays.
-On a GPU, torch reports each wait. A CPU has none, so there the count is of the calls that would
-wait, by a reading of torch's source.
+the optimizers. Views are left out, as they start no kernel. On a GPU, torch reports each wait. A
+CPU has none, so there the count is of the calls that would wait, by a reading of torch's source.
 """
 
 import sys
@@ -78,14 +77,10 @@ def main() -> None:
         corpus, valid = map(str, synth.make_corpus(Path(folder), 40, 2))
         half = "auto" if ON_GPU else "bf16"
         flags = ["--train", corpus, "--valid", valid, "--preset", "small", "--precision", half]
-        flags += ["--batch-seconds", "16", "--workers", "0", *sys.argv[1:]]
-        ways = [("auto", "100"), ("auto", "5"), ("off", "100")][: 2 + ON_GPU]
-        lines = [
-            [way, *counted([*flags, "--compile", way, "--micro-seconds", seconds])]
-            for way, seconds in ways
-        ]
+        flags += ["--batch-seconds", "16", "--compile", "off", "--workers", "0", *sys.argv[1:]]
+        lines = [counted([*flags, "--micro-seconds", seconds]) for seconds in ("100", "5")]
     print(machine())
-    table(["`--compile`", "Micro-batches", "Operations", "Of them, casts", "Waits"], lines)
+    table(["Micro-batches", "Operations", "Of them, casts and copies", "Waits"], lines)
 
 
 if __name__ == "__main__":

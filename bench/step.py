@@ -4,9 +4,8 @@
 
 Every model gets the same batch of random log-mels. Ours has its default optimizer, Muon, and also
 pays for intermediate CTC. The peers have fused AdamW. On a CPU with bfloat16, each is tried in that
-and in float32. On a GPU, ours is tried with its CUDA graphs, whose blocks alone include the stem,
-and without. Each has a process of its own, for its memory and its start, and they take their steps
-in turn, so that a machine's drift reaches all alike.
+and in float32. Each has a process of its own, for its memory and its start, and they take their
+steps in turn, so that a machine's drift reaches all alike.
 """
 
 import argparse
@@ -33,7 +32,6 @@ import train
 from config import PRESETS
 from model import MELS, Model
 from runtime.kernels import has_bfloat16
-from training import graphs
 
 VOCABULARY, DROPOUT = 256, 0.1
 ON_GPU = torch.cuda.is_available()
@@ -68,7 +66,6 @@ class Contender:
         self.model = Model(peers.ENCODERS[name](*PRESETS[preset][:3], DROPOUT), VOCABULARY)
         self.autocast = torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32")
         self.model.to(DEVICE)
-        self.has_graphs, self.dtype = "graphs" in way, DTYPES[precision]
         if name == "plainasr":
             self.optimizers = train._optimizers(self.model, "muon", precision)
         else:
@@ -102,7 +99,6 @@ class Contender:
             optimizer.zero_grad()
 
     def start(self, rows: int) -> dict[str, float]:
-        graphs.forget(self.model.encoder)
         lengths = torch.linspace(1200, 1130, rows).long()
         self.inputs = torch.randn(rows, 1200, MELS, device=DEVICE), lengths
         tokens = torch.randint(1, VOCABULARY, (rows, 60), device=DEVICE)
@@ -122,10 +118,6 @@ class Contender:
             FlopCounterMode(display=False) as counter,
         ):
             self.losses()
-        if self.has_graphs:
-            first += seconds(
-                lambda: graphs.record(self.model.encoder, [self.inputs], self.dtype), 1
-            )
         torch.cuda.empty_cache()  # the others need the card too
         return {
             "first": first,
@@ -209,13 +201,6 @@ def compare(
     table([*header.split("|"), "First step, s", "Share of the peak"], lines)
 
 
-def ways(name: str, compiles: bool) -> list[str]:
-    """The first is what its users get."""
-    if name == "plainasr" and ON_GPU:
-        return ["graphs", "", *["compiled, graphs"] * compiles]
-    return ["", *["compiled"] * compiles]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="small", choices=PRESETS)
@@ -234,7 +219,7 @@ def main() -> None:
             (name, precision, way, args.preset, folder): ProcessPoolExecutor(1, spawn)
             for name in dict.fromkeys(["plainasr", *args.only])
             for precision in PRECISIONS
-            for way in ways(name, not args.no_compile)
+            for way in ([""] if args.no_compile else ["", "compiled"])
         }
         for batch_seconds in sorted(args.batch_seconds):
             compare(processes, max(1, round(batch_seconds / 12)), args.steps, args.at_once)

@@ -25,8 +25,7 @@ def test_only_a_long_run_compiles(settings, device, updates, compiled_at, monkey
     state = SimpleNamespace(progress=progress, device=torch.device(device))
     monkeypatch.setattr(compiling, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(compiling, "_compile", lambda *_: compiled.append(progress.step))
-    monkeypatch.setattr(compiling, "_record", lambda *_: None)
-    for batch in compiling.when_it_pays(iter(range(100)), run, state, None):
+    for batch in compiling.when_it_pays(iter(range(100)), run, state):
         assert batch == progress.step
         progress.step += 1
         clock[0] += 5 if batch < 10 else 0.1

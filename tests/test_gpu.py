@@ -1,12 +1,9 @@
 """The fast path's parts together. These skip without a GPU."""
 
-import signal
-
 import pytest
 import torch
 from helpers import (
     EFFECTS,
-    after_step,
     finish,
     metric,
     rows_of,
@@ -19,8 +16,6 @@ from helpers import (
 
 import augment
 import transcribe
-from model import Encoder
-from training import graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -42,36 +37,6 @@ def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
 def test_the_demo_learns(tmp_path, capsys, precision):
     train("--out", tmp_path, "--precision", precision)
     assert metric(tmp_path, "wer")[-1] <= 0.05 and "warning" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("kind", [[], ["--streaming"], ["--encoder", "transformer"]])
-def test_graphs_change_no_loss_with_dropout_accumulation_and_a_stop(
-    small, tmp_path, monkeypatch, kind
-):
-    flags = [*small, *kind, "--device", "cuda", "--max-steps", 20, "--dropout", 0.2]
-    flags += ["--micro-seconds", 3, "--workers", 0]
-    train(*flags, "--compile", "off", "--out", tmp_path / "plain")
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    after_step(monkeypatch, 7, lambda _: signal.raise_signal(signal.SIGINT))
-    for _ in "stopped", "resumed":
-        train(*flags, "--out", tmp_path / "replayed")
-    assert len(replays) > 2 * 20
-    for name in "loss", "grad_norm":
-        expected = metric(tmp_path / "plain", name)
-        assert metric(tmp_path / "replayed", name) == pytest.approx(expected, rel=0.01)
-
-
-def test_many_shapes_take_little_more_memory_than_one():
-    def reserved(rows):
-        encoder = Encoder("conformer", 4, 256, 8).cuda()
-        shapes = [(torch.randn(n, 48_000 // n, 80), torch.full((n,), 40)) for n in rows]
-        graphs.record(encoder, shapes, torch.float16)
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
-    one = reserved([30])
-    assert reserved(range(30, 60)) < 1.5 * one
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,14 @@ def test_no_step_needs_more_than_the_trial_under_an_injected_limit(
 
     def fits(rows, edge):
         return memory._trial(
-            model, lambda: kept_bytes(memory.worst_batch(plan, rows, edge, framing), limit)
+            model, lambda: kept_bytes(memory._worst_batch(plan, rows, edge, framing), limit)
         )
 
     most_rows = memory._search(plan, 1, fits, None)
     assert (most_rows[0] < plan.batch_sizes[0]) == (limit < 1e9)
     assert plan.edges[-1] >= 200 * long_seconds
     tried = [
-        kept_bytes(memory.worst_batch(plan, *shape, framing))
+        kept_bytes(memory._worst_batch(plan, *shape, framing))
         for shape in zip(most_rows, plan.edges.tolist(), strict=True)
     ]
     dataset = Training(plan, tokenizer, framing, most_rows)

@@ -271,7 +271,7 @@ def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, 
         if effect.domain not in ("encoder", "context")
     ]
     plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
-    part = memory.worst_batch(plan, 4, 96, Framing(640))
+    part = memory._worst_batch(plan, 4, 96, Framing(640))
     part = part._replace(draws=part.draws._replace(entries=plan.entries))
     config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4)
     model = checkpoint.build_model(config, range(10), None)

@@ -1,8 +1,7 @@
-"""`--compile`: replaying the encoder as CUDA graphs, and compiling its blocks where that pays.
+"""Compiling the encoder's blocks, where the run is long enough to win the time back.
 
-Graphs take moments to record, so a run on a GPU has them from its first update. The compiler works
-once for each bucket's shape, which can take longer than a short run. So `--compile auto` first
-times some updates, and works out how much training is left.
+The compiler works once for each bucket's shape, which can take longer than a short run. So
+`--compile auto` first times some updates, and works out how much training is left.
 """
 
 import functools
@@ -14,13 +13,9 @@ from itertools import islice
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from console import say
-from data import split
-from model import Encoder
 from runtime import ranks
-from training import graphs, memory
 from training.run import Run, State
 
 _T = TypeVar("_T")
@@ -59,31 +54,9 @@ def _compile(run: Run, state: State) -> None:
         block.forward = _with_fallback(block.forward, failed)
 
 
-def _examples(run: Run, state: State) -> Iterator[tuple[Tensor, ...]]:
-    """What the encoder gets for a micro-batch of each bucket."""
-    plan, encoder = run.plan, state.model.encoder
-    for size, most_rows, edge in zip(plan.batch_sizes, state.most_rows, plan.edges, strict=True):
-        _, rows = split(size, ranks.COUNT, most_rows)
-        batch = memory.worst_batch(plan, rows, int(edge), encoder.framing)
-        yield encoder.features(batch.waves.to(state.device), batch.sample_lengths, batch.augmented)
-
-
-def _record(run: Run, state: State, dtype: torch.dtype | None) -> None:
-    """Graphs keep their memory to themselves. But a step that fills a card keeps it busy anyway."""
-    encoder = state.model.encoder
-    # Any other block or encoder may have Python in it that must run in every step.
-    has_our_blocks = run.settings.encoder in ("conformer", "transformer")
-    if isinstance(encoder, Encoder) and has_our_blocks and memory.is_half_empty(state.device):
-        graphs.record(encoder, _examples(run, state), dtype)
-
-
-def when_it_pays(
-    batches: Iterator[_T], run: Run, state: State, dtype: torch.dtype | None
-) -> Iterator[_T]:
-    """The same batches. Before one of them, the model may be recorded or compiled for `dtype`."""
+def when_it_pays(batches: Iterator[_T], run: Run, state: State) -> Iterator[_T]:
+    """The same batches. Between two of them, the model may be compiled."""
     wanted = run.settings.compile == "on"
-    if run.settings.compile == "auto":
-        ranks.each(lambda: _record(run, state, dtype))
     # A pretrained encoder's time is in large products, which the compiler leaves as they are.
     if (
         run.settings.compile == "auto"
@@ -100,5 +73,4 @@ def when_it_pays(
         [wanted] = ranks.anyone(left > _PAYING_SECONDS * len(run.plan.edges))
     if wanted:
         _compile(run, state)
-        ranks.each(lambda: _record(run, state, dtype))
     yield from batches

@@ -88,7 +88,7 @@ def _heaviest(entries: list[augment.Entry], rows: int, frames: int) -> tuple[aug
     return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
 
 
-def worst_batch(plan: Plan, rows: int, edge: int, framing: Framing) -> Batch:
+def _worst_batch(plan: Plan, rows: int, edge: int, framing: Framing) -> Batch:
     """Full rows, with the heaviest augmentation and about as many tokens as CTC can take."""
     draws, samples = _heaviest(plan.entries, rows, edge)
     tokens = [1 + place % 2 for place in range(max(framing.frames(edge * HOP_SAMPLES) - 3, 1))]
@@ -139,11 +139,10 @@ def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tens
     can_try = state.device.type == "cuda"  # a CPU that runs out is killed or starts to swap
     if can_try:
         _forbid_spilling(state.device)
-        torch.cuda.reset_peak_memory_stats(state.device)
 
     def fits(rows: int, edge: int) -> bool:
         return not can_try or _trial(
-            model, lambda: loss(worst_batch(plan, rows, edge, model.encoder.framing)).backward()
+            model, lambda: loss(_worst_batch(plan, rows, edge, model.encoder.framing)).backward()
         )
 
     limits = None if can_try else _limited(plan, _CPU_MICRO_SECONDS)
@@ -161,13 +160,3 @@ def most_rows(run: Run, state: State, start: Start, loss: Callable[[Batch], Tens
 
     found = ranks.together(searched)
     return [min(rows) for rows in zip(*found, strict=True)]
-
-
-def is_half_empty(device: torch.device) -> bool:
-    """Is this a GPU of which the trials, and all since, have needed under half?"""
-    if device.type != "cuda":
-        return False
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    ours = min(free + torch.cuda.memory_reserved(device), allowed)
-    return torch.cuda.max_memory_allocated(device) < ours / 2
