@@ -34,8 +34,8 @@ def test_idle_gpus(capsys, batch_seconds, warns):
 
 @pytest.mark.learning
 def test_a_hundredfold_rate_is_named_as_the_cause(small, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(health, "plateau_steps", lambda config: 60)
-    train(*small, *SEED, "--out", tmp_path, "--max-steps", 120, "--valid-every", 20, "--lr", 0.7)
+    monkeypatch.setattr(health, "plateau_steps", lambda config: 300)
+    train(*small, *SEED, "--out", tmp_path, "--max-steps", 400, "--valid-every", 50, "--lr", 0.7)
     assert re.search(r"warning: .*too high a rate.*--lr 0.07", capsys.readouterr().err)
 
 
@@ -56,6 +56,12 @@ def test_learning_is_watched(capsys, losses, error, said, message):
         watch.validated(1000 * number, loss, error, said, last=False)
     err = capsys.readouterr().err
     assert err.count("warning") == bool(message) and (message or "") in err
+
+
+def test_a_short_run_that_ends_blank_is_first_told_to_train_longer(capsys):
+    Health(settings_of(lr=0.1), 0).validated(120, 20, 1.0, 0.0, last=True)
+    err = capsys.readouterr().err
+    assert "may just be too short" in err and "--lr 0.01" in err
 
 
 def test_the_scalers_back_off_is_routine_until_it_has_nowhere_to_go(capsys):
