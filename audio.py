@@ -2,18 +2,21 @@
 
 A clip is a whole file, a stretch of one, or a byte range in a tar. Whatever is wrong with it
 becomes a `BadAudio` that says why, so that a caller can name the row and go on.
-`runtime/decoders.py` chooses the library that reads it.
+
+soundfile believes a file's header. Where that may not tell the whole story, as in an MP3, or in
+files that were joined, `extras/media` reads the file with FFmpeg.
 """
 
 import io
 import math
+import mmap
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from functools import lru_cache
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -21,18 +24,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime import decoders
-from runtime.decoders import BadAudio as BadAudio
-from runtime.filters import filter_margin as filter_margin
-from runtime.filters import sinc_filters as sinc_filters
+from console import needs
 
-SAMPLE_RATE = 16_000
-HOP_SAMPLES = 160
-FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
+SAMPLE_RATE = 16_000  # as in model.py
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
-MISSING = "is missing"  # the problem of a file that is not there
+_OPENINGS = {"FLAC": b"fLaC", "OGG": b"OggS\0\2"}  # which come again where files were joined
+_ZERO_CROSSINGS, _ROLLOFF = 12, 0.97  # of the resampling filter, on each side
 
-_Lengths = TypeVar("_Lengths", int, np.ndarray, Tensor)
+
+class BadAudio(Exception):
+    """The message completes a sentence that starts with the file's name."""
 
 
 class WrongDuration(BadAudio):
@@ -48,21 +49,6 @@ class Clip(NamedTuple):
     byte_offset: int = 0
     byte_size: int = 0  # above 0 for a member of a tar
     channel: int | None = None  # from 0; None is all of them, mixed
-
-
-def frame_count(samples: _Lengths) -> _Lengths:
-    """A frame is centred on every 160th sample, so even an empty clip has one."""
-    return samples // HOP_SAMPLES + 1
-
-
-class Framing(NamedTuple):
-    """Where an encoder's output frames lie in the audio."""
-
-    hop_samples: int
-    window_samples: int = 0  # that the first frame needs, if the encoder does not pad
-
-    def frames(self, samples: _Lengths) -> _Lengths:
-        return (samples - self.window_samples) // self.hop_samples + 1
 
 
 def file_bytes(clip: Clip) -> bytes:
@@ -88,44 +74,73 @@ def _source(clip: Clip | BinaryIO) -> tuple[str | BinaryIO, int]:
     return clip.path, status.st_size
 
 
+@lru_cache(maxsize=4096)  # a long recording has many rows, and is searched once for them all
+def _comes_again(path: str, opening: bytes, size: int) -> bool:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(opening, data.find(opening) + 1) > 0
+
+
+def _is_trusted(file: soundfile.SoundFile, source: str | BinaryIO, size: int) -> bool:
+    """Does its header account for the whole file?"""
+    if file.format == "MP3" or file.frames > 2**62 or not file.seekable():
+        return False
+    if opening := _OPENINGS.get(file.format):
+        if isinstance(source, str):
+            return not _comes_again(source, opening, size)
+        return isinstance(source, io.BytesIO) and source.getvalue().count(opening) == 1
+    log = file.extra_info  # in which libsndfile only notes a WAV of another size than it claims
+    return "RIFF :" not in log or (f"RIFF : {size - 8}\n" in log and "should be" not in log)
+
+
+def _reader(source: str | BinaryIO, size: int, seeking: bool, stack: ExitStack) -> Any:
+    if not str(source).lower().endswith(".mp3"):  # whose decoder would print its complaints
+        with suppress(soundfile.LibsndfileError, TypeError, UnicodeError):
+            file = stack.enter_context(soundfile.SoundFile(source))
+            if _is_trusted(file, source, size):
+                return file
+    from extras.media import ffmpeg
+
+    return stack.enter_context(ffmpeg.opened(source, size, seeking))
+
+
 @contextmanager
-def _opened(clip: Clip | BinaryIO) -> Iterator[soundfile.SoundFile | decoders.FFmpeg]:
+def opened(clip: Clip | BinaryIO) -> Iterator[Any]:
+    """As a `soundfile.SoundFile`, with `samplerate`, `channels`, `frames`, `seek` and `read`."""
     offset, channel = (clip.offset, clip.channel) if isinstance(clip, Clip) else (None, None)
     try:
-        with decoders.opened(*_source(clip), seeking=bool(offset)) as file:
+        with ExitStack() as stack:
+            file = _reader(*_source(clip), bool(offset), stack)
             if not 1000 <= file.samplerate <= 768_000:
                 raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
-            if channel and channel >= max(file.channels, 2):  # some call a mono file's channel 1
+            if channel and channel >= file.channels:
                 raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
             yield file
     except FileNotFoundError:
-        raise BadAudio(MISSING) from None
+        raise BadAudio("is missing") from None
+    except ModuleNotFoundError as error:
+        raise BadAudio(f"is damaged, or {needs(error)}") from None
+    except soundfile.LibsndfileError as error:
+        raise BadAudio(f"cannot be decoded ({error.error_string}). Copy it again") from None
     except (OSError, ValueError) as error:
         raise BadAudio(f"cannot be opened ({error})") from None
 
 
+def _too_late(clip: Clip, file_seconds: float) -> BadAudio:
+    if not clip.offset:
+        return BadAudio("holds no audio")
+    return BadAudio(
+        f"is {file_seconds:.1f} s long, and the row starts at {clip.offset:,g} s. See that it is "
+        "the right recording, and that its times are in seconds"
+    )
+
+
 def measure(clip: Clip) -> float:
     """Seconds from the clip's offset to the end of its file, found without decoding it."""
-    with _opened(clip) as file:
-        seconds = file.frames / file.samplerate - (clip.offset or 0)
-    if seconds <= 0:
-        raise BadAudio("ends before the row's offset" if clip.offset else "holds no audio")
-    return seconds
-
-
-def header_seconds(path: str | BinaryIO) -> float:
-    with _opened(Clip(path) if isinstance(path, str) else path) as file:
-        return file.frames / file.samplerate
-
-
-def rate(clip: Clip) -> int:
-    with _opened(clip) as file:
-        return file.samplerate
-
-
-def channel_count(path: str | BinaryIO) -> int:
-    with _opened(Clip(path) if isinstance(path, str) else path) as file:
-        return file.channels
+    with opened(clip) as file:
+        file_seconds = file.frames / file.samplerate
+    if file_seconds <= (clip.offset or 0):
+        raise _too_late(clip, file_seconds)
+    return file_seconds - (clip.offset or 0)
 
 
 def _check_duration(clip: Clip, seconds: float) -> None:
@@ -135,7 +150,7 @@ def _check_duration(clip: Clip, seconds: float) -> None:
             f"does not last as long as its row says ({seconds:.2f} s, not {clip.duration:g} s). "
             "Correct the duration, add an `offset` for part of a file, or copy a cut file again"
         )
-        if 500 < clip.duration / max(seconds, 1e-9) < 2000:
+        if clip.offset is None and 500 < clip.duration / max(seconds, 1e-9) < 2000:
             error = WrongDuration("has its duration in milliseconds. Give seconds")
         error.seconds = seconds
         raise error
@@ -146,21 +161,19 @@ def check_header(clip: Clip) -> None:
     _check_duration(clip, seconds if clip.offset is None else min(seconds, clip.duration or 0))
 
 
-def _next_samples(
-    file: soundfile.SoundFile | decoders.FFmpeg, count: int, channel: int | None
-) -> np.ndarray:
+def next_samples(file: Any, count: int, channel: int | None) -> np.ndarray:
     samples = file.read(count, dtype="float32", always_2d=True)
     if not np.isfinite(samples.sum()):
         raise BadAudio("holds samples that are not numbers. Export it again")
-    return samples if channel is None or file.channels == 1 else samples[:, [channel]]
+    return samples if channel is None else samples[:, [channel]]
 
 
 def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
     """The samples as stored, (S, channels), and their rate. Strict: the duration must be right."""
-    with _opened(clip) as file:
+    with opened(clip) as file:
         rate, start = file.samplerate, round((clip.offset or 0) * file.samplerate)
-        if start and isinstance(file, soundfile.SoundFile) and start >= file.frames:
-            raise BadAudio("ends before the row's offset")
+        if start and start >= file.frames:
+            raise _too_late(clip, file.frames / rate)
         seconds = clip.duration or math.inf
         if clip.offset is None:  # a second's row must not make us read half an hour
             seconds = 1.1 * seconds + 1 if strict else math.inf
@@ -170,17 +183,17 @@ def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
             seconds = (file.frames - start) / rate + 1
         if start:
             file.seek(start)
-        samples = _next_samples(file, round(seconds * rate), clip.channel)
+        samples = next_samples(file, round(seconds * rate), clip.channel)
         if strict and clip.offset is None and len(samples) == round(seconds * rate):
             _check_duration(clip, file.frames / rate)
-    if not len(samples) and (strict or start):
-        raise BadAudio("ends before the row's offset" if start else "holds no audio")
+    if strict and not len(samples):
+        raise BadAudio("holds no audio")
     if strict:
         _check_duration(clip, len(samples) / rate)
     return samples, rate
 
 
-def _mono(samples: np.ndarray) -> Tensor:
+def mono(samples: np.ndarray) -> Tensor:
     channels = samples.shape[1]
     if channels == 1:
         return torch.from_numpy(samples[:, 0])
@@ -191,44 +204,46 @@ def _mono(samples: np.ndarray) -> Tensor:
     return torch.from_numpy(samples @ (np.where(is_inverted, -1, 1) / channels).astype("f4"))
 
 
-def _ratio(rate: int) -> tuple[int, int]:
+def ratio(rate: int) -> tuple[int, int]:
     """Exact for every usual rate. For an odd one, an error under 0.1% keeps the filter small."""
     return Fraction(rate, SAMPLE_RATE).limit_denominator(640).as_integer_ratio()
 
 
 def convert(samples: np.ndarray, rate: int) -> Tensor:
     """(S, channels) at any rate to (S,) at 16 kHz."""
-    return resample(_mono(samples), *_ratio(rate))
+    return resample(mono(samples), *ratio(rate))
 
 
-def read(clip: Clip) -> Tensor:
-    return convert(*decode(clip))
+def read(clip: Clip | str | os.PathLike) -> Tensor:
+    """(S,) at 16 kHz, from a clip or from a file's path."""
+    return convert(*decode(clip if isinstance(clip, Clip) else Clip(os.fspath(clip))))
 
 
-def stream(path: str | BinaryIO, channel: int | None = None) -> Iterator[Tensor]:
-    """What `read` would give, ten seconds at a time, for a file of any length."""
-    with _opened(Clip(path) if isinstance(path, str) else path) as file:
-        take, give = _ratio(file.samplerate)
-        blocks = math.ceil(filter_margin(min(1, give / take)) / take)  # that the filter reaches
-        held = torch.zeros(blocks * take)
-        count = take * math.ceil(10 * file.samplerate / take)
-        if channel is not None and not 0 <= channel < file.channels:
-            raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
-        if isinstance(file, soundfile.SoundFile):
-            file.seekable = bool  # it would seek after each read, which puts a click in an MP3
-        while len(samples := _next_samples(file, count, channel)) == count:
-            held = torch.cat([held, _mono(samples)])
-            yield resample(held, take, give)[blocks * give : -blocks * give]
-            held = held[-2 * blocks * take :]
-        yield resample(torch.cat([held, _mono(samples)]), take, give)[blocks * give :]
+# Resampling, by a windowed sinc filter. The `speed` effect uses the same one.
+
+
+def filter_margin(band: float) -> int:
+    """How many samples to each side it takes to keep only this lowest share of the spectrum."""
+    return math.ceil(_ZERO_CROSSINGS / band)
+
+
+def sinc_filters(steps: Tensor, bands: Tensor, give: int, margin: int, size: int) -> Tensor:
+    """(B, size, give): matrices that read `give` samples, `steps` apart, from one block."""
+    steps, bands = steps[:, None, None], bands[:, None, None]
+    inputs = torch.arange(size, device=steps.device)[:, None] - margin
+    crossings = (inputs - torch.arange(give, device=steps.device) * steps) * bands
+    window = crossings * (torch.pi / 2 / _ZERO_CROSSINGS)
+    window = window.clamp_(-torch.pi / 2, torch.pi / 2).cos_().square_()
+    angles = crossings.mul_(_ROLLOFF * torch.pi).abs_().clamp_(min=1e-6)
+    return angles.sin().div_(angles).mul_(window).mul_(_ROLLOFF * bands)  # torch.sinc is far slower
 
 
 @lru_cache(maxsize=32)
 def _filter(take: int, give: int) -> tuple[Tensor, int]:
     band = min(1, give / take)  # under the lower of the two Nyquist frequencies
     margin = filter_margin(band)
-    ratio = torch.tensor([take / give]), torch.tensor([band])
-    return sinc_filters(*ratio, give, margin, take + 2 * margin)[0], margin
+    steps, bands = torch.tensor([take / give]), torch.tensor([band])
+    return sinc_filters(steps, bands, give, margin, take + 2 * margin)[0], margin
 
 
 def resample(wave: Tensor, take: int, give: int) -> Tensor:

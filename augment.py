@@ -1,13 +1,12 @@
 """Augmentation: random changes to the audio, so that the model never hears a row the same twice.
 
-This file has the default effects, then the language that asks for effects, then drawing and
-applying them. `speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from
-0.9 to 1.1. `extras/augmentation` has 16 more effects.
+`speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from 0.9 to 1.1. This
+file has the default effects, the operations that they are built from, that language, and then
+drawing and applying. `extras/augmentation` has 17 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
-on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Three are
-special: "workers" is the waveform while it is read, "encoder" is inside a pretrained encoder, and
-"context" is how much a streaming one hears at a time.
+on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Some of the
+extras have domains of their own.
 
 In each epoch a row has a key, a hash of the seed, the epoch and its number. All its random draws
 are further hashes of that key. So there is no generator to save, and a row gets the same draws in
@@ -18,20 +17,12 @@ Try: python augment.py speech.wav heard.wav --augment 'reverb[delay=50]' speed -
 Shapes: B rows, S samples, T frames, F frequency bins. `x` is (B, S) or (B, T, F).
 """
 
-from console import UserError, command, nearest, say, warn
-from runtime import flags
-
-if __name__ == "__main__":
-    command(flags.augment)  # --help and mistakes end here, before torch takes seconds to load
-
-import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,35 +30,70 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from audio import FRAME_RATE, SAMPLE_RATE, frame_count
-from config import Config
-from runtime.effects import (
-    Effect,
-    Parameter,
-    Rows,
-    hiss,
-    on,
-    resampled,
-    zero_bands,
-    zero_padding,
-    zero_times,
-)
-from runtime.hashing import mix, uniform
-from runtime.hashing import row_keys as row_keys
+from audio import filter_margin, sinc_filters
+from console import UserError, command, nearest, say
+from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count, moved
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
 _DOMAINS = ("workers", *_MOVABLE_TO, "encoder", "context")  # in the order in which they apply
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
-_CHANCE = Parameter("1", 0, 1)  # `p`, which every effect has
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
 
 
-# The default effects. Each gets the rows chosen for it, which it may overwrite, and an array of B
-# drawn values for each of its parameters. `rows` has their `lengths`, and `uniform(n)`, which
-# gives n more draws from 0 to 1 for each row.
+class Parameter(NamedTuple):
+    default: str  # in the language of --augment
+    low: float  # a draw is clamped to these
+    high: float
+    whole: bool = False
 
 
+class Effect(NamedTuple):
+    function: Callable[..., Tensor]
+    domain: str
+    parameters: dict[str, Parameter]
+    stretches: bool = False  # it divides a row's length by its `factor`
+    longest_seconds: float = math.inf  # a longer row is not stretched by it
+    movable: bool = False  # `domain=` can choose another
+    source: Callable[[str, torch.device], Tensor] | None = None  # loads what `source=` names
+
+
+EFFECTS: dict[str, Effect] = {}
+
+
+def effect(domain: str, **options: Any) -> Callable[[Callable[..., Tensor]], Any]:
+    """Make a function an effect that --augment can name. Give its `Parameter`s, and any options.
+
+    It gets the rows chosen for it, which it may overwrite, their `Rows`, and an array of B drawn
+    values for each parameter. What it leaves in the padding is zeroed.
+    """
+    parameters = {name: each for name, each in options.items() if isinstance(each, Parameter)}
+    others = {name: each for name, each in options.items() if name not in parameters}
+
+    def declare(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        EFFECTS[function.__name__.lstrip("_")] = Effect(function, domain, parameters, **others)
+        return function
+
+    return declare
+
+
+@dataclass
+class Rows:
+    """The lengths of the rows chosen for an effect, and their own randomness."""
+
+    lengths: ndarray
+    keys: ndarray
+
+    def uniform(self, count: int) -> ndarray:
+        """(B, count) fresh draws from [0, 1). A larger count only adds columns."""
+        self.keys = mix(self.keys, 0)
+        return _uniform(mix(self.keys[:, None], np.arange(1, count + 1)))
+
+
+# The default effects.
+
+
+@effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
 def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     """Play faster or slower, pitch and all, which sounds like another speaker (Ko et al., 2015)."""
     takes = np.rint(100 * factor).astype(int)  # at 1.1, every 110 samples become 100
@@ -75,6 +101,13 @@ def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     return resampled(x, rows, takes, kept_band)
 
 
+@effect(
+    "spectrogram",
+    factor=Parameter("0.6~0.1", 0.5, 1),
+    level=Parameter("5~15", -200, 60),
+    stretches=True,
+    longest_seconds=4,  # longer rows have pauses of their own
+)
 def _pause(x: Tensor, rows: Rows, factor: ndarray, level: ndarray) -> Tensor:
     """A pause before and after, so that the row itself is only the share `factor` of the result.
 
@@ -99,6 +132,7 @@ def _pause(x: Tensor, rows: Rows, factor: ndarray, level: ndarray) -> Tensor:
 # white noise, which flickers around 1, and gives a smooth power the grain of a real sound.
 
 
+@effect("spectrogram", decay=Parameter("450~350", 20, 1500), level=Parameter("7~9", -20, 100))
 def _room(x: Tensor, rows: Rows, decay: ndarray, level: ndarray) -> Tensor:
     """Echoes, whose sum is `level` dB under the speech, and which fall by 60 dB in `decay` ms."""
     decay_frames = decay[:, None, None] * FRAME_RATE / 1000
@@ -111,6 +145,7 @@ def _room(x: Tensor, rows: Rows, decay: ndarray, level: ndarray) -> Tensor:
     return x + echoes * hiss(x, rows) * on(x, gain)
 
 
+@effect("spectrogram", snr=Parameter("17~13", -40, 100), colour=Parameter("15", 0, 60))
 def _noise(x: Tensor, rows: Rows, snr: ndarray, colour: ndarray) -> Tensor:
     """A steady noise, `snr` dB (the signal-to-noise ratio) under the speech at each frequency.
 
@@ -124,6 +159,7 @@ def _noise(x: Tensor, rows: Rows, snr: ndarray, colour: ndarray) -> Tensor:
     return x + hiss(x, rows) * (speech * on(x, 10 ** (decibels / 10)))[:, None]
 
 
+@effect("spectrogram", low=Parameter("175~175", 0, 4000), high=Parameter("4500~1300", 500, 8000))
 def _line(x: Tensor, rows: Rows, low: ndarray, high: ndarray) -> Tensor:
     """Pass only what is from `low` to `high` Hz, as a telephone line or a low sample rate does."""
     hertz = np.linspace(1, SAMPLE_RATE / 2, x.shape[2])
@@ -132,7 +168,14 @@ def _line(x: Tensor, rows: Rows, low: ndarray, high: ndarray) -> Tensor:
     return x * on(x, 1 / (1 + outside))[:, None]
 
 
-def _specaugment(
+@effect(
+    "features",
+    bands=Parameter("2", 0, 20, whole=True),
+    band_size=Parameter("10", 0, 80, whole=True),
+    rate=Parameter("0.5", 0, 20),
+    size=Parameter("100", 0, 2000),
+)
+def specaugment(
     x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
 ) -> Tensor:
     """SpecAugment (Park et al., 2019): hide parts of the features, so that no one cue is relied on.
@@ -150,87 +193,89 @@ def _specaugment(
     return zero_times(x, rows, counts, sizes)
 
 
-def _encoder_mask(
-    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
-) -> Tensor:
-    """The same inside a pretrained encoder, on its channels and its frames."""
-    # Those are 20 ms long, where `_specaugment` assumes 10: hence the factors of 2.
-    band_size = np.minimum(band_size, x.shape[2] // 8)
-    return _specaugment(x, rows, bands, band_size, 2 * rate, size / 2)
+# What effects are built from. Nothing here waits for the GPU, and nothing lets a row's result
+# depend on its batch or its padding. A first reading can skip to the language.
 
 
-# A parameter has a default, and the least and the most that it can be. An effect that `stretches`
-# changes a row's length, and `harms` says which values deserve a warning. In the extras, some are
-# also `movable` to another domain, or need a `source` of sound.
-EFFECTS = {
-    "speed": Effect(
-        _speed,
-        domain="signal",
-        parameters={"factor": Parameter("1~0.1", 0.5, 2)},
-        stretches=True,
-        harms=lambda drawn: not 0.6 < drawn.factor < 1.6,
-    ),
-    "pause": Effect(
-        _pause,
-        domain="spectrogram",
-        parameters={"factor": Parameter("0.6~0.1", 0.5, 1), "level": Parameter("5~15", -200, 60)},
-        stretches=True,
-        longest_seconds=4,  # longer rows have pauses of their own
-    ),
-    "room": Effect(
-        _room,
-        domain="spectrogram",
-        parameters={"decay": Parameter("450~350", 20, 1500), "level": Parameter("7~9", -20, 100)},
-        harms=lambda drawn: drawn.level < -10,
-    ),
-    "noise": Effect(
-        _noise,
-        domain="spectrogram",
-        parameters={"snr": Parameter("17~13", -40, 100), "colour": Parameter("15", 0, 60)},
-        harms=lambda drawn: drawn.snr < -5,
-    ),
-    "line": Effect(
-        _line,
-        domain="spectrogram",
-        parameters={
-            "low": Parameter("175~175", 0, 4000),
-            "high": Parameter("4500~1300", 500, 8000),
-        },
-        harms=lambda drawn: drawn.high - drawn.low < 1500,
-    ),
-    "specaugment": Effect(
-        _specaugment,
-        domain="features",
-        parameters={
-            "bands": Parameter("2", 0, 20, whole=True),
-            "band_size": Parameter("10", 0, 80, whole=True),
-            "rate": Parameter("0.5", 0, 20),
-            "size": Parameter("100", 0, 2000),
-        },
-        harms=lambda drawn: drawn.bands * drawn.band_size > 120 or drawn.rate * drawn.size > 1500,
-    ),
-    "encoder_mask": Effect(
-        _encoder_mask,
-        domain="encoder",
-        parameters={
-            "bands": Parameter("2", 0, 20, whole=True),
-            "band_size": Parameter("64", 0, 1024, whole=True),
-            "rate": Parameter("0.5", 0, 20),
-            "size": Parameter("200", 0, 2000),
-        },
-        harms=lambda drawn: drawn.rate * drawn.size > 1500,
-    ),
-}
+def resized(x: Tensor, length: int) -> Tensor:
+    """Pad or trim the time axis."""
+    if x.shape[1] >= length:
+        return x[:, :length]
+    missing = length - x.shape[1]
+    return F.pad(x, (0, missing) if x.ndim == 2 else (0, 0, 0, missing))
 
 
-def _effect_named(name: str) -> Effect:
-    if name in EFFECTS:
-        return EFFECTS[name]
-    from extras.augmentation import effects
+def on(x: Tensor, array: ndarray) -> Tensor:
+    """The array on the device of `x`, with no wait for it."""
+    if array.dtype == "f8":
+        array = array.astype("f4")
+    return moved(torch.from_numpy(array), x.device)
 
-    if name not in effects.EFFECTS:
-        raise UserError(f"there is no effect {name}. {nearest(name, EFFECTS | effects.EFFECTS)}")
-    return effects.EFFECTS[name]
+
+def zero_padding(x: Tensor, lengths: ndarray) -> Tensor:
+    short = [(row, length) for row, length in enumerate(lengths.tolist()) if length < x.shape[1]]
+    if short:
+        torch._foreach_zero_([x[row, length:] for row, length in short])
+    return x
+
+
+def _spans(
+    rows: Rows, counts: ndarray, sizes: ndarray, extents: ndarray | int
+) -> list[tuple[int, slice]]:
+    """`counts` (B,) spans in each row, at random places. `sizes` is (B, 1) or (B, spans)."""
+    sizes = np.minimum(sizes, extents).astype(int) * (np.arange(counts.max()) < counts[:, None])
+    starts = (rows.uniform(counts.max()) * (extents - sizes + 1)).astype(int)
+    ends = starts + sizes
+    return [(row, slice(starts[row, n], ends[row, n])) for row, n in np.argwhere(sizes).tolist()]
+
+
+def zero_times(x: Tensor, rows: Rows, counts: ndarray, sizes: ndarray) -> Tensor:
+    """Zero `counts` stretches of time in each row, of these sizes, at random places."""
+    if spans := _spans(rows, counts, sizes, rows.lengths[:, None]):
+        torch._foreach_zero_([x[row, span] for row, span in spans])  # one kernel for them all
+    return x
+
+
+def zero_bands(x: Tensor, rows: Rows, counts: ndarray, sizes: ndarray) -> Tensor:
+    """Zero `counts` bands of frequency in each row, of these sizes, at random places."""
+    if spans := _spans(rows, counts, sizes, x.shape[2]):
+        keep = np.ones((len(x), 1, x.shape[2]), np.float32)
+        for row, span in spans:
+            keep[row, 0, span] = 0
+        x *= on(x, keep)
+    return x
+
+
+def resampled(x: Tensor, rows: Rows, takes: ndarray, bands: ndarray) -> Tensor:
+    """Give 100 samples for every `takes` (B,), keeping the lowest share `bands` of the spectrum.
+
+    One small product serves any mix of ratios, so no draw can ask for a huge kernel.
+    """
+    margin = filter_margin(bands.min())
+    size = int(takes.max()) + 2 * margin
+    blocks = np.arange((rows.lengths // takes).max() + 1)
+    starts = np.minimum(takes[:, None] * blocks, x.shape[1] + margin)
+    windows = F.pad(x, (margin, size)).flatten().unfold(0, size, 1)
+    starts += np.arange(len(x))[:, None] * (margin + x.shape[1] + size)
+    windows = windows.index_select(0, on(x, starts.ravel())).view(len(x), -1, size)
+    return (windows @ sinc_filters(on(x, takes / 100), on(x, bands), 100, margin, size)).flatten(1)
+
+
+@cache
+def _white_noise(bins: int, device: torch.device) -> Tensor:
+    """(1000, bins): the spectrogram of ten seconds of white noise, with a mean of 1."""
+    size, hop = 2 * (bins - 1), HOP_SAMPLES  # its frames overlap as those of speech do
+    wave = np.random.default_rng(0).standard_normal(999 * hop + size)
+    frames = np.lib.stride_tricks.sliding_window_view(wave, size)[::hop]
+    power = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2
+    return torch.tensor(power / power.mean(), dtype=torch.float32, device=device)
+
+
+def hiss(x: Tensor, rows: Rows) -> Tensor:
+    """Shaped like the spectrogram `x`: that of white noise, another stretch of it for each row."""
+    noise = _white_noise(x.shape[2], x.device)
+    frames = (rows.uniform(1) * len(noise)).astype(int) + np.arange(x.shape[1])
+    return F.embedding(on(x, frames % len(noise)), noise)
 
 
 # The language, which is DeepSpeech's. An entry is `name[parameter=value,...]`.
@@ -263,28 +308,25 @@ class Entry:
     """One word of `--augment`: an effect, with a value for each of its parameters."""
 
     name: str
+    effect: Effect
     slot: int  # its place in the list, which gives it draws of its own
     domain: str
     values: dict[str, _Value]
     source: str = ""  # of noises or room responses, for the effects that need one
-
-    @property
-    def effect(self) -> Effect:
-        return _effect_named(self.name)
 
     def draw(self, keys: ndarray, clock: float) -> tuple[ndarray, dict[str, ndarray]]:
         """From each row's hash key: whether this entry applies to it, and the values for it."""
         keys = mix(keys, self.slot)  # mixing in another number gives other, unrelated keys
         drawn = {}
         for salt, (name, value) in enumerate(self.values.items(), 2):
-            uniforms = uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys))
+            uniforms = _uniform(mix(keys, salt)) if value.radius else np.zeros(len(keys))
             drawn[name] = value.at(clock, uniforms)
-        chosen = uniform(mix(keys, 1)) < drawn.pop("p")
+        chosen = _uniform(mix(keys, 1)) < drawn.pop("p")
         return chosen, drawn
 
 
-def parse(texts: Sequence[str], pretrained: bool = False, takes_mels: bool = False) -> list[Entry]:
-    """The entries of `--augment` in the order in which they apply, for this kind of encoder."""
+def parse(texts: Sequence[str], domains: Collection[str] = _DOMAINS) -> list[Entry]:
+    """The entries of `--augment` in the order in which they apply. `domains` are the encoder's."""
     if "none" in texts:
         if len(texts) > 1:
             raise UserError("--augment none turns everything off. Give it alone, or leave it out.")
@@ -292,11 +334,23 @@ def parse(texts: Sequence[str], pretrained: bool = False, takes_mels: bool = Fal
     entries = []
     for slot, text in enumerate(texts):
         try:
-            entries.append(_parse_entry(text, slot))
-            _check_domain(entries[-1], pretrained, takes_mels)
+            entries.append(entry := _parse_entry(text, slot))
+            if entry.domain != "workers" and entry.domain not in domains:
+                raise UserError(
+                    f"its domain is {entry.domain}, and this encoder has only "
+                    f"{', '.join(sorted(domains))}. Leave it out, or see docs/augmentation.md."
+                )
         except UserError as error:
             raise UserError(f"--augment '{text}': {error}") from None
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))
+
+
+def _effect_named(name: str) -> Effect:
+    if name not in EFFECTS:
+        from extras.augmentation import effects  # noqa: F401, as importing declares them
+    if name not in EFFECTS:
+        raise UserError(f"there is no effect {name}. {nearest(name, EFFECTS)}")
+    return EFFECTS[name]
 
 
 def _parse_entry(text: str, slot: int) -> Entry:
@@ -304,7 +358,7 @@ def _parse_entry(text: str, slot: int) -> Entry:
     if not match:
         raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
     name, effect = match["name"], _effect_named(match["name"])
-    parameters = {"p": _CHANCE, **effect.parameters}
+    parameters = {"p": Parameter("1", 0, 1), **effect.parameters}  # its chance, for a row
     known = list(parameters)
     if effect.movable:
         known.append("domain")
@@ -329,7 +383,8 @@ def _parse_entry(text: str, slot: int) -> Entry:
         word: _parse_value(word, given.get(word, parameter.default), parameter)
         for word, parameter in parameters.items()
     }
-    return Entry(name, slot, given.get("domain", effect.domain), values, given.get("source", ""))
+    domain = given.get("domain", effect.domain)
+    return Entry(name, effect, slot, domain, values, given.get("source", ""))
 
 
 def _parse_value(name: str, text: str, parameter: Parameter) -> _Value:
@@ -347,34 +402,14 @@ def _parse_value(name: str, text: str, parameter: Parameter) -> _Value:
     return _Value(start, end, radius, parameter)
 
 
-def _check_domain(entry: Entry, pretrained: bool, takes_mels: bool) -> None:
-    if entry.domain == "encoder" and not pretrained:
-        raise UserError(f"{entry.name} is for training with --pretrained. Use specaugment.")
-    if entry.domain in ("spectrogram", "features") and pretrained and not takes_mels:
-        remedy = "Add domain=signal" if entry.effect.movable else "Use speed or encoder_mask"
-        raise UserError(
-            f"{entry.name} works on the {entry.domain}, and this pretrained encoder hears the "
-            f"waveform. {remedy}, or leave it out."
-        )
-
-
 def announce(entries: list[Entry], device: torch.device) -> None:
-    """Print what each entry will really draw, warn of harm, and load the sources."""
+    """Print what each entry will really draw, and load the sources."""
     for entry in entries:
         first, last = _ranges(entry, clock=0), _ranges(entry, clock=1)
         shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
         if math.isfinite(longest := entry.effect.longest_seconds):
             shown += f", for rows of up to {longest:g} s"
         say(f"augment  {entry.name} ({entry.domain}): {shown}")
-        for name, (start, end, _, limits) in entry.values.items():
-            if min(start, end) < limits.low or max(start, end) > limits.high:
-                allowed = f"{limits.low:g} to {limits.high:g}"
-                say(f"         {name} can only be {allowed}, and is held to that")
-        if _can_harm(entry, clock=0) or _can_harm(entry, clock=1):
-            warn(
-                f"{entry.name} can destroy the speech with these values ({shown}). Go milder: "
-                "v~r reaches r to each side of v. `python augment.py` lets you hear it."
-            )
         if entry.effect.source:
             entry.effect.source(entry.source, device)
 
@@ -387,16 +422,25 @@ def _ranges(entry: Entry, clock: float) -> str:
     return ", ".join(shown)
 
 
-def _can_harm(entry: Entry, clock: float) -> bool:
-    """Try each value at both ends of its range, in every combination."""
-    for ends in itertools.product(*(value.range(clock) for value in entry.values.values())):
-        drawn = SimpleNamespace(domain=entry.domain, **dict(zip(entry.values, ends, strict=True)))
-        if drawn.p > 0 and entry.effect.harms(drawn):
-            return True
-    return False
-
-
 # Drawing and applying. Speeds are drawn ahead of the rest, as the plan needs each row's length.
+
+
+def mix(keys: np.ndarray, salt: int | np.ndarray) -> np.ndarray:
+    """New 64-bit keys, unrelated to the old ones and to those of any other salt (SplitMix64)."""
+    x = keys + (np.array(salt, np.uint64, ndmin=1) + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def _uniform(keys: np.ndarray) -> np.ndarray:
+    """A number in [0, 1) for each key."""
+    return (keys >> 11) * 2.0**-53
+
+
+def row_keys(seed: int, epoch: int, rows: int | np.ndarray) -> np.ndarray:
+    """A key for each of these rows, which is new in each epoch."""
+    return mix(mix(mix(np.zeros(1, np.uint64), seed), epoch), rows)
 
 
 class Draws(NamedTuple):
@@ -406,6 +450,7 @@ class Draws(NamedTuple):
     keys: ndarray  # (B,), from `row_keys`
     clock: float
     speeds: dict[int, ndarray]  # (B,) in percent, by the slot of each entry that changes length
+    view: int = 0  # another number gives other masks on the features, of the very same audio
 
     def part(self, rows: slice) -> "Draws":
         speeds = {slot: percent[rows] for slot, percent in self.speeds.items()}
@@ -465,14 +510,6 @@ def most_frames(entries: list[Entry], samples: int) -> int:
     return math.ceil(most) + 4 * (1 + len(stretching))  # each step may round up
 
 
-def resized(x: Tensor, length: int) -> Tensor:
-    """Pad or trim the time axis."""
-    if x.shape[1] >= length:
-        return x[:, :length]
-    missing = length - x.shape[1]
-    return F.pad(x, (0, missing) if x.ndim == 2 else (0, 0, 0, missing))
-
-
 def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     """Run the entries of one domain, and give the result and its lengths. It may overwrite `x`."""
     sizes = lengths.numpy()
@@ -485,7 +522,10 @@ def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor
 def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[Tensor, ndarray]:
     """Take out the rows that are chosen for this entry, run its effect, and put them back."""
     effect = entry.effect
-    chosen, drawn = entry.draw(draws.keys, draws.clock)
+    keys = draws.keys
+    if draws.view and entry.domain in ("features", "encoder"):
+        keys = mix(keys, draws.view)
+    chosen, drawn = entry.draw(keys, draws.clock)
     new_lengths = lengths
     if effect.stretches:  # keep to the speeds for which the buckets were planned
         percent = draws.speeds[entry.slot]
@@ -498,7 +538,7 @@ def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[T
     values: dict[str, ndarray | Tensor] = {name: each[chosen] for name, each in drawn.items()}
     if effect.source:
         values["source"] = effect.source(entry.source, x.device)
-    rows = Rows(lengths[chosen], mix(draws.keys[chosen], entry.slot))
+    rows = Rows(lengths[chosen], mix(keys[chosen], entry.slot))
     places = None if chosen.all() else on(x, np.flatnonzero(chosen))  # on its device
     taken = x if places is None else x[places]
     changed = effect.function(zero_padding(taken, rows.lengths), rows, **values)
@@ -515,16 +555,7 @@ def _applied(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tuple[T
 def main(argv: list[str]) -> None:
     from extras.augmentation import preview
 
-    args = flags.augment(argv)
-    config = Config(seed=args.seed, augment=args.augment or Config.augment)
-    entries = parse(config.augment)
-    announce(entries, torch.device("cpu"))
-
-    def drawn(seconds: float) -> partial:
-        keys = row_keys(config.seed, 0, 0)
-        return partial(apply, draws=draw(entries, keys, args.clock, seconds=seconds))
-
-    preview.show(args.input, args.output, args.plot, drawn)
+    preview.main(argv)
 
 
 if __name__ == "__main__":

@@ -11,15 +11,18 @@ are letters or pieces of words. It learns by CTC, a loss that needs no timings, 
 Try: python train.py --help
 """
 
+import argparse
+import json
 import math
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, NamedTuple
+import os
+import tomllib
+from dataclasses import Field, asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
 
-from console import UserError
-from runtime.settings import checked, read_command_line, setting
-from runtime.settings import flag as flag
+from console import Parser, UserError, expanded, nearest, read_text, within
 
-FORMAT = 2  # the version of a run folder and its checkpoints
+USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
 
 
 class Preset(NamedTuple):
@@ -37,12 +40,16 @@ PRESETS = {
 }
 # Each size of vocabulary, and the most characters of training text for which it is the default.
 _VOCAB_SIZES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}
-DEMO = {"layers": 3, "width": 64, "epochs": 8, "batch_seconds": 16.0}
+
+
+def setting(default: Any, help: str, **rules: object) -> Any:
+    """Rules: `choices`, `least`, `above`, `below`, and `free` if a resumed run may change it."""
+    return field(default=default, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True)
 class Config:
-    """Each field has its default, its help and its limits. A resumed run may change a `free` one.
+    """Each field has its default, its help and its limits. A new field is a new flag.
 
     Two words recur. An update (or step) is one change of the weights, from one batch of audio.
     An epoch is one pass over the corpus.
@@ -56,6 +63,8 @@ class Config:
         (), "Manifests or folders to validate on. By default, a part of --train.", free=True)
     out: str | None = setting(
         None, "The folder for this run. The same command again resumes it.", free=True)
+    overwrite: bool = setting(
+        False, "Replace files of yours in --out that have the names of a run's.", free=True)
     data_root: str | None = setting(
         None, "Where audio paths start. By default, in the manifest's folder.", free=True)
     tier: tuple[str, ...] = setting(
@@ -97,8 +106,8 @@ class Config:
         None, "How many frames of 10 ms become one frame of the encoder. By default, the "
         "preset's, or less if the tokens would not fit.", choices=(2, 4, 8))
     mel_norm: str = setting(
-        "speech", "What the features are normalised over. Checkpoints of format 1 have utterance, "
-        "which counts the pauses too.", choices=("speech", "utterance"))
+        "speech", "What the features are normalised over. utterance counts the pauses too.",
+        choices=("speech", "utterance"))
     head: str = setting(
         "ctc", "CTC alone, or a second decoder that trains beside it.",
         choices=("ctc", "attention", "transducer"))
@@ -141,6 +150,9 @@ class Config:
         None, "Updates over which the learning rate rises to its peak.", least=0)
     decay_epochs: float | None = setting(
         None, "The epoch by which the learning rate has fallen. By default, the last.", above=0)
+    intermediate_weight: float = setting(
+        0.3, "The share of the CTC loss that is taken at the middle block. 0 is plain CTC.",
+        least=0, below=1)
     augment: tuple[str, ...] = setting(
         ("speed", "pause[p=0.25]", "room[p=0.15]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
@@ -184,8 +196,8 @@ class Config:
     # fmt: on
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # from a flag's text to the field's type, within its limits
-            object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+        for each in fields(self):
+            object.__setattr__(self, each.name, _checked(each, getattr(self, each.name)))
         if self.epochs and self.max_steps:
             raise UserError("--epochs and --max-steps both set the run's length. Give only one.")
         if self.width and self.width % 8:
@@ -216,19 +228,7 @@ class Settings(Config):
     valid_every: int
 
 
-def parse(argv: list[str]) -> dict[str, Any]:
-    """Only the settings that the user asked for: those of `--config`, then the flags over them."""
-    from_file, from_flags = read_command_line(Config, "train.py", "Train a recogniser.", argv)
-    asked = overridden(from_file, from_flags)
-    config = Config(**asked)  # which checks them
-    return {name: getattr(config, name) for name in asked if asked[name] is not None}
-
-
-def overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`. A new length, in epochs or in steps, replaces the old in either."""
-    if changes.get("epochs") or changes.get("max_steps"):
-        base = {name: value for name, value in base.items() if name not in ("epochs", "max_steps")}
-    return base | changes
+# The defaults that follow from the corpus.
 
 
 def _filled(config: Config, **defaults: object) -> Config:
@@ -241,10 +241,7 @@ def _filled(config: Config, **defaults: object) -> Config:
 
 def sized(config: Config, hours: float, characters: int) -> Config:
     """Choose what follows from the size of the corpus: the model, the tokens and the batch."""
-    if config.pretrained:  # as in published recipes for fine-tuning
-        is_large = config.width is not None and config.width >= 1024
-        config = _filled(config, optimizer="adamw", lr=3e-3, encoder_lr=5e-5 if is_large else 1e-4)
-    else:
+    if not config.pretrained:  # which has chosen its own size and rates
         fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
@@ -252,7 +249,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         assert config.layers and config.width
         if config.layers <= PRESETS["tiny"].layers and config.width <= PRESETS["tiny"].width:
             config = _filled(config, dropout=0.0)  # on top of augmentation, it cost accuracy
-        lr = 7e-3 * 96 / max(config.width or preset.width, 96)  # 0.0053 for tiny, 0.0013 for large
+        lr = 7e-3 * 96 / max(config.width, 96)  # 0.0053 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2
         if config.init:  # a trained model needs only a nudge
@@ -261,7 +258,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
     config = _filled(config, dropout=0.1)
 
     # Pieces of words need enough text to be seen often, or the model learns each by heart.
-    has_much_text = characters > 100_000 and not config.pretrained
+    has_much_text = characters > 100_000
     config = _filled(config, tokens="bpe" if has_much_text or config.vocab_size else "char")
     if config.tokens == "bpe":
         vocab_size = next(size for size, most in _VOCAB_SIZES.items() if characters <= most)
@@ -305,14 +302,166 @@ def settled(config: Config) -> Settings:
     return settings
 
 
-def plateau_steps(config: Config) -> int:
+def plateau_steps(config: Settings) -> int:
     """A CTC model starts by saying nothing at all. That is healthy for about so many updates."""
-    steps = 3000 if config.pretrained else 600
-    for wait in config.warmup_steps, config.freeze_steps:
-        if wait:
-            steps += wait
-    return steps
+    return config.freeze_steps + config.warmup_steps + (3000 if config.pretrained else 600)
 
 
 def _clamped(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
+
+
+# From flags and files to a `Config`. A first reading can stop here.
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _kind(setting: Field) -> Any:
+    return (get_args(setting.type) or [setting.type])[0]
+
+
+def _checked(setting: Field, value: Any) -> Any:
+    """From a flag's text or a file's value to the field's type, within its limits."""
+    name, kind, rules = flag(setting.name), _kind(setting), setting.metadata
+    if value is None and setting.default is None:
+        return None
+    if isinstance(setting.default, tuple):
+        return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    try:
+        typed = kind(float(value)) if kind in (int, float) else value
+        if type(typed) is not kind or (kind in (int, float) and typed - float(value) != 0):
+            raise ValueError  # such as 2.5 for a whole number, or an infinity
+    except (ValueError, TypeError, OverflowError):
+        wanted = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+        raise UserError(f"{name} takes {wanted[kind]}, not {value!r}.") from None
+    if "choices" in rules and typed not in rules["choices"]:
+        hint = nearest(str(typed), map(str, rules["choices"]))
+        raise UserError(f"{name} cannot be {typed}. {hint}")
+    if "least" in rules and typed < rules["least"]:
+        raise UserError(f"{name} cannot be {typed}. The least is {rules['least']}.")
+    if "above" in rules and typed <= rules["above"]:
+        raise UserError(f"{name} cannot be {typed}. It must be above {rules['above']}.")
+    if "below" in rules and typed >= rules["below"]:
+        raise UserError(f"{name} cannot be {typed}. It must be below {rules['below']}.")
+    return typed
+
+
+def overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`. A new length or preset replaces the old, however that was given."""
+    replaced: list[str] = []
+    if changes.get("epochs") or changes.get("max_steps"):
+        replaced += "epochs", "max_steps"
+    if changes.get("preset") not in (None, base.get("preset")):
+        replaced += "layers", "width", "subsampling"
+        if "format" in base:  # a run's own config.json, in which these followed from the size
+            replaced += "lr", "dropout"
+    return {name: value for name, value in base.items() if name not in replaced} | changes
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    """Settings from TOML, or from JSON such as a run's own config.json."""
+    try:
+        text = read_text(path, 1_000_000)
+        found = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: {error}. --config takes a TOML or JSON file.") from None
+    found = {key.replace("-", "_"): value for key, value in found.items()}
+    known = {each.name: each for each in fields(Config)}
+    try:
+        for key in found.keys() - {"format", "code"}:
+            if key not in known:
+                raise UserError(f"there is no setting {key}. {nearest(key, known)}")
+            _checked(known[key], found[key])
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return found
+
+
+def _from_flags(argv: list[str]) -> dict[str, Any]:
+    about = "Train a recogniser."
+    parser = Parser("train.py", description=about, argument_default=argparse.SUPPRESS)
+    about = "Read settings from TOML or JSON. Flags override them."
+    parser.add_argument("--config", metavar="FILE", type=Path, help=about)
+    for each in fields(Config):
+        shown = " ".join(each.default) if isinstance(each.default, tuple) else each.default
+        about = each.metadata["help"] + (f" Default: {shown}." if shown else "")
+        choices = "|".join(map(str, each.metadata.get("choices", ())))
+        options: dict[str, Any] = {"metavar": choices or {int: "N", float: "X"}.get(_kind(each))}
+        if isinstance(each.default, tuple):
+            options = {"nargs": "+", "action": "extend"}
+        elif isinstance(each.default, bool):
+            options = {"action": "store_true"}
+        parser.add_argument(flag(each.name), help=about, **options)
+    flags = vars(parser.read(argv))
+    return overridden(_from_file(flags.pop("config")), flags) if "config" in flags else flags
+
+
+def parse(command: list[str] | Config) -> dict[str, Any]:
+    """Only the settings that were asked for: by flags, or by a `Config` unlike the default."""
+    if isinstance(command, Config):
+        given = {name: x for name, x in asdict(command).items() if x != getattr(Config, name)}
+    else:
+        given = _from_flags(command)
+    config = Config(**{name: x for name, x in given.items() if name not in ("format", "code")})
+    asked = {name: x for name, x in asdict(config).items() if name in given and x is not None}
+    for name in asked.keys() & {"train", "valid"}:  # a run's config then serves from any folder
+        asked[name] = tuple(os.path.abspath(expanded(path)) for path in asked[name])
+    for name in filter(asked.get, ["data_root", "text_rules"]):
+        asked[name] = os.path.abspath(expanded(asked[name]))
+    return asked
+
+
+# The flags of decode.py, which are here so that its --help need not wait for torch.
+
+
+def recognising_flags(script: str, about: str) -> Parser:
+    """What every command that turns speech into text takes. `decode.load` has the same options."""
+    parser = Parser(script, description=about)
+    add = parser.add_argument
+    add("run", help="a run folder, a checkpoint, or a published CTC model's hub name or folder")
+    add("--mode", choices=("ctc", "attention", "transducer"), default="ctc", help="the head to use")
+    about = f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)"
+    add("--beam", type=within(int, 1, 10_000), metavar="N", help=about)
+    add("--lm", type=Path, metavar="ARPA", help="an n-gram language model: plain, .gz or .xz")
+    about = f"of its natural log-probability (default: {USUAL_LM_WEIGHT})"
+    add("--lm-weight", type=within(float, 0, 100), metavar="X", help=about)
+    about = f"added for each word (default: {BONUS_PER_WEIGHT:g} times the weight)"
+    add("--word-bonus", type=within(float, -100, 100), metavar="X", help=about)
+    add("--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one on a line")
+    about = "for a --streaming model: hear this much at a time, as a live listener would"
+    add("--chunk-ms", type=within(int, 20, 10_000), metavar="N", help=about)
+    add("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
+    about = "the tiers of ELAN and Praat files that hold the speech"
+    add("--tier", nargs="+", action="extend", default=[], metavar="NAME", help=about)
+    add("--overwrite", action="store_true", help="replace outputs that someone has changed")
+    return parser
+
+
+def decode_flags(argv: list[str]) -> argparse.Namespace:
+    parser = recognising_flags("decode.py", "Score a model on a manifest.")
+    add = parser.add_argument
+    add("manifest", help="a manifest or a corpus folder")
+    add("--data-root", metavar="DIR", help="audio paths start here, not at the manifest")
+    add("--output", type=Path, metavar="FILE.jsonl", help="write the rows with their results")
+    add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
+    add("--by", metavar="COLUMN", help="give the rates for each value of this column")
+    add("--nbest", type=within(int, 1, 10_000), metavar="N", help="add the N best to --output")
+    add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
+    add("--row", type=within(int, 1, 2**31), metavar="N", help="score only the Nth row")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the first row's CTC peaks and beam")
+    args = parser.read(argv)
+    if args.tune and not args.lm:
+        raise UserError("--tune finds the weights of a language model. Give one with --lm.")
+    if args.against and args.row:
+        raise UserError("--against compares whole manifests. Leave --row out.")
+    if args.nbest and not args.output:
+        raise UserError("--nbest writes its texts into the rows of --output. Give that file.")
+    if (args.nbest or 0) > (args.beam or math.inf):
+        raise UserError(f"--nbest {args.nbest} needs a --beam at least as wide. Raise it.")
+    if args.nbest:
+        args.beam = args.beam or max(args.nbest, USUAL_BEAM)
+    return args

@@ -1,25 +1,46 @@
-"""How the commands speak: results on standard output, everything else on standard error.
+"""How a command meets its user: flags and text files in, messages and written files out.
 
-A mistake of the user's is a `UserError`, which ends a command with one paragraph and status 2.
+Results go to standard output, and all else to standard error. A mistake of the user's is a
+`UserError`, which ends a command with one paragraph and status 2. A written file appears whole or
+not at all, and replaces only what we wrote there ourselves.
+
+Nothing here imports torch, so that --help and mistakes come at once.
 """
 
 import argparse
 import difflib
+import errno
+import gzip
+import hashlib
 import io
+import json
+import lzma
 import os
 import re
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+import traceback
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
 
+import filelock
 from tqdm import tqdm
 
 installed = False  # is this the `plainasr` command, and not a script of a checkout?
 
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
+
 
 class UserError(Exception):
     """Something that the user can put right. The message says what, where and how."""
+
+
+# Messages.
 
 
 def printable(text: str) -> str:
@@ -49,6 +70,23 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A hint for a misspelt word: the nearest right one, or failing that all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def needs(error: ModuleNotFoundError) -> str:
+    """What to say of an import that failed: a fork may have left `extras/` behind."""
+    package = (error.name or "").partition(".")[0]
+    if package != "extras":
+        return f"needs the package {package}. Install it with pip"
+    door = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    folder = "/".join(re.findall(r"\w+", door)[1:3])  # from extras.NAME import ...
+    return f"needs {folder}/, which is not here. Copy extras/ from the whole checkout"
+
+
 class ProgressBar(tqdm):
     """A bar with the time left on a terminal, and a plain line twice a minute in a log file."""
 
@@ -72,11 +110,7 @@ class ProgressBar(tqdm):
         return False
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    """A hint for a misspelt word: the nearest right one, or failing that all of them."""
-    known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+# Flags, and a command's end.
 
 
 class Parser(argparse.ArgumentParser):
@@ -101,6 +135,17 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(words)
 
 
+def within(kind: type, least: float, most: float) -> Callable[[str], Any]:
+    """A flag's `type`, for a number with limits."""
+
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"give a number from {least:g} to {most:g}")
+        return kind(text)
+
+    return number
+
+
 def command(main: Callable[[list[str]], object]) -> None:
     """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -112,10 +157,206 @@ def command(main: Callable[[list[str]], object]) -> None:
         for stream in sys.stdout, sys.stderr:  # or Python would complain as it flushes them
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         sys.exit(141)  # as for any command that the pipe ends
-    except (UserError, OSError) as error:
+    except (UserError, OSError, ModuleNotFoundError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank fails too, torchrun ends this one: one message
-        print(printable(_as_typed(f"error: {error}")), file=sys.stderr)
+        message = f"this {needs(error)}." if isinstance(error, ModuleNotFoundError) else error
+        print(printable(_as_typed(f"error: {message}")), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+# Reading people's text files.
+
+
+def expanded(path: str | Path) -> Path:
+    """With ~ as the home folder, which a shell does not do inside quotes or a config file."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} starts in the home of no known user. Write it out.") from None
+
+
+def lines(path: str | Path) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a file in UTF-8 or UTF-16, which may end in .gz or .xz."""
+    number = 0
+    try:
+        with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:
+            encoding = json.detect_encoding(file.peek(4))  # by its byte-order mark
+            for number, line in enumerate(io.TextIOWrapper(file, encoding), 1):
+                yield number, line
+    except UnicodeDecodeError as error:
+        number += 1 + error.object[: error.start].count(b"\n")
+        raise UserError(
+            f"{path}:{number}: this is not UTF-8 text. The usual cause is a legacy code page, such "
+            "as Windows-1252 or GBK. Save the file as UTF-8."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError):
+        raise UserError(f"{path}:{number + 1}: the archive is damaged. Copy it again.") from None
+
+
+def read_text(path: str | Path, most_bytes: int) -> str:
+    if os.path.getsize(path) > most_bytes:
+        raise UserError(f"{path} is over {most_bytes:,} bytes, the most that is read. Split it.")
+    return "".join(line for _, line in lines(path))
+
+
+# Writing that survives a kill, a full disk and a rival process.
+
+
+@contextmanager
+def filling(path: Path) -> Iterator[None]:
+    """Within this, a full disk is an error that names `path`, which the system's does not."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save raises the latter, after the former
+        cause = error if isinstance(error, OSError) else error.__context__
+        if getattr(cause, "errno", 0) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"{path} could not be written, as its disk is full. What was there is whole. Free "
+            "some space, and run the same command again."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside `path`, and put the result in its place only once it is whole on the disk.
+
+    What was there becomes `keep_as`. Without that, a link is written through.
+    """
+    target = path if keep_as else Path(os.path.realpath(path))
+    partial = target.with_name(target.name + ".partial")
+    try:
+        with filling(path), partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_as and path.exists():
+            path.replace(keep_as)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or failing that the first of NAME-2, NAME-3... that is free."""
+    names = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+@contextmanager
+def locked(path: Path, busy: str = "") -> Iterator[None]:
+    """Hold a lock, which ends with its process. If another has it: wait, or raise `busy`."""
+    lock = filelock.FileLock(path, blocking=not busy)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(busy) from None
+    except OSError as error:  # a disk with no locks at all, as some clusters have, counts as free
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+# The cache, which is always safe to delete.
+
+
+def _in_cache(name: object) -> Path:
+    cache = Path(os.environ.get("PLAINASR_CACHE") or Path.home() / ".cache" / "plainasr")
+    return cache / hashlib.sha256(json.dumps(name).encode()).hexdigest()[:20]
+
+
+def stamp(paths: Iterable[str | Path]) -> str:
+    """Changes whenever one of these files does, appears or goes."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            times = status.st_mtime_ns, status.st_ctime_ns
+            digest.update(f"{path!a} {status.st_size} {times}".encode())
+    return digest.hexdigest()[:20]
+
+
+def cached(name: object, is_current: Callable[[Path], bool], build: Callable[[Path], None]) -> Path:
+    """A folder that one process has filled while others waited. `build` writes `stamp` last."""
+    folder = _in_cache(name)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"{folder.parent} cannot be written. Set PLAINASR_CACHE to another folder.")
+    with locked(folder.with_suffix(".lock")), filling(folder):
+        if not ((folder / "stamp").exists() and is_current(folder)):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(exist_ok=True)
+            build(folder)
+    return folder
+
+
+# Outputs. The one rule: a command replaces only what we wrote there, byte for byte. For that, the
+# cache has a receipt for each output, with its digest.
+
+
+def _is_standard_output(path: Path) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(1))
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe, which can be written to but not replaced."""
+    return _is_standard_output(path) or (path.exists() and not path.is_file())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def receipt(path: Path) -> dict[str, str]:
+    """The `digest` of what we last wrote at this path, and the `source` that it was made from."""
+    with suppress(OSError, ValueError):
+        return json.loads(_in_cache(["output", os.path.realpath(path)]).read_bytes())
+    return {}
+
+
+def is_replaceable(path: Path) -> bool:
+    if not path.exists() or _is_stream(path) or path.stat().st_size == 0:
+        return True
+    return receipt(path).get("digest") == _digest(path)
+
+
+def check_outputs(
+    outputs: Iterable[Path | None], overwrite: bool, inputs: Iterable[str | Path | None] = ()
+) -> None:
+    """Before any long work, refuse an output that cannot be written, or would lose something."""
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UserError(f"the output {path} must name a file, in a folder that exists.")
+        if os.path.realpath(path) in taken and not _is_stream(path):
+            raise UserError(f"the output {path} is also an input, or another output. Rename it.")
+        taken.add(os.path.realpath(path))
+        if not (overwrite or is_replaceable(path)):
+            raise UserError(
+                f"this would overwrite {path}, which plainasr did not write, or which has been "
+                "changed since. Write somewhere else, or add --overwrite."
+            )
+
+
+@contextmanager
+def output(path: Path, source: str = "") -> Iterator[BinaryIO]:
+    """Write a file for the user, and its receipt."""
+    if _is_stream(path):
+        sys.stdout.flush()
+        with filling(path), open(os.dup(1) if _is_standard_output(path) else path, "wb") as file:
+            yield file
+        return
+    with replacing(path) as file:
+        yield file
+    with suppress(OSError):  # with no receipt, the file is only treated as someone else's
+        kept = _in_cache(["output", os.path.realpath(path)])
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps({"digest": _digest(path), "source": source}))

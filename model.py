@@ -13,10 +13,12 @@ Padding never changes a result: each normalisation, convolution and attention re
 lengths, and nothing mixes rows (there is no BatchNorm). Lengths stay on the CPU, where reading them
 does not wait for the GPU.
 
+This file imports no other of ours, so it can be lifted as it is. Try: python model.py
+
 Shapes: B rows, S samples, T frames, F frequency bins, D width, H heads, U tokens, V vocabulary.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,17 +27,16 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from audio import HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count
-from runtime.kernels import Dropout, attention, moved
-from text import BLANK
-
+BLANK = 0
+SAMPLE_RATE = 16_000
+HOP_SAMPLES = 160  # from one frame to the next
+FRAME_RATE = SAMPLE_RATE // HOP_SAMPLES
 WINDOW_SAMPLES = 400  # 25 ms, over which speech hardly changes
 FFT_SAMPLES = 512
 MELS = 80
 _TELEPHONE_MELS = 56  # those under 3,400 Hz, which every recording has
 _STEM_CHANNELS = 32
 _KERNEL_FRAMES = 15
-DECODER_WEIGHT = 0.5  # of a second decoder's loss, against CTC's
 
 # Training's way in: given a domain's name, a tensor and its lengths, it returns them augmented.
 Augment = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -43,6 +44,26 @@ Augment = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def unaugmented(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     return x, lengths
+
+
+def frame_count(samples: Any) -> Any:
+    """A frame is centred on every 160th sample, so even an empty clip has one."""
+    return samples // HOP_SAMPLES + 1
+
+
+class Framing(NamedTuple):
+    """Where an encoder's output frames lie in the audio."""
+
+    hop_samples: int
+    window_samples: int = 0  # that the first frame needs, if the encoder does not pad
+
+    def frames(self, samples: Any) -> Any:
+        return (samples - self.window_samples) // self.hop_samples + 1
+
+
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """On the device, with no wait for the copy. Only MPS must wait, or `x` may be freed first."""
+    return x.to(device, non_blocking=device.type != "mps")
 
 
 def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
@@ -64,7 +85,7 @@ def spectrogram(waves: Tensor, sample_lengths: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _mel_filters(device: torch.device) -> Tensor:
+def mel_filters(device: torch.device) -> Tensor:
     """(F, 80): bands that widen with frequency, as those of the ear do. That is the mel scale."""
     bins, top_hz = FFT_SAMPLES // 2 + 1, SAMPLE_RATE / 2
     return torchaudio.functional.melscale_fbanks(bins, 20, top_hz, MELS, SAMPLE_RATE).to(device)
@@ -73,7 +94,7 @@ def _mel_filters(device: torch.device) -> Tensor:
 def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     """The log of the power in each mel band (B, T, 80), relative to the speech in that band."""
     mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
-    mels = ((power @ _mel_filters(power.device)) * mask).clamp(min=1e-20)  # 0 has no log
+    mels = ((power @ mel_filters(power.device)) * mask).clamp(min=1e-20)  # 0 has no log
 
     # Find the speech, so that pauses change nothing however long they are. Its usual amplitude is
     # a mean in which each frame counts by its own amplitude, so that silence adds nothing.
@@ -239,13 +260,18 @@ BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer"
 
 
 class AnyEncoder(nn.Module):
-    """All that the rest of the project knows of an encoder. `extras/` has others."""
+    """All that the rest of the project knows of an encoder. `extras/` has others.
+
+    `forward(*features)` gives states (outputs, B, T, D), and their lengths (B,). The first output
+    is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
+    """
 
     width: int
-    framing: Framing  # where its frames lie in the audio
+    framing: Framing
     blocks: nn.ModuleList  # whose matrices Muon steps, and which may be compiled
+    domains = {"signal", "spectrogram", "features"}  # at which `features` calls `augment`
     layout: dict[str, Any] | None = None  # what a checkpoint needs, beyond the config, to build it
-    frozen = False  # the loop sets this while the pretrained weights wait for the head
+    frozen = False  # the loop sets this while any pretrained weights wait for the head
     least_frames = 0  # of 10 ms: a shorter row takes as much memory as this
     takes_fragments = False  # does it do as well on speech that begins or ends in mid-sentence?
 
@@ -255,24 +281,13 @@ class AnyEncoder(nn.Module):
         """From waveforms (B, S) to the arguments of `forward`, in float32. Nothing here learns."""
         raise NotImplementedError
 
-    # forward(*features) gives states (outputs, B, T, D), and their lengths (B,). The first output
-    # is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
-
     def heavy_modules(self) -> list[nn.Module]:
         """Those that run twice in a step, and so keep less, if memory is short."""
         return list(self.blocks)
 
-    # The rest is for pretrained encoders.
-
     def pretrained_weights(self) -> list[nn.Parameter]:
         """Those that learn at --encoder-lr, after --freeze-steps. The others learn at --lr."""
         return []
-
-    def train_top(self, layers: int, remember: bool = False) -> None:
-        """Freeze all below these. With `remember`, a row's input to them is the same each epoch."""
-
-    def calibrate(self, waves: Iterable[Tensor]) -> None:
-        """Before step 1, with a few of the corpus's waveforms."""
 
 
 class Encoder(AnyEncoder):
@@ -318,52 +333,39 @@ class Encoder(AnyEncoder):
 # The whole model.
 
 
-class Decoder(nn.Module):
-    """What `--head attention` or `--head transducer` adds beside CTC. See `extras/heads`."""
-
-    blocks: nn.ModuleList  # whose matrices Muon steps
-    embedding: nn.Embedding  # this and the next have a row for each token
-    head: nn.Linear
-
-    def losses(
-        self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
-    ) -> Tensor:
-        """(B,): minus the log-probability of each row's tokens."""
-        raise NotImplementedError
-
-    def greedy(self, encoded: Tensor, lengths: Tensor) -> list[list[int]]:
-        """Each row's tokens, for a decoder that can search by itself."""
-        raise NotImplementedError
-
-
 class Heard(NamedTuple):
     log_probs: Tensor  # (B, T, V)
     lengths: Tensor  # (B,)
-    encoded: Tensor  # (B, T, D), for a second decoder
+    encoded: Tensor  # (B, T, D), the encoder's last states
 
 
 class Model(nn.Module):
-    """An encoder and a CTC head, and perhaps a second decoder."""
+    """An encoder and a CTC head. `extras/heads` has second decoders, which train beside that."""
 
-    def __init__(
-        self, encoder: AnyEncoder, vocab_size: int, decoder: Decoder | None = None
-    ) -> None:
+    def __init__(self, encoder: AnyEncoder, vocab_size: int, decoder: Any = None) -> None:
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
         self.head = nn.Linear(encoder.width, vocab_size)
 
-    def forward(self, inputs: tuple[Tensor, ...], tokens: Tensor, token_lengths: Tensor) -> Tensor:
-        """Each row's loss (B,) in training. `inputs` is what `encoder.features` gave."""
-        states, lengths = self.encoder(*inputs)
+    def forward(
+        self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
+        augment: Augment = unaugmented,
+    ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
+        """For training: what the model heard, and each of its losses (B,) by name."""
+        # Even in mixed precision, the powers of a spectrum need all of float32.
+        with torch.autocast(waves.device.type, enabled=False):
+            features = self.encoder.features(waves, sample_lengths, augment)
+        states, lengths = self.encoder(*features)
         log_probs = self.head(states).float().log_softmax(-1)  # (outputs, B, T, V)
-        by_output = _ctc_of_each_output(log_probs, lengths, tokens, token_lengths)
-        # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
-        final, middle = by_output[0], by_output[-1]
-        losses = 0.7 * final + 0.3 * middle
+
+        # The outputs go through as one larger batch, since each `ctc_loss` waits for the GPU.
+        outputs = len(log_probs)
+        targets = tokens.repeat(outputs, 1), token_lengths.repeat(outputs)
+        by_row = ctc_losses(log_probs.flatten(0, 1), lengths.repeat(outputs), *targets)
+        losses = dict(zip(["ctc", "intermediate"], by_row.view(outputs, -1), strict=False))
         if self.decoder:
-            decoder_losses = self.decoder.losses(states[0], lengths, tokens, token_lengths)
-            losses = (1 - DECODER_WEIGHT) * losses + DECODER_WEIGHT * decoder_losses
-        return losses
+            losses["decoder"] = self.decoder.losses(states[0], lengths, tokens, token_lengths)
+        return Heard(log_probs[0], lengths, states[0]), losses
 
     @torch.inference_mode()
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
@@ -373,7 +375,7 @@ class Model(nn.Module):
         return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
 
     def trained_weights(self) -> list[Tensor]:
-        """All but the frozen ones of a pretrained encoder."""
+        """All but any that are frozen."""
         return [weight for weight in self.parameters() if weight.requires_grad]
 
     def block_matrices(self) -> list[nn.Parameter]:
@@ -382,13 +384,6 @@ class Model(nn.Module):
         if self.decoder:
             blocks += self.decoder.blocks
         return [weight for block in blocks for weight in block.parameters() if weight.ndim == 2]
-
-    def token_weights(self) -> list[nn.Parameter]:
-        """The weights that have a row for each token, and so change with the tokenizer."""
-        layers: list[nn.Module] = [self.head]
-        if self.decoder:
-            layers += [self.decoder.embedding, self.decoder.head]
-        return [weight for layer in layers for weight in layer.parameters()]
 
 
 def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
@@ -400,48 +395,39 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
     return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
 
 
-def _ctc_of_each_output(
-    log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
-) -> Tensor:
-    """(outputs, B), as one larger batch, since each call of `ctc_loss` waits for the GPU."""
-    outputs = len(log_probs)
-    losses = ctc_losses(
-        log_probs.flatten(0, 1),
-        lengths.repeat(outputs),
-        tokens.repeat(outputs, 1),
-        token_lengths.repeat(outputs),
-    )
-    return losses.view(outputs, -1)
+# Attention and dropout give what torch's own do, only faster. A first reading can skip how.
 
 
-# The rest is for `--mel-norm utterance`, which checkpoints of format 1 have. It is the textbook's
-# normalisation, which a long pause or an offset throws off. A first reading can skip it.
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """softmax(q k^T / sqrt(C)) v, for q (B, H, T, C), and k and v (B, H, K, C).
+
+    A query sees the keys for which `mask` is true. With no mask, it sees itself and those before.
+    """
+    channels = q.shape[-1]
+    scale = channels**-0.5
+    if q.is_cpu and q.dtype == torch.bfloat16 and mask is not None:
+        # Here the fused kernel's backward pass takes up to four times as long as these lines'.
+        hidden = torch.where(mask, 0, -torch.inf).to(q.dtype)
+        return ((q * scale) @ k.mT + hidden).softmax(-1) @ v
+    if not q.is_cpu and (missing := -channels % 8):  # a GPU's fused kernels need a multiple
+        q, k, v = (F.pad(each, (0, missing)) for each in (q, k, v))  # zeros change no product
+    x = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    return x if x.shape[-1] == channels else x[..., :channels]
 
 
-def log_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
-    """The log of the power in each mel band (B, T, 80), normalised over each utterance."""
-    mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
-    mels = (power @ _mel_filters(power.device)) * mask
-    peak = mels.amax((1, 2), keepdim=True)
-    # The log needs a floor. One relative to the peak makes the recording's loudness irrelevant.
-    logs = (mels + 1e-8 * peak + 1e-20).log()
+class Dropout(nn.Dropout):
+    """On a CPU, torch draws a whole random number for each element. This makes one serve four."""
 
-    # Frames of pure zeros, or nearly, as editing leaves them, must not count in the statistics.
-    counted = mask & (mels.amax(2, keepdim=True) >= 1e-7 * peak)
-    count = counted.sum(1, keepdim=True)
-    # A microphone multiplies each band by a constant. In logs, taking out the mean undoes that.
-    band_means = (logs * counted).sum(1, keepdim=True) / count
-    centred = (logs - band_means) * mask
-    # One variance for all bands: one for each would blow up the empty bands of telephone audio.
-    variance = (centred * counted).square().sum((1, 2), keepdim=True) / (count * MELS)
-    return centred * (variance + 1e-2).rsqrt()
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(x)
+        numbers = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        draws = numbers.view(torch.int16)[: x.numel()].view(x.shape)
+        is_kept = draws >= int(self.p * 2**16) - 2**15
+        return x * is_kept.to(x.dtype).mul_(1 / (1 - self.p))
 
 
-class UtteranceEncoder(Encoder):
-    @staticmethod
-    def features(
-        waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
-    ) -> tuple[Tensor, Tensor]:
-        waves, sample_lengths = augment("signal", waves, sample_lengths)
-        power, frame_lengths = augment("spectrogram", *spectrogram(waves, sample_lengths))
-        return augment("features", log_mels(power, frame_lengths), frame_lengths)
+if __name__ == "__main__":
+    untrained = Model(Encoder("conformer", layers=4, width=128, subsampling=4), vocab_size=30)
+    two_seconds = torch.randn(1, 2 * SAMPLE_RATE)
+    print(untrained.hear(two_seconds, torch.tensor([2 * SAMPLE_RATE])).log_probs.shape)

@@ -1,21 +1,25 @@
 """Transcripts into one clean form, and that form into tokens and back.
 
 Normalisation goes by Unicode category, not by a list of letters, so it is right for any script:
-letters, marks, digits and tone signs stay, while punctuation and symbols go. It uses NFC, as NFKC
-would turn the tones of `ma⁵⁵` into `ma55`. What only one language needs, its user writes as rules.
+letters, marks, tone signs and whole numbers stay, while punctuation and symbols go. What Unicode
+calls the same letter becomes one letter. What only one language needs, its user writes as rules.
 """
 
 import io
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 
 import sentencepiece
 
-BLANK = 0
+from console import UserError, expanded, read_text, warn
+
+BLANK = 0  # as in model.py
 _SPECIAL_TOKENS = 3  # the blank, the unknown character and the start of a word
 _SILENT = ("<blank>", "<unk>")
 _GAP = "\0"  # stands where punctuation was, until its neighbours are known
@@ -29,19 +33,42 @@ _UNSPACED_RANGES = (
 _UNSPACED = f"[{_UNSPACED_RANGES}]"
 _WORD = re.compile(rf"{_UNSPACED}|[^\s{_UNSPACED_RANGES}]+")
 TAG = re.compile(r"\[[^\[\]]{0,200}\]|<[^\s<>][^<>]{0,200}>")  # such as [noise] or <unk>
+# A number with its signs, such as $3.50, -5°, 50% or 1,000.
+_CURRENCIES = "$¢-¥֏؋৳฿៛₠-₿"
+NUMBER = re.compile(
+    rf"(?:(?<![\w+−-])[+−-])?(?:[{_CURRENCIES}] ?)?(?:(?<![\w.])\.)?"
+    rf"\d+(?:[.,:/٫٬]\d+)*(?:\s?[%٪‰°{_CURRENCIES}](?!\d))?"
+)
 # What people type for an apostrophe. Unicode has two as letters, which stay so where they are
 # sounds. They are only another way to type it in Ukrainian, and in Uzbek's oʻ and gʻ.
-_APOSTROPHES = re.compile(
+APOSTROPHES = re.compile(
     r"[‘‛`´′᾽]|(?<=[\u0400-\u04ff])ʼ(?=\w)|(?<=g)ʻ(?=\w)|(?<=o)ʻ(?=[b-df-hj-np-tv-z])"
 )
-_HYPHENS = re.compile("[\u2010\u2011]")
-_GAP_IN_UNSPACED = re.compile(f"(?<={_UNSPACED}){_GAP}+(?={_UNSPACED})")
+# Arabic's and N'Ko's strokes that only stretch a word, and Armenian's punctuation within one.
+_DECORATIONS = "\u0640\u07fa\u055b\u055c\u055e"
+# Letters that can be typed in parts, which Unicode's own composing leaves apart: Thai's and Lao's
+# am, around any tone mark, Malayalam's chillus and Bengali's khanda ta.
+_IN_PARTS = {
+    "\u0e4d([\u0e48-\u0e4b]?)\u0e32": "\\1\u0e33",
+    "\u0ecd([\u0ec8-\u0ecb]?)\u0eb2": "\\1\u0eb3",
+}
+_IN_PARTS |= {f"{part}\u0d4d\u200d": whole for part, whole in zip("ണനരലളക", "ൺൻർൽൾൿ", strict=True)}
+_IN_PARTS |= {"ত\u09cd\u200d": "ৎ"}
+_LOOK_ALIKES = ["'ʼʻꞌ", "şș", "ţț", "يی", "كک", "əǝә", "ɛε", "ɣγ", "gɡ"]
 
 
-def _fold(text: str) -> str:
-    """Lower case in NFC. Python would give Turkish İ a second dot."""
-    text = unicodedata.normalize("NFC", text).replace("İ", "i")
-    return unicodedata.normalize("NFC", text.lower())
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+@cache
+def _usual_form(char: str) -> str:
+    """NFKC for letters and wide signs, but not for raised ones: ma⁵⁵ and pʰ are not ma55 and ph."""
+    kind, category = unicodedata.decomposition(char), unicodedata.category(char)
+    is_letter = category[0] == "L" or category == "Nd"
+    if kind.startswith(("<wide>", "<narrow>")) or (is_letter and not kind.startswith("<su")):
+        char = unicodedata.normalize("NFKC", char)
+    return "".join(each for each in char if each not in _DECORATIONS)
 
 
 @cache
@@ -64,7 +91,16 @@ class Normalizer:
     enabled: bool = True  # off: case and punctuation stay, and only the spacing is tidied
     keep: str = ""
     rules: tuple[tuple[str, str], ...] = ()  # what to find and what to put, before all else
-    version: int = 2  # a checkpoint keeps its own. 1 knew no tags and no look-alikes
+    version: int = 3  # a checkpoint keeps the normalisation that it was trained with
+
+    def __call__(self, text: str) -> str:
+        text = self.unpunctuated(self.marked(text)) if self.enabled else self.ruled(text)
+        # SentencePiece writes a space as ▁ and an unknown as ▅, so it could not give those back.
+        words = text.replace(_GAP, " ").replace("▁", " ").replace("▅", " ").split()
+        if self.enabled:
+            loose = "".join(char for char in _JOINERS if char not in self.keep)
+            words = [word.strip(loose) for word in words]
+        return _composed(" ".join(filter(None, words)))
 
     @cached_property
     def _finder(self) -> re.Pattern[str]:
@@ -73,50 +109,111 @@ class Normalizer:
 
     def ruled(self, text: str) -> str:
         """After the rules, in one pass: what one has put, no other finds."""
-        if not self.rules:
-            return text
         puts = dict(self.rules)
-        return self._finder.sub(lambda found: puts[found[0]], unicodedata.normalize("NFC", text))
+        return self._finder.sub(lambda found: puts[found[0]], _composed(text)) if puts else text
 
     def is_tag(self, bracketed: str) -> bool:
-        return self.enabled and self.version > 1 and bracketed[0] not in self.keep
+        return self.enabled and bracketed[0] not in self.keep
+
+    def one_form(self, text: str) -> str:
+        """With each letter written in one way."""
+        if text.isascii():
+            return text
+        text = "".join(char if char in self.keep else _usual_form(char) for char in text)
+        for parts, whole in _IN_PARTS.items():
+            text = re.sub(parts, whole, text)
+        return text
 
     def marked(self, text: str) -> str:
-        """Half-way: in lower case, with no tags, and with one form of each mark."""
-        text = _fold(self.ruled(text))
-        if self.version == 1:
-            return text
+        """Half-way: in lower case, with no tags, and with one form of each letter and mark."""
+        text = _composed(self.one_form(self.ruled(text)))
+        text = _composed(text.replace("İ", "i").lower())  # Python would give Turkish İ a second dot
         text = TAG.sub(lambda tag: " " if self.is_tag(tag[0]) else tag[0], text)
-        text = _APOSTROPHES.sub(lambda mark: mark[0] if mark[0] in self.keep else "'", text)
-        return _HYPHENS.sub(lambda mark: mark[0] if mark[0] in self.keep else "-", text)
+        text = APOSTROPHES.sub(lambda mark: mark[0] if mark[0] in self.keep else "'", text)
+        return re.sub("[\u2010\u2011]", lambda mark: mark[0] if mark[0] in self.keep else "-", text)
 
-    def __call__(self, text: str) -> str:
-        text = self.marked(text) if self.enabled else self.ruled(text)
-        if self.enabled:
-            text = text.translate({ord(char): _replacement(char, self.keep) for char in set(text)})
-            text = _GAP_IN_UNSPACED.sub("", text)
-        # SentencePiece writes a space as ▁ and an unknown as ▅, so it could not give those back.
-        words = text.replace(_GAP, " ").replace("▁", " ").replace("▅", " ").split()
-        if self.enabled:
-            loose = "".join(char for char in _JOINERS if char not in self.keep)
-            words = [word.strip(loose) for word in words]
-        return unicodedata.normalize("NFC", " ".join(filter(None, words)))
+    def gapped(self, text: str) -> str:
+        """With a gap for each mark of punctuation, except within a script that has no spaces."""
+        text = text.translate({ord(char): _replacement(char, self.keep) for char in set(text)})
+        return re.sub(f"(?<={_UNSPACED}){_GAP}+(?={_UNSPACED})", "", text)
+
+    def unpunctuated(self, text: str) -> str:
+        """The same, but a number keeps its signs, and there an apostrophe joins nothing."""
+        beside_unspaced = f"(?<={_UNSPACED})['’·]|['’·](?={_UNSPACED})"
+        text = re.sub(beside_unspaced, lambda mark: mark[0] if mark[0] in self.keep else _GAP, text)
+        parts = re.split(f"({NUMBER.pattern})", text)  # every second one is a number
+        parts[::2] = map(self.gapped, parts[::2])
+        return "".join(parts).replace("−", "-")
+
+    def within_word(self, letters: str) -> str:
+        """What these letters become in the middle of a word. No accent composes with a q."""
+        return replace(self, rules=())(f"q{letters}q")[1:-1]
 
     def alphabet(self, characters: Iterable[str]) -> set[str]:
-        """Every character that text made of these can have once normalised, but for the space."""
+        """Every character that words made of these can have once normalised."""
         characters = set(characters)
         ruled = {new for old in characters for new in self.ruled(old)}
         ruled.update(*(put for find, put in self.rules if set(find) <= characters))
-        if self.enabled and self.version > 1 and ruled & set("ʼʻ"):
+        if self.enabled and ruled & set("ʼʻ"):
             ruled.add("'")
-        plain = replace(self, rules=())
-        return {new for old in ruled for new in plain(f"0{old}0")[1:-1]} - {" "}
+        return {new for old in ruled for new in self.within_word(old)} - {" "}
 
     def removed(self, counts: dict[str, int]) -> str:
         """Those of the counted characters that are removed, commonest first, ready to print."""
         gone = [c for c in counts if self.enabled and not c.isspace() and not self.alphabet(c)]
         gone.sort(key=lambda char: -counts[char])
         return " ".join(f"{c if c.isprintable() else ascii(c)} ({counts[c]:,})" for c in gone)
+
+    def remarks(self, texts: list[str]) -> Iterator[tuple[str, bool]]:
+        """Each way in which a language's spelling may be harmed, and whether that is common."""
+        sentences: Counter[str] = Counter()  # by mark, where ' stands for one at a word's edge
+        examples: dict[str, str] = {}
+        for text in texts if self.enabled else ():
+            words = (word for word in self.marked(text).split() if len(split_words(word)) == 1)
+            lost = {mark: word for word in words for mark in self._lost_marks(word)}
+            sentences.update(lost.keys())
+            examples = lost | examples
+        for mark, count in sentences.most_common(4):
+            word, share = examples[mark][:40], count / len(texts)
+            what = "an apostrophe at a word's edge goes" if mark == "'" else f"{mark} splits a word"
+            keep = self.keep + mark
+            quoted = f'"{keep}"' if set(keep) <= set("'-") else shlex.quote(keep)
+            change = f"{what} in {share:.1%} of the sentences: {word} becomes {self(word)}"
+            yield (
+                f"{change}. If it is part of the spelling, add --keep-chars={quoted}",
+                share > 0.05,
+            )
+        letters = set("".join(map(self, texts))) if self.enabled else set()
+        for group in _LOOK_ALIKES:
+            if len(both := [char for char in group if char in letters]) > 1:
+                names = " and ".join(f"{c} ({unicodedata.name(c).lower()})" for c in both)
+                yield f"the text has {names}. If they are one letter, use --text-rules.", True
+
+    def _lost_marks(self, word: str) -> Iterator[str]:
+        between_letters = r"(?<=[^\W\d_]|[\u0300-\u036f])[^\w\s](?=[^\W\d_])"
+        yield from (x for x in re.findall(between_letters, word) if self.within_word(x) == " ")
+        if re.search(r"(?<!\w)['’]\w|\w['’](?!\w)", word) and "'" not in self.keep:
+            yield "'"
+
+
+def read_rules(name: str | None) -> tuple[tuple[str, str], ...]:
+    """From the file of --text-rules, if there is one."""
+    if name and not expanded(name).is_file():
+        raise UserError(f"there is no file {name}. Give --text-rules a text file.")
+    rules: dict[str, str] = {}
+    text = read_text(expanded(name), 1_000_000) if name else ""
+    for number, line in enumerate(_composed(text).split("\n"), 1):
+        if not line.strip(" \t"):
+            continue
+        # An editor may have taken the tab from the end of a line that puts nothing.
+        find, _, put = line.rstrip("\t").partition("\t")
+        if not put.startswith(" "):  # a space at the line's end cannot be seen, and is a slip
+            put = put.rstrip(" ")
+        if not find or "\t" in put or ("\t" not in line and " " in find):
+            raise UserError(f"{name}:{number}: write what to find, one tab, and what to put.")
+        if rules.setdefault(find, put) != put:
+            raise UserError(f"{name}:{number}: an earlier line has {find} too. Keep only one.")
+    return tuple(rules.items())
 
 
 def is_unspaced(characters: dict[str, int]) -> bool:
@@ -176,6 +273,13 @@ class Tokenizer:
     def unknown(self, characters: Iterable[str]) -> list[str]:
         """Those of the characters that a model with this tokenizer can never write."""
         return sorted(self.normalize.alphabet(characters) - set(self.pieces()))
+
+    def warn_of_unknown(self, characters: Iterable[str], name: str) -> None:
+        if letters := [char for char in self.unknown(characters) if not char.isdecimal()]:
+            warn(
+                f"{name} has {' '.join(letters[:60])}, which the model cannot write, as its "
+                "training text had none. They stay in the references, as errors."
+            )
 
 
 def train_tokenizer(

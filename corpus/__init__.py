@@ -1,1 +1,0 @@
-"""People's manifests, tables, folders and tars into the index, and which rows a run uses."""

@@ -1,0 +1,1 @@
+"""The demo: a run with no --train, on synthetic speech."""

@@ -1,0 +1,1 @@
+"""Audio that soundfile cannot be trusted with."""

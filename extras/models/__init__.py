@@ -1,0 +1,1 @@
+"""Building a model other than ours with CTC."""

@@ -1,0 +1,1 @@
+"""What checkpoints of earlier formats need. Only `checkpoint.migrate` knows the formats."""

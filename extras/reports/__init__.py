@@ -1,0 +1,1 @@
+"""A report with more than a score: --against, --by and --plot."""

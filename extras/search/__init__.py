@@ -1,0 +1,1 @@
+"""A search with more than a beam: --lm, --hotwords, --mode and --tune."""
