@@ -20,7 +20,7 @@ Shapes: B rows, S samples, T frames, F frequency bins. `x` is (B, S) or (B, T, F
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -508,6 +508,22 @@ def most_frames(entries: list[Entry], samples: int) -> int:
                 slowest *= min(1, round(min(factor.range(clock=0) + factor.range(clock=1)), 2))
         most = max(most, frame_count(length) / max(slowest, _SLOWEST / 100))
     return math.ceil(most) + 4 * (1 + len(stretching))  # each step may round up
+
+
+def heaviest(entries: list[Entry], rows: int, frames: int) -> tuple[Draws, int]:
+    """The draws that take the most memory, and the most samples that they leave within `frames`."""
+
+    def top(name: str, value: _Value) -> _Value:
+        highest = 1 if name == "p" else max(value.range(0) + value.range(1))
+        return value._replace(start=highest, end=highest, radius=0)
+
+    entries = [
+        replace(entry, values={name: top(name, value) for name, value in entry.values.items()})
+        for entry in entries
+    ]
+    draws = draw(entries, row_keys(0, 0, np.arange(rows)), 0, seconds=math.inf)
+    factor = math.prod(percent[0] / 100 for percent in draws.speeds.values())
+    return draws, int(max(frames - 4 * len(draws.speeds) - 1, 1) * HOP_SAMPLES * factor)
 
 
 def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:

@@ -1,59 +1,106 @@
-"""Saving and loading. A checkpoint is complete in itself, and holds no code.
+"""The run folder: saving, loading, and deciding where a command starts.
 
-`best.pt` has the format's version, the config, the tokenizer with its normalisation, and the
-averaged weights. `last.pt`, and `previous.pt` before it, add `training`: the raw weights, the
-optimizers and the position.
+A checkpoint is complete in itself, and holds no code. `best.pt` has the settings, the tokenizer,
+the averaged weights, and the history of what was heard. `last.pt`, and `previous.pt` before it, add
+`training`: the raw weights, the optimizers and the position.
+
+The same command must give the same losses, so any change that would alter them is refused and
+named. No start loses a trained model: one that is in the way is kept under another name.
 """
 
+import hashlib
+import json
+import math
+import os
 import pickle
 import re
 import shutil
-import unicodedata
+import subprocess
 import zipfile
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from audio import SAMPLE_RATE
-from config import FORMAT, Config, Settings, settled
-from console import UserError, nearest, warn
-from model import BLOCKS, AnyEncoder, Decoder, Encoder, Model, UtteranceEncoder
-from runtime import files, texts
-from text import Normalizer, Tokenizer
+import console
+import manifest
+import ranks
+from config import Config, Settings, flag, overridden, settled
+from console import UserError, nearest, say, warn
+from data import Corpus, History, Split
+from manifest import Index, Selection
+from model import BLOCKS, SAMPLE_RATE, Encoder, Model
+from text import Normalizer, Tokenizer, read_rules
 
+FORMAT = 3  # the version of a run folder and its checkpoints
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
-_MOST_RULE_BYTES = 1_000_000
+CONFIG, METRICS, CURVES = "config.json", "metrics.jsonl", "curves.png"
+VALID, SKIPPED = "valid.jsonl", "skipped.jsonl"
+DEMO_OUT = "runs/demo"
+
+# The settings that no later run can change, and those that only --init can.
+ARCHITECTURE = "preset encoder layers width subsampling mel_norm pretrained streaming".split()
+ONLY_BY_INIT = "normalize keep_chars tokens vocab_size head optimizer train_layers".split()
+FIXED = [each.name for each in fields(Config) if not each.metadata.get("free")]
 
 
-class Damaged(UserError):
-    """The file cannot be read as a checkpoint."""
+@dataclass
+class Progress:
+    """How far a run has come. Only the loop moves it on."""
+
+    step: int = 0  # updates done
+    epoch: int = 0
+    number: int = 0  # of the next update, within the epoch
+    epoch_updates: int = 1
+    validation_due: bool = False
+    # For --patience: the lowest error, the loss at the last gain, and the validations since.
+    best_error: float = math.inf
+    best_loss: float = math.inf
+    stale_validations: int = 0
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + self.number / self.epoch_updates
+
+    def share_done(self, settings: Settings) -> float:
+        if settings.max_steps:
+            return self.step / settings.max_steps
+        assert settings.epochs
+        return self.epochs_done / settings.epochs
+
+    def forget_scores(self) -> None:
+        self.best_error, self.best_loss, self.stale_validations = math.inf, math.inf, 0
 
 
 class Resumable(TypedDict):
     """What it takes to go on training, beyond what decoding needs."""
 
-    weights: dict[str, torch.Tensor]  # as the optimizers left them
+    weights: dict[str, Tensor]  # as the optimizers left them
     optimizers: list[dict[str, Any]]
     scaler: dict[str, Any]
     progress: dict[str, Any]
     given: dict[str, Any]  # the settings that the user asked for
-    train: dict[str, str]  # what each corpus is known by
-    valid: dict[str, str]
+    corpus: dict[str, Any]  # from `identity`
+    split: dict[str, Tensor] | None
     machine: str
     most_rows: list[int]
-    # Since format 2: the rows of the corpus that are held out, and those of them that validate.
-    split: NotRequired[dict[str, torch.Tensor]]
 
 
 @dataclass
 class Checkpoint:
     config: Settings
     tokenizer: Tokenizer
-    weights: dict[str, torch.Tensor]  # the moving average
+    weights: dict[str, Tensor]  # the moving average
     layout: dict[str, Any] | None  # of a pretrained encoder
     usual_seconds: float  # few of the utterances that it learnt from were longer
+    history: History
+    code: dict[str, Any]  # from `this_code`
     training: Resumable | None = None
 
 
@@ -64,6 +111,7 @@ class Trained(NamedTuple):
     tokenizer: Tokenizer
     head: str = "ctc"
     usual_seconds: float = 20.0
+    history: History = History(is_whole=False)
 
     @property
     def device(self) -> torch.device:
@@ -74,88 +122,93 @@ class Trained(NamedTuple):
         return self.model.encoder.framing.hop_samples / SAMPLE_RATE
 
 
-def _read_rules(path: Path) -> tuple[tuple[str, str], ...]:
-    rules: dict[str, str] = {}
-    if not path.is_file():
-        raise UserError(f"there is no file {path}. Give --text-rules a text file.")
-    for number, line in enumerate(texts.whole(path, _MOST_RULE_BYTES).split("\n"), 1):
-        if not line.strip(" \t"):
-            continue
-        # An editor may have taken the tab from the end of a line that puts nothing.
-        find, _, put = unicodedata.normalize("NFC", line).rstrip("\t").partition("\t")
-        if not find or "\t" in put or ("\t" not in line and " " in find):
-            raise UserError(f"{path}:{number}: write what to find, one tab, and what to put.")
-        if rules.setdefault(find, put) != put:
-            raise UserError(f"{path}:{number}: an earlier line has {find} too. Keep only one.")
-    return tuple(rules.items())
-
-
-def normalizer(config: Config) -> Normalizer:
-    rules = _read_rules(files.expanded(config.text_rules)) if config.text_rules else ()
-    return Normalizer(config.normalize == "on", config.keep_chars, rules)
-
-
-def check_encoder(config: Config) -> None:
+def build_model(
+    config: Config, vocab_size: int, layout: dict[str, Any] | None = None, to_train: bool = False
+) -> Model:
+    """An untrained model. `layout` describes a pretrained encoder."""
     if config.encoder not in BLOCKS:
         hint = nearest(config.encoder, BLOCKS)
         raise UserError(f"the encoder {config.encoder} is not in model.BLOCKS. {hint}")
+    assert config.layers and config.width and config.dropout is not None, "`sized` chooses these"
+    # A block has 24 square matrices, and training holds 4 floats for each weight.
+    needed = 0 if layout else 16 * 24 * config.layers * config.width**2
+    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise UserError(f"this model needs over {needed / 1e9:,.0f} GB. Lower --layers or --width.")
+    if layout or config.streaming or config.head != "ctc" or config.mel_norm != "speech":
+        from extras.models import variants
+
+        return variants.build(config, vocab_size, layout, to_train)
+    assert config.subsampling
+    size = config.layers, config.width, config.subsampling
+    return Model(Encoder(config.encoder, *size, config.dropout), vocab_size)
 
 
-def build_model(config: Config, tokenizer: Tokenizer, layout: dict[str, Any] | None) -> Model:
-    """An untrained model. `layout` describes a pretrained encoder."""
-    check_encoder(config)
-    assert config.layers and config.width and config.dropout is not None, "sized chooses these"
-    encoder: AnyEncoder
-    if layout:
-        from extras.pretrained import published
-
-        encoder = published.encoder(layout, config)
-    else:
-        assert config.subsampling
-        size = config.layers, config.width, config.subsampling
-        if config.streaming:
-            from extras.streaming.encoder import StreamingEncoder
-
-            encoder = StreamingEncoder(config.encoder, *size, config.dropout)
-        elif config.mel_norm == "utterance":
-            encoder = UtteranceEncoder(config.encoder, *size, config.dropout)
-        else:
-            encoder = Encoder(config.encoder, *size, config.dropout)
-
-    decoder: Decoder | None = None
-    if config.head == "attention":
-        from extras.heads.attention import AttentionDecoder
-
-        layers = min(max(config.layers // 3, 2), 6)
-        decoder = AttentionDecoder(len(tokenizer), config.width, layers, config.dropout)
-    elif config.head == "transducer":
-        from extras.heads.transducer import Transducer
-
-        decoder = Transducer(len(tokenizer), config.width, config.dropout)
-    return Model(encoder, len(tokenizer), decoder)
+# Saving and loading.
 
 
-def save(checkpoint: Checkpoint, path: Path) -> None:
+@cache
+def this_code() -> dict[str, Any]:
+    """The commit, whether the code differs from it, a digest of the source, and torch's version."""
+    home, digest = Path(__file__).resolve().parent, hashlib.sha256()
+    for path in sorted([*home.glob("*.py"), *home.glob("extras/*/*.py")]):
+        digest.update(path.read_bytes())
+    commit = ""
+    with suppress(OSError):
+        words = ["git", "-C", str(home), "describe", "--always", "--dirty", "--exclude=*"]
+        if (home / ".git").exists():  # else git would answer for a folder above
+            commit = subprocess.run(words, capture_output=True, text=True).stdout.strip()
+    return {
+        "commit": commit.removesuffix("-dirty") or None,
+        "changed": commit.endswith("-dirty") if commit else None,
+        "source": digest.hexdigest()[:12],
+        "torch": str(torch.__version__),
+    }
+
+
+def _named(code: dict[str, Any]) -> str:
+    if not code:
+        return "an earlier release"
+    commit = f" of commit {code['commit']}" if code["commit"] else ""
+    return f"source {code['source']}{commit}{', changed' * bool(code['changed'])}, on torch {code['torch']}"
+
+
+def save(saved: Checkpoint, path: Path) -> None:
     """Write atomically. What `last.pt` was becomes `previous.pt`."""
-    raw = checkpoint.training["weights"] if checkpoint.training else {}
-    if not all(weight.isfinite().all() for weight in [*checkpoint.weights.values(), *raw.values()]):
+    raw = saved.training["weights"] if saved.training else {}
+    if not all(weight.isfinite().all() for weight in [*saved.weights.values(), *raw.values()]):
         warn(f"the weights are not finite, so {path} stays as it was.")
         return
-    contents = {
+    history = vars(saved.history).items()
+    contents = vars(saved) | {
         "format": FORMAT,
-        "config": asdict(checkpoint.config),
-        "tokenizer": checkpoint.tokenizer.model,
-        "normalizer": asdict(checkpoint.tokenizer.normalize),
-        "weights": checkpoint.weights,
-        "layout": checkpoint.layout,
-        "usual_seconds": checkpoint.usual_seconds,
-        "training": checkpoint.training,
+        "config": asdict(saved.config),
+        "tokenizer": saved.tokenizer.model,
+        "normalizer": asdict(saved.tokenizer.normalize),
+        "history": {k: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for k, x in history},
     }
-    with files.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
+    with console.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
         torch.save(contents, file)
 
 
-def _load_file(path: Path) -> Checkpoint:
+class Damaged(UserError):
+    """The file cannot be read as a checkpoint."""
+
+
+def migrate(contents: dict[str, Any], path: Path, recall: bool) -> dict[str, Any]:
+    """From any released format to today's. Nothing else knows of the older ones.
+
+    They have no history. With `recall`, it is made by listening to their corpora, if still there.
+    """
+    if contents["format"] > FORMAT:
+        raise UserError(f"{path} is from a later plainasr. Update this one.")
+    if contents["format"] < FORMAT:
+        from extras.older import formats
+
+        return formats.upgraded(contents, path.parent, recall)
+    return contents
+
+
+def _load_file(path: Path, recall: bool = False) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load does not check the sums that torch.save writes
@@ -170,94 +223,315 @@ def _load_file(path: Path) -> Checkpoint:
         raise Damaged(f"{path} is damaged, or is no checkpoint. {remedy}.") from None
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
-    if contents["format"] > FORMAT:
-        raise UserError(
-            f"{path} has format {contents['format']}, from a later plainasr. Update this one."
-        )
-    if contents["format"] == 1 and not contents["layout"]:
-        contents["config"]["mel_norm"] = "utterance"
+    contents = migrate(contents, path, recall)
+
+    for name in contents["config"].keys() - asdict(Config()).keys():
+        warn(f"{path} is from a fork with the flag {flag(name)}, which is ignored here.")
+        del contents["config"][name]
     config = settled(Config(**contents["config"]))
-    as_in_format_1 = {"enabled": config.normalize == "on", "keep": config.keep_chars, "version": 1}
-    normalize = Normalizer(**contents.get("normalizer", as_in_format_1))
-    tokenizer = Tokenizer(contents["tokenizer"], normalize)
-    if config.tokens == "published":
-        from extras.pretrained.alphabet import Alphabet
+    tokenizer = Tokenizer(contents["tokenizer"], Normalizer(**contents["normalizer"]))
+    if config.tokens == "published" or tokenizer.normalize.version != Normalizer.version:
+        from extras.models import variants
 
-        tokenizer = Alphabet(contents["tokenizer"], normalize)
-    rest = (contents[name] for name in ("weights", "layout", "usual_seconds", "training"))
-    return Checkpoint(config, tokenizer, *rest)
-
-
-def first_whole(paths: list[Path]) -> tuple[Checkpoint, Path] | None:
-    """The first of these that is there and undamaged. None if none is there."""
-    present = [path for path in paths if path.is_file()]
-    for path, fallback in zip(present, present[1:], strict=False):
-        try:
-            return _load_file(path), path
-        except Damaged:
-            warn(f"{path} is damaged. Trying {fallback.name} instead.")
-    return (_load_file(present[-1]), present[-1]) if present else None
+        tokenizer = variants.tokenizer(config, tokenizer)
+    arrays = {k: x.numpy() if isinstance(x, Tensor) else x for k, x in contents["history"].items()}
+    contents |= {"config": config, "tokenizer": tokenizer, "history": History(**arrays)}
+    return Checkpoint(**{each.name: contents[each.name] for each in fields(Checkpoint)})
 
 
-def load(run: str | Path, names: tuple[str, ...] = (BEST, LAST, PREVIOUS)) -> Checkpoint:
-    """A checkpoint, or the first of `names` that a run folder can give."""
-    run = files.expanded(run)
-    found = first_whole([run / name for name in names] if run.is_dir() else [run])
-    if not found:
+def whole(path: Path, recall: bool = False) -> Checkpoint | None:
+    """None if it is damaged, or is not there."""
+    with suppress(Damaged, FileNotFoundError):
+        return _load_file(path, recall)
+    return None
+
+
+def load(
+    run: str | Path, names: Sequence[str] = (BEST, LAST, PREVIOUS), recall: bool = False
+) -> Checkpoint:
+    """A checkpoint, or the first of `names` in a run folder that is undamaged."""
+    run = console.expanded(run)
+    paths = list(filter(Path.is_file, [run / name for name in names] if run.is_dir() else [run]))
+    if not paths:
         raise UserError(
             f"there is no checkpoint at {run}. Give a run's --out folder, or a .pt in it. A "
             "published model's name has its owner, as in nvidia/parakeet-ctc-0.6b."
         )
-    return found[0]
+    for path in paths[:-1]:
+        if saved := whole(path, recall):
+            return saved
+        warn(f"{path} is damaged, and is passed over.")
+    return _load_file(paths[-1], recall)
+
+
+def restored(saved: Checkpoint, to_train: Config | None = None) -> Model:
+    """With the averaged weights, to decode or to go on with the settings `to_train`."""
+    model = build_model(
+        to_train or saved.config, len(saved.tokenizer), saved.layout, bool(to_train)
+    )
+    try:
+        model.load_state_dict(saved.weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"the weights of {saved.config.out} do not fit this code's model. Use the code that "
+            f"trained them: {_named(saved.code)}. {str(error)[:300]}"
+        ) from None
+    return model
 
 
 def is_published(source: str) -> bool:
     """Is it a folder that transformers has saved, or no path and shaped like a name on the hub?"""
-    config = Path(source, "config.json")
-    if config.is_file():
-        return b'"model_type"' in config.read_bytes()
+    if Path(source, CONFIG).is_file():
+        return b'"model_type"' in Path(source, CONFIG).read_bytes()
     is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(".pt")
     return bool(is_name) and not Path(source).parent.exists()
 
 
-def trained(source: str | Path, device: torch.device, chunk_ms: int | None = None) -> Trained:
-    """The model of a run folder or a checkpoint, or one that was published with a CTC head.
-
-    With `chunk_ms`, a streaming model hears that much at a time, as it would live.
-    """
-    found = _trained(source, device)
-    if chunk_ms:
-        from extras.streaming.encoder import hear_in_chunks
-
-        hear_in_chunks(found.model.encoder, chunk_ms)
-    return found
-
-
-def _trained(source: str | Path, device: torch.device) -> Trained:
+def trained(source: str | Path, device: torch.device) -> Trained:
+    """The model of a run folder or a checkpoint, or one that was published with a CTC head."""
     if is_published(str(source)):
         from extras.pretrained import published
 
         model, tokenizer = published.recogniser(str(source))
         return Trained(model.to(device), tokenizer)
     saved = load(source)
-    model = build_model(saved.config, saved.tokenizer, saved.layout)
-    model.load_state_dict(saved.weights)
-    return Trained(model.to(device).eval(), saved.tokenizer, saved.config.head, saved.usual_seconds)
+    model = restored(saved).to(device).eval()
+    return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.history)
 
 
-def reserve_space(out: Path, parameters: int, frozen: int = 0) -> int:
-    """The most bytes that the checkpoints will take. Refuses if the disk does not have them."""
-    # Three of four tensors a parameter (last, previous, one being written), and best.pt. Those of
-    # the parameters that are frozen have one tensor in each.
-    needed = 4 * (parameters - frozen) * (3 * 4 + 1) + 4 * frozen * 4 + 2_000_000
-    held = sum(
-        (out / name).stat().st_size for name in (BEST, LAST, PREVIOUS) if (out / name).exists()
-    )
-    free = shutil.disk_usage(out).free
-    if free + held < needed:
+def folder_of(source: str | Path) -> Path:
+    """Of a run, given that folder or one of its checkpoints."""
+    path = console.expanded(source)
+    return path if path.is_dir() else path.parent
+
+
+def valid_rows(config: Config, folder: Path) -> Selection | None:
+    """Those that the run in this folder validated on, if they are still listed."""
+    with suppress(UserError):
+        if (folder / VALID).exists() and (folder / CONFIG).exists():
+            return manifest.everything(manifest.open_index([folder / VALID]))
+        if config.valid:
+            index = manifest.open_index(config.valid, config.data_root, config.tier)
+            return manifest.everything(index)
+    return None
+
+
+# Where a command starts.
+
+
+@dataclass
+class Start:
+    config: Config  # what was asked for, and what a checkpoint hands down
+    saved: Checkpoint | None = None  # of this run, or of --resume-from, or of --init
+    is_same_run: bool = False  # the same command again, which must give the same losses
+    spare: Selection | None = None  # that checkpoint's validation rows
+    in_the_way: list[Path] = field(default_factory=list)  # checkpoints to keep under other names
+
+
+@contextmanager
+def claimed(asked: dict[str, Any]) -> Iterator[Path]:
+    """The run's folder, locked against other runs."""
+    for name in filter(asked.get, ["train", "resume_from", "init"] if not asked.get("out") else []):
+        raise UserError(f"{flag(name)} needs --out, the run's folder. Try --out runs/mine.")
+    out = console.expanded(asked.get("out") or DEMO_OUT)
+    busy = f"another live run is writing to {out}. Stop it, or give another --out."
+    with ExitStack() as stack:
+        ranks.first(lambda: out.mkdir(parents=True, exist_ok=True))
+        ranks.first(lambda: stack.enter_context(console.locked(out / ".lock", busy)))
+        if not all(ranks.gather((out / ".lock").exists())):
+            raise UserError(f"not every machine sees {out}. Put --out on a disk that they share.")
+        yield out
+
+
+def step_of(saved: Checkpoint) -> int:
+    return saved.training["progress"]["step"] if saved.training else 0
+
+
+def _latest(out: Path) -> tuple[Checkpoint | None, Path, list[Path]]:
+    """The checkpoint to go on from, if any, its path, and those that will not serve."""
+    found: dict[Path, Checkpoint | None] = {}
+    for path in filter(Path.exists, [out / LAST, out / PREVIOUS]):
+        saved = whole(path, recall=True)
+        if saved and step_of(saved):
+            return saved, path, list(found)
+        if not saved:
+            warn(f"{path} is damaged, and is passed over.")
+        found[path] = saved
+    if found and not any(found.values()):
+        raise UserError(f"no checkpoint in {out} is whole. Copy one back, or give another --out.")
+    unfit = [path for path, saved in found.items() if not (saved and saved.training)]
+    # Step 0 is nothing to lose, unless the run was killed after a validation and before a save.
+    best = whole(out / BEST) if found else None
+    for path, saved in found.items():
+        if path not in unfit and saved and best and saved.config == best.config:
+            return saved, path, unfit
+    return None, out / LAST, unfit
+
+
+def shown(value: Any) -> str:
+    return "unset" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)
+
+
+def _changed(asked: dict[str, Any], saved: Checkpoint) -> list[str]:
+    """The settings with which this command would not give that run's losses."""
+    assert saved.training
+    given, now, changed = saved.training["given"], Config(**asked), []
+    for name in FIXED:
+        new, old = getattr(now, name), getattr(saved.config, name)
+        as_before = new == given[name] if name in given else name not in asked
+        extends = name in ("epochs", "max_steps") and new and old and new > old
+        if new != old and not as_before and not extends:
+            changed.append(name)
+    return changed
+
+
+def going_on(asked: dict[str, Any], saved: Checkpoint) -> Config:
+    """The settings with which to go on from a checkpoint."""
+    if saved.code != this_code():
+        say(f"code     this run was saved by {_named(saved.code)}. This is {_named(this_code())}.")
+    rules = asked.get("text_rules")  # the checkpoint has them, so their file may be gone
+    if (
+        rules
+        and os.path.exists(rules)
+        and set(read_rules(rules)) != set(saved.tokenizer.normalize.rules)
+    ):
         raise UserError(
-            f"checkpoints need {needed / 1e6:,.0f} MB in {out}, which has "
-            f"{(free + held) / 1e6:,.0f} MB for them. Free some space, or put --out on another "
-            "disk."
+            f"the rules in {rules} are not those that this model trained with. Put them back, or "
+            "fine-tune it with --init and another --out."
         )
-    return needed
+    names = [*FIXED, "valid_every", "patience", "tier", "text_rules"]
+    names += [] if asked.get("train") else ["train", "valid", "data_root"]
+    return Config(**overridden({name: getattr(saved.config, name) for name in names}, asked))
+
+
+def starting_point(asked: dict[str, Any], out: Path) -> Start:
+    """Decide from the settings that were `asked` for, and from what `out` already holds."""
+    held, held_path, unfit = _latest(out)
+    if not any((out / name).exists() for name in (LAST, PREVIOUS)):  # no run vouches for these
+        theirs = {os.path.realpath(path) for path in asked.get("valid", ())}
+        paths = [out / name for name in (CONFIG, METRICS, CURVES, SKIPPED, VALID)]
+        paths = [path for path in paths if os.path.realpath(path) not in theirs]
+        console.check_outputs(paths, asked.get("overwrite", False), asked.get("train", ()))
+    source = asked.get("resume_from")
+    if held and asked.get("out"):  # with no --out it is the demo, which starts afresh
+        changed = _changed(asked, held)
+        if source in (None, held.config.resume_from) and not changed:
+            spare = None if held.config.valid else valid_rows(held.config, out)
+            return Start(going_on(asked, held), held, True, spare, unfit)
+        if not source:
+            raise UserError(_refusal(changed, Config(**asked), held.config, held_path))
+    is_in_place = source and folder_of(source).resolve() == out.resolve()
+    if (held or (out / BEST).exists()) and asked.get("out") and not is_in_place:
+        raise UserError(f"{out} already holds a model, which would be lost. Give another --out.")
+    if source or asked.get("init"):
+        from extras.starts import other_run
+
+        return other_run.start(asked, out, held_path if held else None, unfit)
+    return Start(Config(**asked | {"out": str(out)}), in_the_way=unfit)
+
+
+def _refusal(changed: list[str], now: Config, then: Config, path: Path) -> str:
+    changes = "; ".join(
+        f"{flag(name)} was {shown(getattr(then, name))} and is now {shown(getattr(now, name))}"
+        for name in changed
+    )
+    way_on = f" To go on here with the change, add --resume-from {path}"
+    if set(changed) & set(ONLY_BY_INIT):
+        way_on = f" There, --init {path.parent} starts from this model."
+    if set(changed) & set(ARCHITECTURE):
+        way_on = ""
+    remedy = f"Put them back, or give another --out.{way_on}"
+    return f"{path.parent} holds a run with other settings: {changes}. {remedy}"
+
+
+def identity(corpus: Corpus) -> dict[str, Any]:
+    """What the rows are known by: their durations and texts, and never their paths."""
+    samples = np.rint(corpus.valid.column("duration") * SAMPLE_RATE).astype(np.uint64)
+    valid = hashlib.sha256(np.sort(samples << 32 | corpus.valid.column("text"))).hexdigest()
+    index = corpus.train.index
+    return {"rows": len(index), **index.digests, "valid": valid, "reader": manifest.VERSION}
+
+
+def kept_split(start: Start, index: Index) -> Split | None:
+    """The checkpoint's own, if it is going on with the corpus that it had."""
+    config, training = start.config, start.saved and start.saved.training
+    if not training:
+        return None
+    then = training["corpus"]
+    differing = [name for name, digest in index.digests.items() if digest != then[name]]
+    if not differing and start.saved:
+        limits = {(each.min_seconds, each.max_seconds) for each in (config, start.saved.config)}
+        stored = training["split"] if len(limits) == 1 else None
+        return Split(stored["held"].numpy(), stored["valid"].numpy()) if stored else None
+    if start.is_same_run and then["reader"] == manifest.VERSION:
+        change = f"its {differing[0]} differ"
+        if then["rows"] != len(index):
+            change = f"it was {then['rows']:,} rows and is now {len(index):,} rows"
+        raise UserError(
+            f"the training corpus of {config.out} has changed: {change}. Put it back, or go on "
+            f"with the new one: give another --out, and --resume-from {config.out}"
+        )
+    if start.is_same_run:
+        warn("this version reads some rows otherwise than the run's first, so its batches differ.")
+    return None
+
+
+# Setting up the folder. Nothing in it has changed before this.
+
+
+def set_aside(path: Path, copy: bool = False) -> None:
+    """Keep a checkpoint under a name that no run writes to."""
+    if not path.exists():
+        return
+    saved = whole(path)
+    name = (
+        "damaged" if not saved else f"step-{step_of(saved)}" if saved.training else "earlier-best"
+    )
+    kept = console.unused_name(path.with_name(f"{name}.pt"))
+    if copy:
+        with path.open("rb") as original, console.replacing(kept) as file:
+            shutil.copyfileobj(original, file)
+    else:
+        path.replace(kept)
+    say(f"{path} is kept as {kept.name}.")
+
+
+def set_up(
+    out: Path, start: Start, settings: Settings, valid: Selection, is_new_validation: bool
+) -> None:
+    for path in start.in_the_way:
+        set_aside(path)
+    if not whole(out / BEST):
+        set_aside(out / BEST)
+    elif is_new_validation:
+        warn(f"the validation rows have changed. {BEST} will be the best on the new ones.")
+        set_aside(out / BEST, copy=True)
+    with console.output(out / CONFIG) as file:
+        described = {"format": FORMAT} | asdict(settings) | {"code": this_code()}
+        file.write(json.dumps(described, indent=2).encode() + b"\n")
+
+    path, lines = out / VALID, b"".join(manifest.line(row.fields()) for row in valid)
+    if path.exists():
+        if path.read_bytes() == lines or any(map(path.samefile, valid.index.sources)):
+            return
+        if not console.is_replaceable(path):
+            path.replace(kept := console.unused_name(out / "valid-earlier.jsonl"))
+            say(f"{path} is kept as {kept.name}. To correct a validation row, edit the corpus.")
+    with console.output(path) as file:
+        file.write(lines)
+
+
+def reserve_space(out: Path, model: Model, history: History) -> None:
+    """Say the most that the checkpoints will take, and refuse if the disk does not have it."""
+    # There are four files, with one being written. All but best.pt have four tensors for each
+    # weight that trains.
+    in_each = sum(weight.nbytes for weight in model.parameters()) + history.heard.nbytes + 500_000
+    needed = 4 * in_each + 9 * sum(weight.nbytes for weight in model.trained_weights())
+    held = filter(Path.exists, [out / BEST, out / LAST, out / PREVIOUS])
+    free = shutil.disk_usage(out).free + sum(path.stat().st_size for path in held)
+    if free < needed:
+        raise UserError(
+            f"checkpoints need {needed / 1e6:,.0f} MB in {out}, which has {free / 1e6:,.0f} MB for "
+            "them. Free some space, or put --out on another disk."
+        )
+    say(f"disk     up to {needed / 1e6:,.0f} MB of checkpoints in {out}")

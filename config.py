@@ -204,6 +204,9 @@ class Config:
             raise UserError(f"--width must be a multiple of 8. Try {round(self.width / 8) * 8}.")
         if self.mel_norm == "utterance" and (self.streaming or self.pretrained):
             raise UserError("this encoder has features of its own. Leave --mel-norm out.")
+        if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
+            entries = [each for each in self.augment if each != "none"]  # or it could not stream
+            object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
         if self.min_seconds > self.max_seconds:
             raise UserError("--min-seconds is above --max-seconds, which leaves no rows. Lower it.")
 
@@ -242,6 +245,10 @@ def _filled(config: Config, **defaults: object) -> Config:
 def sized(config: Config, hours: float, characters: int) -> Config:
     """Choose what follows from the size of the corpus: the model, the tokens and the batch."""
     if not config.pretrained:  # which has chosen its own size and rates
+        unused = config.encoder_lr, config.freeze_steps, config.train_layers is not None
+        if any(unused) or config.tokens == "published":
+            flags = "--encoder-lr, --freeze-steps, --train-layers and --tokens published"
+            raise UserError(f"{flags} need --pretrained. Leave them out.")
         fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)

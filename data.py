@@ -1,7 +1,9 @@
-"""From a corpus to batches: buckets, the plan of each epoch, the dataset and the `DataLoader`.
+"""From a manifest to batches: the hold-out, buckets, the plan, the dataset and the `DataLoader`.
 
-A row is one utterance with its transcript. `corpus/` reads people's manifests into an `Index`, in
-which a row is known by its number. This file decides which rows go together, and reads them.
+A row is one utterance with its transcript. `manifest.py` reads them into an `Index`, in which a row
+is known by its number. This file decides which rows train and which go together, and reads them.
+
+Some rows are held out of training, to score the model on speech that is new to it (validation).
 
 Utterances differ in length, and a batch is padded to its longest. So rows are sorted into buckets
 by length, and an update takes a fixed number of rows from one bucket, padded to that bucket's edge
@@ -23,11 +25,14 @@ Shapes: B rows, S samples, U tokens. Edges and lengths are in frames of 10 ms.
 
 import itertools
 import math
-import time
+import os
+import re
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,17 +43,217 @@ from torch.utils.data import DataLoader, Dataset
 
 import audio
 import augment
-from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count
-from corpus.index import Index
-from corpus.manifest import Row
-from runtime import workers
-from runtime.ranks import COUNT, RANK
-from text import BLANK, Tokenizer, frames_needed
+import manifest
+import ranks
+from config import PRESETS, Config
+from console import ProgressBar, UserError, say, warn
+from manifest import Index, Row, Selection
+from model import BLANK, FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count, moved
+from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
 
+_HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS = 0.1, 2
 _MOST_BUCKETS = 32
 _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shape to compile
 _READS_IN_FLIGHT = 16
-_SPARE_SECONDS = 60  # that wrong durations may add to a batch in scoring, with its padding
+
+
+# The hold-out. Its one rule: a score is only from speech that the model has not trained on. Names,
+# paths and transcripts change, so a row is known by a mark of its sound (see the end of this file).
+
+
+@dataclass
+class History:
+    """What a model and its ancestors have trained on and held out. Its checkpoints carry this."""
+
+    heard: np.ndarray = field(default_factory=lambda: _no_marks(0))  # filled in as rows train
+    slots: int = 0  # the last so many of those are this run's, one for each row of its index
+    # For each row that has validated: a hash of its text, its length, and its mark.
+    held: np.ndarray = field(default_factory=lambda: np.zeros((0, 8), np.int32))
+    speakers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # held out whole
+    is_whole: bool = True  # not for a published model, whose training we cannot know
+
+
+class Split(NamedTuple):
+    """Numbers of rows in the index of --train. A resumed run keeps them."""
+
+    held: np.ndarray  # out of training
+    valid: np.ndarray  # those of them that validate: none, where another manifest does
+
+
+class Corpus(NamedTuple):
+    train: Selection
+    valid: Selection
+    split: Split
+    history: History
+    left_out: dict[str, Selection]  # by reason
+
+
+def hold_out(
+    config: Config, history: History, kept: Split | None = None, spare: Selection | None = None
+) -> Corpus:
+    """Decide which rows train and which validate. `spare` are an ancestor's validation rows."""
+    index = manifest.open_index(config.train, config.data_root, config.tier)
+    usable, left_out = usable_rows(index, config)
+    if kept:
+        is_held, inherited = np.isin(usable.rows, kept.held), Selection(index, kept.valid)
+    else:  # what the ancestors held out stays out, and what they validated on validates again
+        is_held = is_copy(usable, history.held)
+        inherited = _distinct(usable.where(is_held))
+        is_held |= np.isin(usable.column("speaker"), history.speakers)
+        if is_held.mean() > 0.9:
+            say("held     an earlier run held nearly all these rows out. Now they are trained on.")
+            history = replace(history, held=history.held[:0], speakers=history.speakers[:0])
+            is_held[:], inherited = False, Selection(index, usable.rows[:0])
+
+    if set(config.valid) == set(config.train):
+        warn("--valid is --train, so its scores say nothing of new speech.")
+        history, valid = replace(history, held=history.held[:0]), manifest.everything(index)
+        is_held &= bool(kept)
+    else:
+        valid, history = _validation(
+            config, history, usable.where(~is_held), inherited, kept, spare
+        )
+        if not kept:
+            is_held |= is_copy(usable, history.held)
+            is_held |= np.isin(usable.column("speaker"), history.speakers)
+    if is_held.all():
+        raise UserError(
+            f"every row of {index.sources[0]} is a validation row. Give more, or to score the "
+            "model on what it trains on, give --valid the very same path as --train."
+        )
+
+    split = Split(usable.rows[is_held], valid.rows if valid.index is index else valid.rows[:0])
+    if len(others := np.setdiff1d(split.held, split.valid)):
+        left_out["held out for validation, here or in an earlier run"] = Selection(index, others)
+    if not kept or history.slots != len(index):
+        earlier = history.heard[history.heard[:, 0] > 0]
+        history = replace(history, heard=_no_marks(len(earlier) + len(index)), slots=len(index))
+        history.heard[: len(earlier)] = earlier
+    return Corpus(usable.where(~is_held), valid, split, history, left_out)
+
+
+def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Selection]]:
+    """The rows that can be trained on, and the others by their reasons."""
+    for source, splits in index.meta["splits"].items():
+        if len({bool(re.match("test|dev|val|eval", name.lower())) for name in splits}) > 1:
+            raise UserError(
+                f"{source} has the splits {', '.join(splits)}. Take out the one that you mean: "
+                f"prepare.py check {source} --split NAME --output FILE.jsonl"
+            )
+    rows, durations = manifest.everything(index), index.records["duration"]
+    is_short = (durations > 0) & (durations < config.min_seconds)
+    too_long = f"over --max-seconds {config.max_seconds:g}"
+    reasons = {
+        "unusable": durations == 0,
+        f"under --min-seconds {config.min_seconds:g}": is_short,
+        too_long: durations > config.max_seconds,
+    }
+    left_out = {reason: rows.where(mask) for reason, mask in reasons.items() if mask.any()}
+    usable = rows.where(~np.any(list(reasons.values()), axis=0))
+    advice = "Give more rows or a --valid, or change the limits."
+    if too_long in left_out and left_out[too_long].hours > usable.hours:
+        advice = "Give each sentence a row, with `offset` and `duration`. The files can stay whole."
+        warn(f"most of the audio is {too_long}. {advice}")
+    if len(usable.rows) < (1 if config.valid else 2):
+        dropped = "".join(f"; {len(rows.rows):,} are {reason}" for reason, rows in left_out.items())
+        raise UserError(
+            f"{index.sources[0]} leaves {len(usable.rows)} rows to train on{dropped}. {advice}"
+        )
+    return usable, left_out
+
+
+def _validation(
+    config: Config, history: History, rest: Selection, inherited: Selection, kept: Split | None,
+    spare: Selection | None,
+) -> tuple[Selection, History]:  # fmt: skip
+    """The validation rows, none of which the model has heard, and the history with them added."""
+    valid, fresh, is_by_speaker = inherited, inherited.sample(0), False
+    if config.valid:
+        index = manifest.open_index(config.valid, config.data_root, config.tier)
+        manifest.probe(index)
+        valid = manifest.everything(index)
+    elif not kept:
+        fresh, is_by_speaker = afresh(_distinct(rest))
+        if len(inherited.rows) < len(fresh.rows) / 4:  # at a first start there are none
+            valid = Selection(rest.index, np.union1d(inherited.rows, fresh.rows))
+
+    heard, marks = Marks(history.heard), marks_of(valid)
+    is_new = ~heard.have(marks)
+    if spare and not config.valid and not (len(is_new) and is_new.all()):
+        spare_marks = marks_of(spare)  # an ancestor trained on this corpus, so validate as it did
+        if spare_marks.any():
+            valid, marks, is_new = spare, spare_marks, ~heard.have(spare_marks)
+    if not marks[is_new].any():
+        raise UserError(
+            "no rows are left to validate on, as the model has trained on them or their audio is "
+            "gone. Give --valid speech that is new to it, such as an earlier run's valid.jsonl."
+        )
+    if config.valid and not is_new.all():
+        say(f"held     {(~is_new).sum():,} rows of --valid were trained on, and are not scored.")
+    if not history.is_whole:
+        say("held     what the model heard before is not all known, and may include these rows.")
+
+    valid = valid.where(is_new)
+    held = np.vstack([history.held, held_records(valid, marks[is_new])])
+    history = replace(history, held=np.unique(held, axis=0))
+    if is_by_speaker and valid.index is fresh.index:
+        speakers = fresh.where(np.isin(fresh.rows, valid.rows)).column("speaker")
+        history.speakers = np.union1d(history.speakers, speakers)
+    return valid, history
+
+
+def afresh(usable: Selection) -> tuple[Selection, bool]:
+    """A tenth of the rows, the same for every seed, and whether they are whole speakers."""
+    records, rows = usable.index.records, usable.rows
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS / usable.hours)
+    sample = records[rows[:: 1 + len(rows) // 100_000]]
+    speakers, owners = np.unique(sample["speaker"], return_inverse=True)
+    shares = np.bincount(owners, sample["duration"]) / sample["duration"].sum()
+    order = np.argsort(augment.row_keys(0, 0, speakers))  # a shuffle, by a hash of each name
+    order = order[(speakers[order] != 0) & (shares[order] < 1.5 * share)]
+    taken = order[shares[order].cumsum() - shares[order] / 2 < share]
+    if len(speakers) >= 10 and shares[taken].sum() > share / 2:
+        return usable.where(np.isin(usable.column("speaker"), speakers[taken])), True
+    # With too few speakers, take one row from each of so many equal stretches.
+    starts = np.linspace(0, len(rows), max(1, round(share * len(rows))) + 1).astype(np.uint64)
+    return usable.where(starts[:-1] + augment.row_keys(0, 0, starts[:-1]) % np.diff(starts)), False
+
+
+# The tokens, and a frame rate at which they fit.
+
+
+def new_tokenizer(config: Config, train: Selection, normalize: Normalizer) -> Tokenizer:
+    texts = [row.text for row in train.sample(50_000)]
+    if not any(map(normalize, texts)):
+        raise UserError(f"the transcripts of {train.index.sources[0]} are empty. Check `text`.")
+    texts += train.index.meta["numbers"]  # so that every sign within a number has a token
+    kind, size = ("char", 0) if config.tokens == "char" else ("bpe", config.vocab_size or 0)
+    tokenizer = train_tokenizer(texts, train.index.characters, kind, size, normalize)
+    if size and size != len(tokenizer):
+        say(f"text     --vocab-size {size} becomes {len(tokenizer)}, to suit this text.")
+    return tokenizer
+
+
+def subsampling_for(config: Config, train: Selection, tokenizer: Tokenizer) -> int:
+    """The preset's, or less: CTC writes at most one token in a frame."""
+    rows = train.sample(1000)
+    samples = rows.column("duration") * SAMPLE_RATE / 1.1  # a tenth to spare, for being sped up
+    needed = np.array([frames_needed(tokenizer.encode(row.text)) for row in rows])
+
+    def unfit_share(factor: int) -> float:
+        return np.mean(needed > Framing(factor * HOP_SAMPLES).frames(samples))
+
+    factor = wanted = config.subsampling or PRESETS[config.preset or "tiny"].subsampling
+    while not config.subsampling and factor > 2 and unfit_share(factor) > 0.02:
+        factor //= 2
+    if factor != wanted:
+        say(f"subsampling by {factor}: by {wanted}, these tokens would not fit the frames.")
+    if unfit_share(factor) > 0.1:
+        warn(
+            f"up to {unfit_share(factor):.0%} of the rows have more tokens than frames, and will "
+            "be set aside. Check the transcripts, lower --subsampling, or raise --vocab-size."
+        )
+    return factor
 
 
 # The plan: which rows make up each update.
@@ -98,7 +303,6 @@ class Update(NamedTuple):
     bucket: int
     rows: np.ndarray  # at most the bucket's batch size; silent filler makes up the rest
     seconds: float  # of audio in these rows: what the loss is divided by
-    window: int  # of tars, and 0 without --shard-window
 
     @property
     def epochs_done(self) -> float:
@@ -115,18 +319,15 @@ class Epoch(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
     buckets: np.ndarray
-    windows: np.ndarray
 
 
 class Plan:
     """The buckets of a run, and the updates of any of its epochs. `entries` are `--augment`'s."""
 
     def __init__(
-        self, index: Index, rows: np.ndarray, entries: list[augment.Entry], seed: int,
-        batch_seconds: float, shard_window: int | None = None,
-    ) -> None:  # fmt: skip
-        self.index, self.rows, self.entries, self.seed = index, rows, entries, seed
-        self.shard_window = shard_window
+        self, train: Selection, entries: list[augment.Entry], seed: int, batch_seconds: float
+    ) -> None:
+        self.index, self.rows, self.entries, self.seed = train.index, train.rows, entries, seed
         self.ramp_epochs = math.inf  # --augment-ramp: set later, as its default needs an epoch
         self._latest: tuple[int, Epoch] | None = None
         self.edges = self._edges(batch_seconds)
@@ -152,11 +353,6 @@ class Plan:
             sizes[0] = math.ceil(len(self.rows) / updates)
         return sizes
 
-    @property
-    def heights(self) -> np.ndarray:
-        """The name that `batch_sizes` was released under. Programs may still use it."""
-        return self.batch_sizes
-
     def clock(self, epochs_done: float) -> float:
         """From 0 to 1 over the run, for augmentation that grows or fades."""
         return min(1.0, epochs_done / self.ramp_epochs)
@@ -178,12 +374,11 @@ class Plan:
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""
         for epoch in itertools.count(first_epoch):
-            order, starts, sizes, buckets, windows = self.epoch(epoch)
+            order, starts, sizes, buckets = self.epoch(epoch)
             for number in range(first_number if epoch == first_epoch else 0, len(starts)):
                 rows = order[starts[number] : starts[number] + sizes[number]].copy()
                 seconds = float(self.frames(rows, epoch, self.clock(epoch)).sum()) / FRAME_RATE
-                bucket, window = int(buckets[number]), int(windows[number])
-                yield Update(epoch, number, len(starts), bucket, rows, seconds, window)
+                yield Update(epoch, number, len(starts), int(buckets[number]), rows, seconds)
 
     def epoch(self, epoch: int) -> Epoch:
         if self._latest is None or self._latest[0] != epoch:
@@ -195,20 +390,10 @@ class Plan:
         """Shuffle the rows within each bucket, cut them into updates, and shuffle the updates."""
         rng = np.random.default_rng([self.seed, epoch])
         bucket_of_row = self._bucket_of_row(epoch)
-        by_bucket = []
-        for bucket in range(len(self.edges)):
-            rows = rng.permutation(self.rows[bucket_of_row == bucket])
-            if self.shard_window:
-                rows = rows[np.argsort(self._windows(rows, epoch), kind="stable")]
-            by_bucket.append(rows)
-        order = np.concatenate(by_bucket)
-
+        by_bucket = [rng.permutation(self.rows[bucket_of_row == n]) for n in range(len(self.edges))]
         starts, sizes, buckets = self._cut([len(rows) for rows in by_bucket])
-        windows = self._windows(order[starts + sizes - 1], epoch)  # by each update's last row
         turns = rng.permutation(len(starts))
-        if self.shard_window:
-            turns = turns[np.argsort(windows[turns], kind="stable")]
-        return Epoch(order, starts[turns], sizes[turns], buckets[turns], windows[turns])
+        return Epoch(np.concatenate(by_bucket), starts[turns], sizes[turns], buckets[turns])
 
     def _bucket_of_row(self, epoch: int) -> np.ndarray:
         """The first bucket that is long enough for each row."""
@@ -237,37 +422,6 @@ class Plan:
             start = end
         return np.concatenate(starts), np.concatenate(sizes), np.concatenate(buckets)
 
-    # The rest of the class is for --shard-window, and a first reading can skip it. A large corpus
-    # may be packed into tar files. To spare a slow disk, an epoch then takes the tars in a
-    # shuffled order, a window of a few at a time.
-
-    def _tar_order(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.index.tars))
-
-    def _windows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        if not self.shard_window:
-            return np.zeros(len(rows), int)
-        place_of_tar = np.argsort(self._tar_order(epoch))
-        return place_of_tar[self.index.records["tar"][rows]] // self.shard_window
-
-    def tars_from(self, update: Update) -> list[str]:
-        """The tars of this update's window and of the next."""
-        if not self.shard_window:
-            return []
-        order = np.append(self._tar_order(update.epoch), self._tar_order(update.epoch + 1))
-        first = update.window * self.shard_window
-        return [self.index.tars[tar] for tar in order[first : first + 2 * self.shard_window]]
-
-
-def split(height: int, ranks: int, most_rows: int) -> tuple[int, int]:
-    """Share a batch among the ranks, each of which holds `most_rows` at a time.
-
-    A batch's height is its number of rows. Gives how many micro-batches each rank runs, the fewest
-    that fit, and the height of each.
-    """
-    count = math.ceil(height / (ranks * most_rows))
-    return count, math.ceil(height / (ranks * count))
-
 
 # Reading: from the numbers of rows to tensors.
 
@@ -277,6 +431,7 @@ class Utterance(NamedTuple):
     tokens: list[int]
     weight: float = 1.0  # of its loss
     problem: str = ""  # what is wrong with its row, if anything
+    mark: np.ndarray = np.zeros(6, np.int32)
 
 
 # It keeps a batch at its fixed shape, and stands in for a row that cannot be used.
@@ -290,29 +445,37 @@ class Batch(NamedTuple):
     token_lengths: Tensor  # (B,)
     weights: Tensor  # (B,): 1, or 0 for filler
     rows: np.ndarray  # their numbers in the index, bad ones too. Added filler has none.
+    marks: np.ndarray  # (B, 6)
     problems: dict[int, str]  # by row
-    draws: augment.Draws | None = None  # only in training, as are the next two
+    draws: augment.Draws | None = None  # only in training, as is the next
     edge: int = 0
-    codec_seconds: float = 0.0  # spent on the `codec` augmentation, for a warning if it is slow
 
-    def parts(self, height: int) -> list["Batch"]:
-        """Cut into micro-batches of `height` rows each, which copies nothing."""
-        assert self.draws
+    def parts(self, size: int) -> list["Batch"]:
+        """Cut into micro-batches of `size` rows each, which copies nothing."""
         micro_batches = []
-        for start in range(0, len(self.waves), height):
-            share = slice(start, start + height)
+        for start in range(0, len(self.waves), size):
+            share = slice(start, start + size)
             fields: dict[str, Any] = {
                 name: value[share]
                 for name, value in self._asdict().items()
                 if isinstance(value, Tensor | np.ndarray)
             }
-            fields["draws"] = self.draws.part(share)
+            fields["draws"] = self.draws and self.draws.part(share)
             fields["problems"] = {
                 row: problem for row, problem in self.problems.items() if row in fields["rows"]
             }
-            fields["codec_seconds"] = self.codec_seconds if start == 0 else 0.0
             micro_batches.append(self._replace(**fields))
         return micro_batches
+
+    def to(self, device: torch.device) -> "Batch":
+        """The lengths stay on the CPU, where reading them does not wait for the GPU."""
+        waves, tokens, weights = (moved(x, device) for x in (self.waves, self.tokens, self.weights))
+        return self._replace(waves=waves, tokens=tokens, weights=weights)
+
+    def other_view(self) -> "Batch":
+        """The very same audio, frame for frame, with other masks on its features."""
+        assert self.draws
+        return self._replace(draws=self.draws._replace(view=self.draws.view + 1))
 
     def augmented(self, domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Augment at one stage (or domain), then pad to the bucket's edge.
@@ -321,6 +484,7 @@ class Batch(NamedTuple):
         "features" made from that.
         """
         assert self.draws
+        x = x.clone() if x is self.waves else x  # effects overwrite, and it may be heard again
         x, lengths = augment.apply(domain, x, lengths, self.draws)
         if domain == "signal":
             # As a rule this is the edge. But the `tempo` effect shortens a row only at the next
@@ -345,36 +509,36 @@ def collate(utterances: list[Utterance], rows: np.ndarray) -> Batch:
         token_lengths=torch.tensor([len(each.tokens) for each in utterances]),
         weights=torch.tensor([each.weight for each in utterances]),
         rows=rows,
+        marks=np.stack([each.mark for each in utterances]),
         problems={row: each.problem for row, each in numbered if each.problem},
     )
 
 
-def _sound(row: Row, room: float) -> tuple[tuple[np.ndarray, int] | None, str]:
-    """A row's samples and rate, or None, and its problem.
-
-    Audio that is not as long as its row says is read all the same, if it is under `room` seconds.
-    """
+def _sound(row: Row, strict: bool) -> tuple[Tensor | None, str]:
+    """A row's wave, or None, and its problem. Unless `strict`, a wrong duration is only named."""
     if row.problem:
         return None, row.problem
     try:
         try:
-            return audio.decode(row.clip), ""
+            return audio.read(row.clip), ""
         except audio.WrongDuration as error:
-            sound = audio.decode(row.clip, strict=False) if error.seconds < room else None
-            return sound, str(error)
+            is_wanted = not strict and error.seconds < (row.duration or 0) + 60
+            wave = audio.convert(*audio.decode(row.clip, strict=False)) if is_wanted else None
+            return wave, str(error)
     except audio.BadAudio as error:
         return None, str(error)
 
 
-def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, room: float) -> list[Utterance]:
+def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, strict: bool) -> list[Utterance]:
     """One bad file must not end a run, so it becomes filler that carries the reason."""
-    rows, utterances = [index[number] for number in numbers], []
+    rows = [manifest.with_words(index[number], tokenizer.normalize) for number in numbers]
+    utterances = []
     with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:  # a network disk answers each read slowly
-        sounds = pool.map(_sound, rows, itertools.repeat(room))
-        for row, (sound, problem) in zip(rows, sounds, strict=True):
+        sounds = pool.map(_sound, rows, itertools.repeat(strict))
+        for row, (wave, problem) in zip(rows, sounds, strict=True):
             utterance = _FILLER
-            if sound:
-                utterance = Utterance(audio.convert(*sound), tokenizer.encode(row.text))
+            if wave is not None:
+                utterance = Utterance(wave, tokenizer.encode(row.text), mark=mark(row, wave))
             utterances.append(utterance._replace(problem=problem))
     return utterances
 
@@ -385,17 +549,18 @@ class Training(Dataset):
 
     plan: Plan
     tokenizer: Tokenizer
-    framing: audio.Framing  # how many frames the encoder makes of so many samples
+    framing: Framing  # how many frames the encoder makes of so many samples
     most_rows: list[int]  # that fit in memory at a time, for each bucket
-    rank: int = RANK
-    ranks: int = COUNT
+    held: "Marks"  # of the validation rows
+    rank: int = ranks.RANK
+    rank_count: int = ranks.COUNT
 
     def __getitem__(self, update: Update) -> tuple[Update, Batch]:
-        plan, rows = self.plan, update.rows[self.rank :: self.ranks]
+        plan, rows = self.plan, update.rows[self.rank :: self.rank_count]
         edge = int(plan.edges[update.bucket])
-        count, micro_batch_size = self._split(update)
+        count, micro_batch_size = self.split(update.bucket)
         filler = count * micro_batch_size - len(rows)
-        utterances = _read(plan.index, rows, self.tokenizer, room=0) + [_FILLER] * filler
+        utterances = _read(plan.index, rows, self.tokenizer, strict=True) + [_FILLER] * filler
 
         # Filler borrows a real row's draws. Speeds go by the clock at the epoch's start, as they
         # did when the plan chose the buckets, and the other effects by the clock of this update.
@@ -407,14 +572,14 @@ class Training(Dataset):
             utterances[place] = self._fitted(utterances[place], length, edge)
         batch = collate(utterances, rows)
 
-        # Augmentation runs later, on the GPU, but for an effect that only a CPU can make.
-        began = time.perf_counter()
+        # Augmentation runs later, on the GPU, but for any effect that only a CPU can make.
         waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
-        spent = time.perf_counter() - began
-        return update, batch._replace(waves=waves, draws=draws, edge=edge, codec_seconds=spent)
+        return update, batch._replace(waves=waves, draws=draws, edge=edge)
 
     def _fitted(self, utterance: Utterance, frames: int, edge: int) -> Utterance:
-        """Make sure that the audio fits its bucket, and that the transcript fits the audio."""
+        """Make sure that it may train, that it fits its bucket, and that its transcript fits it."""
+        if utterance.mark in self.held:  # under another transcript, so `hold_out` did not find it
+            return _FILLER._replace(problem="has the sound of a validation row")
         samples = (frames - 1) * HOP_SAMPLES  # the fewest that give so many frames
         if frames > edge:
             # The file is a little longer than its manifest says, and overflows its bucket. Cutting
@@ -430,15 +595,23 @@ class Training(Dataset):
             return _FILLER._replace(problem=problem)
         return utterance
 
-    def _split(self, update: Update) -> tuple[int, int]:
-        bucket = update.bucket
-        return split(self.plan.batch_sizes[bucket], self.ranks, self.most_rows[bucket])
+    def split(self, bucket: int) -> tuple[int, int]:
+        """How many micro-batches this rank runs, and the rows in each."""
+        return ranks.split(self.plan.batch_sizes[bucket], self.rank_count, self.most_rows[bucket])
 
     def in_parts(self, loaded: tuple[Update, Batch]) -> tuple[Update, list[Batch]]:
         """Cut into micro-batches. A worker does not, as each tensor it sends holds a file open."""
         update, batch = loaded
-        _, micro_batch_size = self._split(update)
+        _, micro_batch_size = self.split(update.bucket)
         return update, batch.parts(micro_batch_size)
+
+
+def worst_batch(entries: list[augment.Entry], rows: int, edge: int, framing: Framing) -> Batch:
+    """For the memory trial: full rows, the heaviest draws, and as many tokens as CTC can take."""
+    draws, samples = augment.heaviest(entries, rows, edge)
+    tokens = [1 + place % 2 for place in range(max(framing.frames(edge * HOP_SAMPLES) - 3, 1))]
+    utterances = [Utterance(torch.rand(samples) - 0.5, tokens)] * rows
+    return collate(utterances, np.zeros(0, int))._replace(draws=draws, edge=edge)
 
 
 @dataclass
@@ -448,20 +621,12 @@ class Scoring(Dataset):
     index: Index
     tokenizer: Tokenizer
 
-    def __getitem__(self, rows: np.ndarray) -> Batch:
-        room = self.index.records["duration"][rows].max() + _SPARE_SECONDS / len(rows)
-        return collate(_read(self.index, rows, self.tokenizer, room), rows)
-
-    def mended(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same rows. One that was not read may only have lacked room, so it is tried alone."""
-        for batch in batches:
-            is_read = batch.weights.bool().numpy()
-            if is_read.all():
-                yield batch
-                continue
-            if is_read.any():
-                yield self[batch.rows[is_read]]
-            yield from (self[np.array([row])] for row in batch.rows[~is_read])
+    def __getitem__(self, rows: np.ndarray) -> list[Batch]:
+        utterances = _read(self.index, rows, self.tokenizer, strict=False)
+        # A bad row may be far longer than it says, so it goes alone, and pads no other.
+        good = [place for place, each in enumerate(utterances) if not each.problem]
+        groups = [good, *([place] for place, each in enumerate(utterances) if each.problem)]
+        return [collate([utterances[i] for i in group], rows[group]) for group in groups if group]
 
 
 def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[np.ndarray]:
@@ -484,7 +649,146 @@ def loading(
         batch_size=None,  # each job is a whole batch already
         num_workers=worker_count,
         pin_memory=device.type == "cuda",  # so that the copy to the GPU need not be waited for
-        collate_fn=workers.shared,
-        worker_init_fn=workers.ignore_signals,
+        collate_fn=ranks.shared,
+        worker_init_fn=ranks.ignore_signals,
     )
-    return workers.supervised(loader)
+    return ranks.supervised(loader)
+
+
+# Marks, by which a row is found again though it was renamed, retyped, converted or packed. A first
+# reading can skip how. A mark is six numbers: the row's length in centiseconds; for a stretch of a
+# recording, a hash of that recording and the start in it; and 96 bits from the sound.
+
+_BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
+_SLACK_CENTISECONDS = 6  # durations get rounded, and codecs pad
+
+
+def _no_marks(count: int) -> np.ndarray:
+    return np.zeros((count, 6), np.int32)
+
+
+@cache
+def _random_signs() -> np.ndarray:
+    keys = augment.row_keys(0, 0, np.arange(30 * SAMPLE_RATE))
+    return np.where(keys >> 63, 1, -1).astype("f4").reshape(-1, _BITS)
+
+
+@lru_cache(maxsize=4096)
+def _recording_hash(path: str, start: int, size: int) -> int:
+    middle = audio.Clip(path, byte_offset=start + size // 2, byte_size=min(size // 2, 1 << 16))
+    return zlib.crc32(audio.file_bytes(middle), size % 2**32)
+
+
+def mark(row: Row, wave: Tensor) -> np.ndarray:
+    """Each bit is the sign of a sum of samples with random signs (SimHash; Charikar, 2002).
+
+    So the more alike two waves are, the fewer bits differ, and a lossy codec changes few.
+    """
+    signs = _random_signs()[: len(wave) // _BITS]
+    samples = wave.numpy()[: signs.size].reshape(signs.shape) - wave.numpy().mean()
+    bits = np.packbits((samples * signs).sum(0) > 0).view("<i4")
+    recording = 0
+    if row.offset is not None:
+        size = row.byte_size or os.path.getsize(row.path)
+        recording = 1 + (_recording_hash(row.path, row.byte_offset, size) + (row.channel or 0))
+    centiseconds = max(round(100 * len(wave) / SAMPLE_RATE), 1)
+    start = round(100 * (row.offset or 0))
+    return np.array([centiseconds, recording % 2**31, start, *bits], np.int32)
+
+
+class Marks:
+    """Many marks, sorted so that a mark is compared with few. One of zeros is of no row."""
+
+    def __init__(self, marks: np.ndarray) -> None:
+        self._marks, real = marks, np.flatnonzero(marks[:, 0])
+        self._by_length = real[np.argsort(marks[real, 0])]
+        self._by_recording = real[np.argsort(marks[real, 1])]
+        self._lengths, self._recordings = marks[self._by_length, 0], marks[self._by_recording, 1]
+
+    def matches(self, mark: np.ndarray) -> np.ndarray:
+        """The places of those that sound like it, or that share the middle of either with it."""
+        length, recording, start = mark[:3].tolist()
+        limits = np.int32([length - _SLACK_CENTISECONDS, length + _SLACK_CENTISECONDS + 1])
+        alike = self._by_length[slice(*self._lengths.searchsorted(limits))][: None if length else 0]
+        differing = np.bitwise_count((self._marks[alike, 3:] ^ mark[3:]).view("u4")).sum(1)
+        alike = alike[differing <= _MOST_DIFFERING_BITS]
+        if not recording:
+            return alike
+        first, last = (self._recordings.searchsorted(mark[1], side) for side in ("left", "right"))
+        beside = self._by_recording[first:last]
+        lengths, _, starts = self._marks[beside, :3].T
+        distances = abs(starts + lengths / 2 - (start + length / 2))  # between their middles
+        return np.union1d(alike, beside[distances < np.maximum(lengths, length) / 2])
+
+    def __contains__(self, mark: np.ndarray) -> bool:
+        return len(self.matches(mark)) > 0
+
+    def have(self, marks: np.ndarray) -> np.ndarray:
+        return np.array([mark in self for mark in marks], bool)
+
+
+@dataclass
+class _Marking(Dataset):
+    index: Index
+
+    def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
+        def marked(row: Row) -> np.ndarray:
+            wave, _ = _sound(row, strict=False)
+            return _FILLER.mark if wave is None else mark(row, wave)
+
+        with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
+            return np.stack(list(pool.map(marked, map(self.index.__getitem__, numbers))))
+
+
+def marks_of(rows: Selection) -> np.ndarray:
+    """(rows, 6). Other processes listen, so that a file which crashes its decoder is an error."""
+    _, firsts, clip_of_row = np.unique(_clip_keys(rows), return_index=True, return_inverse=True)
+    jobs = [rows.rows[firsts[start : start + 64]] for start in range(0, len(firsts), 64)]
+    marks = [_no_marks(0)]
+    with (
+        loading(_Marking(rows.index), jobs, min(len(jobs), ranks.cores(), 8), ranks.CPU) as loaded,
+        ProgressBar(len(firsts), name="listening", unit=" rows") as bar,
+    ):
+        for some in loaded:
+            marks.append(some)
+            bar.update(len(some))
+    return np.concatenate(marks)[clip_of_row]
+
+
+def _clip_keys(rows: Selection) -> np.ndarray:
+    """Equal where a corpus lists one clip several times."""
+    keys = rows.column("file").astype("u8") << 32 | rows.column("text")
+    for name in "offset", "duration", "byte_offset":
+        keys = augment.mix(keys, rows.column(name).view("u8"))
+    return augment.mix(keys, rows.column("channel") + 1)
+
+
+def _distinct(rows: Selection) -> Selection:
+    return rows.where(np.sort(np.unique(_clip_keys(rows), return_index=True)[1]))
+
+
+def _centiseconds(rows: Selection) -> np.ndarray:
+    return np.rint(100 * rows.column("duration")).astype(int)
+
+
+def held_records(rows: Selection, marks: np.ndarray) -> np.ndarray:
+    """For `History.held`."""
+    return np.column_stack([rows.column("text"), _centiseconds(rows), marks]).astype(np.int32)
+
+
+def is_copy(rows: Selection, held: np.ndarray) -> np.ndarray:
+    """Which rows are among `History.held`? Only those of the same text and length are heard."""
+
+    def is_near(some: Selection, held: np.ndarray) -> np.ndarray:
+        theirs = np.sort(held[:, 0].astype("u4").astype(int) << 24 | held[:, 1])
+        ours = some.column("text").astype(int) << 24 | _centiseconds(some)
+        last = theirs.searchsorted(ours + _SLACK_CENTISECONDS, "right")
+        return theirs.searchsorted(ours - _SLACK_CENTISECONDS) < last
+
+    found = is_near(rows, held) if len(held) else np.zeros(len(rows.rows), bool)
+    doubtful = rows.where(found)
+    # Where a held row's audio could not be read, its text and its length must do.
+    is_unheard = is_near(doubtful, held[held[:, 2] == 0])
+    marks, same_as = np.unique(marks_of(doubtful), axis=0, return_inverse=True)
+    found[found] = is_unheard | Marks(held[:, 2:]).have(marks)[same_as]
+    return found

@@ -13,22 +13,23 @@ Try: python decode.py runs/demo runs/demo/valid.jsonl --beam 16
 Shapes: B rows, T frames, V vocabulary.
 """
 
-from console import ProgressBar, UserError, command, say
-from runtime import flags
+from config import decode_flags
+from console import ProgressBar, UserError, check_outputs, command, printable, say, warn
 
 if __name__ == "__main__":
-    command(flags.decode)  # --help and mistakes end here, before torch takes seconds to load
+    command(decode_flags)  # --help and mistakes end here, before torch takes seconds to load
 
+import json
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import islice, takewhile
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
+from itertools import islice, takewhile, zip_longest
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jiwer
 import numpy as np
@@ -36,20 +37,14 @@ from torch import Tensor
 
 import checkpoint
 import data
-from audio import SAMPLE_RATE
+import manifest
+import ranks
 from checkpoint import Trained
-from corpus import report
-from corpus.index import Index
-from corpus.selection import Selection
-from model import Heard, ctc_losses
-from runtime import ranks, workers
-from text import BLANK, is_unspaced, scored_characters
+from manifest import Index, Row, Selection
+from model import BLANK, SAMPLE_RATE, Heard, Model, ctc_losses
+from text import Tokenizer, is_unspaced, scored_characters
 
-if TYPE_CHECKING:
-    from lm import Fusion
-
-_LONGEST_SECONDS = 120  # for a loss, and so for rescoring: its table grows with the square of this
-_TUNING_HOURS = 3  # of audio, for which --tune keeps the model's output in memory
+LONGEST_SECONDS = 120  # of a row that gets a loss, whose table grows with the square of this
 
 
 # Searching.
@@ -68,8 +63,8 @@ class Hypothesis(NamedTuple):
     score: float = 0.0  # a natural log-probability, with what an LM adds
 
 
-class _Scorer(Protocol):
-    """What adds to a text's score as it is spelt: an LM (`lm.Fusion`), or a list of hotwords."""
+class Scorer(Protocol):
+    """What adds to a text's score as it is spelt: an LM, or a list of hotwords."""
 
     start: Any  # a state, which is all that it has to remember of the text so far
     reach: float  # for its sake, the search tries tokens whose log-probability is this much lower
@@ -79,9 +74,6 @@ class _Scorer(Protocol):
 
     def ending(self, state: Any) -> float:
         """The change if the text ends here."""
-
-    def score(self, text: str) -> float:
-        """All the changes together, for a whole text."""
 
 
 @dataclass(slots=True)
@@ -105,7 +97,7 @@ _Frame = dict[int, float]  # the probabilities of its likely tokens, best first
 
 
 def beam_search(
-    log_probs: np.ndarray, spellings: list[str], beam: int, fusion: _Scorer | None = None,
+    log_probs: Tensor | np.ndarray, spellings: list[str], beam: int, fusion: Scorer | None = None,
     variants: bool = True,
 ) -> list[Hypothesis]:  # fmt: skip
     """The likeliest texts for (T, V), best first, by prefix beam search (Hannun et al., 2014).
@@ -116,6 +108,8 @@ def beam_search(
     `spellings` has what each token adds to a text, and `fusion` is an LM with its weights.
     Without `variants`, only the best text matters, and the beam is spent on finding it.
     """
+    if isinstance(log_probs, Tensor):
+        log_probs = log_probs.detach().float().cpu().numpy()
     # Every text begins after a space, as a word does.
     prefixes = [_Prefix(" ", BLANK, 0.0, fusion.start if fusion else None, ending_in_blank=1.0)]
     # A product of many probabilities would round to 0. So they are kept relative to the best, both
@@ -145,7 +139,7 @@ def beam_search(
 
 def _grown(
     prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float, beam: int,
-    spellings: list[str], fusion: _Scorer | None,
+    spellings: list[str], fusion: Scorer | None,
 ) -> Iterable[_Prefix]:  # fmt: skip
     """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it."""
     grown = {
@@ -228,106 +222,106 @@ def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_
 
 
 @dataclass(frozen=True)
-class Search:
+class Recogniser:
     """A model, and how its output becomes text. With no beam, the search is greedy."""
 
     trained: Trained
-    mode: str = "ctc"  # or the name of the model's second head
     beam: int = 0
-    fusion: "Fusion | None" = None
-    mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
-    hotwords: frozenset[str] = frozenset()
+    scorer: Scorer | None = None
     variants: bool = False  # are other texts than the best wanted too?
+    mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
 
-    @cached_property
-    def scorer(self) -> _Scorer | None:
-        if not self.hotwords:
-            return self.fusion
-        from extras.ngrams.hotwords import Boosted
+    @property
+    def model(self) -> Model:
+        return self.trained.model
 
-        return Boosted(self.hotwords, self.fusion)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.trained.tokenizer
 
-    def __call__(self, heard: Heard) -> Iterator[list[Hypothesis]]:
+    def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
         """Each row's hypotheses, best first."""
-        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer
-        if decoder and self.mode == "transducer":
-            best = decoder.greedy(heard.encoded, heard.lengths)
-        else:
-            best = greedy(heard.log_probs, heard.lengths)
-        greedy_texts = [tokenizer.decode(tokens) for tokens in best]
         if not self.beam:
-            return ([Hypothesis(text)] for text in greedy_texts)
-
+            best = greedy(heard.log_probs, heard.lengths)
+            return ([Hypothesis(self.tokenizer.decode(tokens))] for tokens in best)
         log_probs = heard.log_probs.cpu().numpy()
         rows = [log_probs[row, :length] for row, length in enumerate(heard.lengths.tolist())]
         search = partial(
-            beam_search, spellings=tokenizer.spellings, beam=self.beam, fusion=self.scorer,
-            variants=self.variants or self.mode != "ctc",
+            beam_search, spellings=self.tokenizer.spellings, beam=self.beam, fusion=self.scorer,
+            variants=self.variants,
         )  # fmt: skip
-        found = self.mapping(search, rows)
-        if self.mode == "ctc":
-            return found
-        return (
-            self._rescored(heard, row, hypotheses, greedy_texts[row])
-            for row, hypotheses in enumerate(found)
-        )
+        return self.mapping(search, rows)
 
-    def _rescored(
-        self, heard: Heard, row: int, found: list[Hypothesis], greedy_text: str
-    ) -> list[Hypothesis]:
-        """The same texts, and the greedy one, in the order that both heads together prefer."""
-        from extras.heads.rescoring import rescore
+    def __call__(
+        self, sound: Any, rate: int | None = None, *, text: str | None = None,
+        channel: int | None = None,
+    ) -> Any:  # fmt: skip
+        """The `text`, `words` and `duration` of a recording of any length: see docs/decoding.md."""
+        from extras.recordings import transcripts
 
-        decoder, tokenizer = self.trained.model.decoder, self.trained.tokenizer.for_output
-        if not decoder or heard.lengths[row] == 0:
-            return found
-        texts = [hypothesis.text for hypothesis in found]
-        if greedy_text not in texts:
-            texts.append(greedy_text)
-        scores = rescore(decoder, heard, row, [tokenizer.encode(text) for text in texts])
-        rescored = [
-            Hypothesis(text, score + (self.scorer.score(text) if self.scorer else 0.0))
-            for text, score in zip(texts, scores, strict=True)
-            if score > -math.inf
-        ]
-        return sorted(rescored, key=attrgetter("score"), reverse=True) or found
+        return transcripts.transcribed(self, sound, rate, text, channel)
 
 
-def searching(
-    trained: Trained, mode: str, beam: int | None, arpa: str | Path | None,
-    lm_weight: float | None, word_bonus: float | None, hotwords: str | Path | None = None,
-) -> Search:  # fmt: skip
-    """The search that these flags ask for. `arpa` and `hotwords` are files."""
-    if mode not in ("ctc", trained.head):
-        raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
-    fusion, phrases = None, frozenset[str]()
-    if hotwords:
-        from extras.ngrams.hotwords import read
+def load(
+    run: str | Path, *, mode: str = "ctc", beam: int | None = None, lm: str | Path | None = None,
+    lm_weight: float | None = None, word_bonus: float | None = None, device: str | None = None,
+    chunk_ms: int | None = None, hotwords: str | Path | None = None,
+) -> Recogniser:  # fmt: skip
+    """From a run folder, a checkpoint or a published model. The options are the flags'."""
+    recogniser = Recogniser(checkpoint.trained(run, ranks.device_named(device)), beam or 0)
+    if mode != "ctc" or lm or hotwords or chunk_ms or (lm_weight, word_bonus) != (None, None):
+        from extras.search import options
 
-        phrases = read(hotwords, trained.tokenizer)
-    if arpa:
-        import lm
-
-        weight = flags.USUAL_LM_WEIGHT if lm_weight is None else lm_weight
-        bonus = flags.BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
-        cased = not trained.tokenizer.normalize.enabled
-        fusion = lm.Fusion(lm.load(arpa), weight, bonus, cased, phrases)
-    elif lm_weight is not None or word_bonus is not None:
-        raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
-    if not beam:
-        beam = flags.USUAL_BEAM if fusion or phrases or mode == "attention" else 0
-    return Search(trained, mode, beam, fusion, hotwords=phrases)
+        return options.applied(recogniser, mode, lm, lm_weight, word_bonus, hotwords, chunk_ms)
+    return recogniser
 
 
 # Counting errors.
 
 
-def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
-    """Counts, which can be summed over batches and ranks. A mean of rates would be wrong."""
+@dataclass(frozen=True)
+class Errors:
+    """Counts, which can be summed over rows and ranks. A mean of rates would be wrong."""
+
+    utterances: int = 0
+    words: int = 0
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+    characters: int = 0
+    character_errors: int = 0
+
+    def __add__(self, other: "Errors") -> "Errors":
+        return Errors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def tally(self, by_character: bool) -> tuple[int, int]:
+        """The errors, and the size of the reference."""
+        if by_character:
+            return self.character_errors, self.characters
+        return self.substitutions + self.deletions + self.insertions, self.words
+
+    def rate(self, by_character: bool) -> float:
+        errors, size = self.tally(by_character)
+        return errors / max(size, 1)
+
+    @property
+    def wer(self) -> float:
+        return self.rate(by_character=False)
+
+    @property
+    def cer(self) -> float:
+        return self.rate(by_character=True)
+
+    def shown(self, cer_first: bool = False) -> str:
+        wer, cer = f"WER {self.wer:.2%}", f"CER {self.cer:.2%}"
+        return f"{cer}  {wer}" if cer_first else f"{wer}  {cer}"
+
+
+def count_errors(references: list[str], hypotheses: list[str]) -> Errors:
     words = jiwer.process_words(references, hypotheses)
     spelt = [scored_characters(reference) for reference in references]
     characters = jiwer.process_characters(spelt, [scored_characters(each) for each in hypotheses])
-    return Counter(
+    return Errors(
         utterances=len(references),
         words=sum(len(reference.split()) for reference in references),
         substitutions=words.substitutions,
@@ -338,206 +332,259 @@ def count_errors(references: list[str], hypotheses: list[str]) -> Counter[str]:
     )
 
 
-@dataclass
-class Scores:
-    """How a model did on some rows."""
+def interval(
+    errors: np.ndarray, sizes: np.ndarray, speakers: list[str], tail: float = 0.025
+) -> list[float]:
+    """Where 95% of the rates lie when the test set is drawn again at random: the bootstrap.
 
-    counts: Counter[str] = field(default_factory=Counter)
-    hypotheses: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by row of the index
-    problems: dict[int, str] = field(default_factory=dict)
-    loss_sum: float = 0.0
-    loss_seconds: float = 0.0  # of the audio that has a loss
-    losses: dict[int, float] = field(default_factory=dict)  # by row, for a second of its audio
-
-    @property
-    def wer(self) -> float:
-        errors = self.counts["substitutions"] + self.counts["deletions"] + self.counts["insertions"]
-        return errors / max(self.counts["words"], 1)
-
-    @property
-    def cer(self) -> float:
-        return self.counts["character_errors"] / max(self.counts["characters"], 1)
-
-    @property
-    def loss(self) -> float:
-        """CTC's, for a second of audio."""
-        return self.loss_sum / max(self.loss_seconds, 1e-9)
-
-    def add(self, other: "Scores") -> None:
-        self.counts.update(other.counts)
-        self.hypotheses |= other.hypotheses
-        self.problems |= other.problems
-        self.losses |= other.losses
-        self.loss_sum += other.loss_sum
-        self.loss_seconds += other.loss_seconds
-
-    def rates(self, cer_first: bool) -> str:
-        wer, cer = f"WER {self.wer:.2%}", f"CER {self.cer:.2%}"
-        return f"{cer}  {wer}" if cer_first else f"{wer}  {cer}"
+    One speaker's errors go together, so it is drawn by speakers too, and the wider bounds hold.
+    """
+    _, owners = np.unique(
+        [name or f"\n{n}" for n, name in enumerate(speakers)], return_inverse=True
+    )
+    bounds = []
+    for units in [errors, sizes], [np.bincount(owners, errors), np.bincount(owners, sizes)]:
+        kinds, counts = np.unique(units, axis=1, return_counts=True)
+        draws = np.random.default_rng(0).multinomial(counts.sum(), counts / counts.sum(), 1000)
+        bounds += np.quantile(
+            draws @ kinds[0] / (draws @ kinds[1]).clip(1), [tail, 1 - tail]
+        ).tolist()
+    return [min(bounds), max(bounds)]
 
 
 # Scoring a corpus: the model listens to each batch, and then its output is searched and counted.
 
 
-class _Output(NamedTuple):
-    """What the model made of one batch."""
+class Result(NamedTuple):
+    """How the model did on one row."""
 
-    rows: list[int]
-    heard: Heard
-    scores: Scores  # so far only its loss and its problems
+    row: Row  # with any problem that reading it has shown
+    mark: np.ndarray
+    seconds: float  # 0 if it could not be read
+    loss: float | None  # CTC's, for a second: infinite if the text cannot fit, None if not known
+    reference: str = ""  # normalised
+    hypotheses: list[Hypothesis] = []
+    errors: Errors = Errors()
+
+    @property
+    def hypothesis(self) -> str:
+        return self.hypotheses[0].text
+
+
+Listened = tuple[Heard, dict[int, Result]]  # for one batch, with results by row that lack a text
+
+
+def total(results: Iterable[Result]) -> Errors:
+    return sum((each.errors for each in results), Errors())
+
+
+def mean_loss(results: Iterable[Result]) -> float:
+    known = [(x.loss, x.seconds) for x in results if x.loss is not None and x.loss != math.inf]
+    return sum(loss * seconds for loss, seconds in known) / max(sum(s for _, s in known), 1e-9)
 
 
 def evaluate(
-    trained: Trained, selection: Selection, readers: int = 0,
-    interrupted: Callable[[], bool] = lambda: False,
-) -> Scores:  # fmt: skip
-    """Training's validation: every row by greedy search. With no `readers`, a thread reads."""
-    with closing(_listen(trained, selection, readers)) as outputs:
-        until_interrupted = takewhile(lambda _: not interrupted(), outputs)
-        return _score(until_interrupted, selection.index, Search(trained))
+    trained: Trained, rows: Selection, interrupted: Callable[[], bool] = lambda: False
+) -> list[Result]:
+    """Training's validation: every row by greedy search."""
+    with closing(listen(trained, rows)) as batches:
+        return score(takewhile(lambda _: not interrupted(), batches), Recogniser(trained))
 
 
-def _listen(
-    trained: Trained, selection: Selection, readers: int, every: int = 1
-) -> Generator[_Output]:
-    """Run the model on this rank's share of the batches, or on one in `every` of those."""
+def listen(trained: Trained, rows: Selection) -> Generator[Listened]:
+    """Run the model on this rank's share of the batches."""
     seconds = 240 if trained.device.type == "cuda" else 40
     # The batches are cut with no regard to the ranks, so that any number of them scores the same.
-    batches = list(data.scoring_batches(selection.index, selection.rows, seconds))
-    batches = batches[ranks.RANK :: ranks.COUNT][::every]
-    dataset = data.Scoring(selection.index, trained.tokenizer)
+    jobs = list(data.scoring_batches(rows.index, rows.rows, seconds))[ranks.RANK :: ranks.COUNT]
+    # Another process reads, so that a file which crashes its decoder cannot end a run unsaved.
+    workers = max(ranks.default_workers(trained.device) // 2, 1)
+    dataset = data.Scoring(rows.index, trained.tokenizer)
     with (
-        data.loading(dataset, batches, readers, trained.device) as loaded,
-        ProgressBar(len(batches), name="scoring", unit=" batches") as bar,
+        data.loading(dataset, jobs, workers, trained.device) as loaded,
+        ProgressBar(len(jobs), name="scoring", unit=" batches") as bar,
     ):
-        for batch in dataset.mended(loaded if readers else workers.ahead(loaded)):
-            heard = trained.model.hear(batch.waves, batch.sample_lengths)
-            scores = _losses(heard, batch)
-            # A row that could not be read has no frames, so its words count as deletions.
-            heard = heard._replace(lengths=heard.lengths * batch.weights.long())
-            yield _Output(batch.rows.tolist(), heard, scores)
+        for batches in loaded:
+            while batches:
+                batch = batches.pop()
+                try:
+                    yield _listened(trained.model, batch, rows.index)
+                except RuntimeError as error:  # padding changes no result, so halves will do
+                    if not ranks.is_out_of_memory(error):
+                        raise
+                    if len(batch.rows) == 1:
+                        problem = rows.index[batch.rows[0]].named("does not fit in memory")
+                        raise ranks.Halt(f"{problem}. Cut it into shorter rows.") from None
+                    batches += batch.parts(math.ceil(len(batch.rows) / 2))
             bar.update()
 
 
-def _losses(heard: Heard, batch: data.Batch) -> Scores:
-    scores = Scores(problems=batch.problems)
-    if batch.sample_lengths.max() <= _LONGEST_SECONDS * SAMPLE_RATE:
+def _listened(model: Model, batch: data.Batch, index: Index) -> Listened:
+    heard = model.hear(batch.waves, batch.sample_lengths)
+    seconds = (batch.sample_lengths * batch.weights / SAMPLE_RATE).tolist()
+    losses = None
+    if max(seconds) <= LONGEST_SECONDS:
         tokens = batch.tokens.to(heard.log_probs.device)
-        losses = ctc_losses(heard.log_probs, heard.lengths, tokens, batch.token_lengths).cpu()
-        counted = batch.weights.bool() & ~losses.isinf()  # a text may not fit its frames
-        scores.loss_sum = losses[counted].sum().item()
-        scores.loss_seconds = batch.sample_lengths[counted].sum().item() / SAMPLE_RATE
-        for_a_second = losses * SAMPLE_RATE / batch.sample_lengths.clamp(min=1)
-        for row, weight, loss in zip(batch.rows, batch.weights, for_a_second, strict=True):
-            if weight:
-                scores.losses[int(row)] = loss.item()
-    return scores
+        losses = ctc_losses(heard.log_probs, heard.lengths, tokens, batch.token_lengths).tolist()
+    results = {}
+    for place, number in enumerate(batch.rows.tolist()):
+        row = index[number]._replace(problem=batch.problems.get(number, ""))
+        loss = losses[place] / seconds[place] if losses and seconds[place] else None
+        results[number] = Result(row, batch.marks[place], seconds[place], loss)
+    # A row that could not be read has no frames, so its words count as deletions.
+    return heard._replace(lengths=heard.lengths * batch.weights.long()), results
 
 
-def _score(outputs: Iterable[_Output], index: Index, search: Search, nbest: int = 1) -> Scores:
-    """Every rank scores its share, and gets the sum of all."""
-    total = Scores()
-    for scores in ranks.gather(ranks.each(lambda: _score_share(outputs, index, search, nbest))):
-        total.add(scores)
-    return total
+def score(batches: Iterable[Listened], recogniser: Recogniser, nbest: int = 1) -> list[Result]:
+    """Every rank scores its share, and gets the results of all, in the manifest's order."""
 
+    def share() -> dict[int, Result]:
+        mine = {}
+        for results, found in _searched(batches, recogniser):
+            for (number, result), hypotheses in zip(results.items(), found, strict=True):
+                reference = recogniser.tokenizer.normalize(result.row.text)
+                errors = count_errors([reference], [hypotheses[0].text])
+                mine[number] = result._replace(
+                    reference=reference, hypotheses=hypotheses[:nbest], errors=errors
+                )
+        return mine
 
-def _score_share(outputs: Iterable[_Output], index: Index, search: Search, nbest: int) -> Scores:
-    normalize, mine = search.trained.tokenizer.normalize, Scores()
-    for (rows, _, scores), found in _searched(outputs, search):
-        said = {row: hypotheses[:nbest] for row, hypotheses in zip(rows, found, strict=True)}
-        references = [normalize(index[row].text) for row in rows]
-        counts = count_errors(references, [said[row][0].text for row in rows])
-        mine.add(replace(scores, counts=counts, hypotheses=said))
-    return mine
+    merged = {number: x for each in ranks.gather(ranks.each(share)) for number, x in each.items()}
+    return [merged[number] for number in sorted(merged)]
 
 
 def _searched(
-    outputs: Iterable[_Output], search: Search
-) -> Iterator[tuple[_Output, Iterator[list[Hypothesis]]]]:
-    """Each output with its search, begun a few batches ahead so that a pool always has work."""
-    batches_ahead = ranks.cores() if search.beam else 0
-    begun: deque[tuple[_Output, Iterator[list[Hypothesis]]]] = deque()
-    for output in outputs:
-        begun.append((output, search(output.heard)))
-        if len(begun) > batches_ahead:
+    batches: Iterable[Listened], recogniser: Recogniser
+) -> Iterator[tuple[dict, Iterator]]:
+    """Each batch with its search, begun a few batches ahead so that a pool always has work."""
+    begun: deque[tuple[dict, Iterator]] = deque()
+    for heard, results in batches:
+        begun.append((results, recogniser.search(heard)))
+        if len(begun) > (ranks.cores() if recogniser.beam else 0):
             yield begun.popleft()
     yield from begun
 
 
-# The command.
+# The command, and its report.
 
 
-def _tuned(search: Search, rows: Selection, outputs: list[_Output]) -> Search:
-    """--tune: the same search, with the LM's weights that make the fewest errors here."""
-    from extras.ngrams.tuning import tune
+def _error_lines(results: list[Result], by_character: bool) -> Iterator[str]:
+    """The commonest errors, and the three worst rows with an S, D or I under each error."""
+    wrong = [each for each in results if each.errors.tally(by_character)[0]]
+    wrong.sort(key=lambda each: each.errors.tally(by_character)[0], reverse=True)
+    confusions: Counter[str] = Counter()
+    worst = []
+    for place, each in enumerate(wrong):
+        texts = [each.reference, each.hypothesis]
+        if by_character:
+            texts = [" ".join(scored_characters(text).replace(" ", "␣")) for text in texts]
+        aligned = jiwer.process_words(texts[0], texts[1])
+        for chunk in aligned.alignments[0]:
+            said = aligned.references[0][chunk.ref_start_idx : chunk.ref_end_idx]
+            written = aligned.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx]
+            pairs = zip_longest(said, written, fillvalue="*")
+            confusions.update(f"{old} > {new}" for old, new in pairs if old != new)
+        if place < 3:
+            worst.append(
+                each.row.named("has {} of {} wrong".format(*each.errors.tally(by_character)))
+            )
+            picture = jiwer.visualize_alignment(aligned, show_measures=False, line_width=94)
+            stretches = [stretch.splitlines() for stretch in picture.split("\n\n")[1:]]
+            with_errors = [lines for lines in stretches if lines and lines[-1].strip()]
+            worst += (f"  {line}" for lines in with_errors[:2] for line in lines)
+    if confusions:
+        yield "commonest errors: " + ", ".join(f"{x} ({n})" for x, n in confusions.most_common(8))
+    yield from worst
 
-    def weighted(weight: float, bonus: float) -> Search:
-        assert search.fusion
-        return replace(search, fusion=search.fusion.weighted(weight, bonus))
 
-    def error_rate(weight: float, bonus: float) -> float:
-        scores = _score(outputs, rows.index, weighted(weight, bonus))
-        return scores.cer if is_unspaced(rows.index.characters) else scores.wer
+def report(results: list[Result], trained: Trained, by_character: bool) -> dict[str, Any]:
+    """Print the rates, how sure they are, and the worst rows. Return the figures."""
+    errors = total(results)
+    tallies = np.array([each.errors.tally(by_character) for each in results]).T
+    low, high = interval(*tallies, speakers=[each.row.speaker for each in results])
+    lines = [
+        f"{errors.shown(by_character)}  ({errors.substitutions} substitutions, {errors.deletions} "
+        f"deletions and {errors.insertions} insertions in {errors.words} words)",
+        f"95% interval: {low:.2%} to {high:.2%} of the {'characters' if by_character else 'words'}",
+        *_error_lines(results, by_character),
+    ]
+    missed = (Counter(x.reference.split()) - Counter(x.hypothesis.split()) for x in results)
+    if numbers := sum(any(map(str.isdecimal, word)) for each in missed for word in each.elements()):
+        lines.append(
+            f"{numbers:,} of the missed words have digits. Write numbers as they are said."
+        )
+    heard = data.Marks(trained.history.heard)
+    if trained_on := sum(each.mark in heard for each in results):
+        count = f"{trained_on:,} of these {len(results):,} rows"
+        lines.append(f"the model trained on {count}. Their rates say nothing of new speech.")
 
-    return weighted(*tune(error_rate))
+    # A wrong transcript is unlikely even to a model that has trained on it.
+    known = sorted((x for x in results if x.loss is not None), key=attrgetter("loss"), reverse=True)
+    if unlikely := known[: min(len(known) // 10, 200 if 2 * trained_on > len(results) else 10)]:
+        lines.append("least likely transcripts, by their loss for a second (--output has all):")
+    for each in unlikely:
+        texts = f"{each.reference[:50]!r}, heard as {each.hypothesis[:50]!r}"
+        lines.append(f"  {each.loss:6.2f}  {each.row.named(texts)}")
+    print("\n".join(printable(line.rstrip()) for line in lines))
+    figures = {"wer": errors.wer, "cer": errors.cer, **asdict(errors), "interval": [low, high]}
+    bad_rows = sum(bool(each.row.problem) for each in results)
+    return figures | {"trained_on": trained_on, "bad_rows": bad_rows}
 
 
-def _decode(rows: Selection, search: Search, tune: bool, nbest: int) -> tuple[Scores, Search]:
-    """The scores, and the search that gave them."""
-    readers = ranks.default_workers(search.trained.device)
-    outputs: Iterable[_Output] = _listen(search.trained, rows, readers)
-    if tune:
-        every = max(1, math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT))
-        kept = list(_listen(search.trained, rows, readers, every))
-        search = _tuned(search, rows, kept)
-        if every == 1:  # they are all there, so the model need not listen again
-            outputs = kept
-    return _score(outputs, rows.index, search, nbest), search
-
-
-def _check_search(search: Search, rows: Selection, name: str) -> None:
-    """Say or refuse all that can be known before the model runs."""
-    tokenizer = search.trained.tokenizer
-    if search.mode != "ctc" and search.beam and rows.longest_seconds > _LONGEST_SECONDS:
-        problem = f"is over the {_LONGEST_SECONDS} s that a second head can rescore"
-        raise UserError(f"{rows.longest.named(problem)}. Use --mode ctc, or transcribe.py.")
-    if search.mode != search.trained.head:
-        say(f"decoding with CTC. This model also has --mode {search.trained.head}.")
-    report.warn_of_unknown(tokenizer, rows.index.characters)
-    if search.fusion:
-        texts = (tokenizer.normalize(row.text) for row in rows.sample(10_000))
-        search.fusion.lm.report_unknown(texts, name)
+def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, Any]:
+    """A row of --output."""
+    fields = result.row.fields()
+    fields.pop("nbest", None)  # an earlier search's, if the manifest is itself an --output
+    fields |= {"pred_text": result.hypothesis, "errors": result.errors.tally(by_character)[0]}
+    fields["loss"] = 1e9 if result.loss == math.inf else result.loss  # JSON has no infinity
+    if with_nbest:
+        fields["nbest"] = [each._asdict() for each in result.hypotheses]
+    return fields
 
 
 def main(argv: list[str]) -> None:
-    args = flags.decode(argv)
-    device = ranks.device_named(args.device)
+    args = decode_flags(argv)
     with ranks.connected():
-        trained = checkpoint.trained(args.run, device, args.chunk_ms)
-        lm_flags = args.lm, args.lm_weight, args.word_bonus
-        search = searching(trained, args.mode, args.beam, *lm_flags, args.hotwords)
-        rows = report.rows_to_score(args)
-        account = report.Report(args, rows, trained.tokenizer.normalize, count_errors)
-        _check_search(search, rows, args.manifest)
+        recogniser = load(args.run, **{name: getattr(args, name) for name in load.__kwdefaults__})
+        rows = manifest.everything(manifest.open_index([args.manifest], args.data_root, args.tier))
+        if args.row and args.row > len(rows.rows):
+            raise UserError(f"--row cannot be {args.row}: there are {len(rows.rows):,} rows.")
+        rows = Selection(rows.index, np.array([args.row - 1])) if args.row else rows
+        inputs = [args.manifest, args.run, args.lm, args.hotwords, args.against]
+        check_outputs([args.output, args.plot], args.overwrite, inputs + rows.index.sources)
+        recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest)
+        if args.mode != recogniser.trained.head:
+            say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
+        more = None
+        if args.against or args.by or args.plot or args.lm or args.mode != "ctc":
+            from extras.reports import additions
+
+            more = additions.Additions(args, rows, recogniser)  # a mistake there costs no waiting
+
         # Beam search is plain Python, so it takes processes to use several cores.
-        processes = ranks.cores() if search.beam else 1
-        with workers.mapping(processes, "searching", "Try a narrower --beam.") as mapping:
-            search = replace(search, mapping=mapping, variants=bool(args.nbest))
-            scores, search = _decode(rows, search, args.tune, args.nbest or 1)
+        processes = ranks.cores() if recogniser.beam else 1
+        with ranks.mapping(processes, "searching", "Try a narrower --beam.") as mapping:
+            recogniser = replace(recogniser, mapping=mapping, variants=bool(args.nbest))
+            batches: Iterable[Listened] = listen(recogniser.trained, rows)
+            if more and args.tune:
+                recogniser, batches = more.tuned(recogniser)
+            results = score(batches, recogniser, args.nbest or 1)
     if ranks.RANK != 0:
         return
 
-    if args.plot:
-        from extras.pictures.search import draw
-
-        spellings, beam = trained.tokenizer.spellings, search.beam or flags.USUAL_BEAM
-        searcher = partial(beam_search, spellings=spellings, beam=beam, fusion=search.scorer)
-        draw(args.plot, rows.index[rows.rows[0]], trained, searcher)
-    result = {"wer": scores.wer, "cer": scores.cer, **scores.counts}
-    if search.fusion:
-        result |= {"lm_weight": search.fusion.weight, "word_bonus": search.fusion.bonus}
-    account.conclude(result, scores.hypotheses, scores.problems, scores.losses)
+    bad = [each.row for each in results if each.row.problem]
+    if not any(each.seconds for each in results):
+        raise UserError(manifest.too_many_bad([(row, row.problem) for row in bad], len(results)))
+    for row in bad[:10]:
+        warn(row.named(row.problem) + ".")
+    if len(bad) > 10:
+        warn(f"{len(bad) - 10:,} more rows have problems. See: prepare.py check")
+    by_character = is_unspaced(rows.index.characters)
+    if args.output:
+        manifest.write(args.output, (_written(x, by_character, args.nbest) for x in results))
+    figures = report(results, recogniser.trained, by_character)
+    if more:
+        figures |= more.report(results, recogniser)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -194,7 +194,7 @@ def rows(
     return convert.rows(path, data_root, tiers, [] if notes is None else notes)
 
 
-def _sources(path: Path) -> Iterable[str | Path]:
+def _sources(path: Path, data_root: str | None) -> Iterable[str | Path]:
     """The files whose change makes an index of this corpus out of date."""
     if not path.exists():
         hint = nearest(path.name, os.listdir(path.parent)[:1000] if path.parent.is_dir() else [])
@@ -203,7 +203,7 @@ def _sources(path: Path) -> Iterable[str | Path]:
         return [path]
     from extras.corpus import convert
 
-    return convert.sources(path)
+    return convert.sources(path, data_root)
 
 
 def line(record: dict[str, Any]) -> bytes:
@@ -286,7 +286,7 @@ def open_index(
     """The rows of all these manifests in order. One process builds; others wait, then share."""
     paths = [Path(os.path.abspath(console.expanded(path))) for path in manifests]
     root = data_root and os.path.abspath(console.expanded(data_root))
-    stamp = console.stamp(chain.from_iterable(map(_sources, paths)))
+    stamp = console.stamp(each for path in paths for each in _sources(path, root))
 
     def audio_stamp(index: Index) -> str:
         return console.stamp(

@@ -1,26 +1,52 @@
-"""The processes of a torchrun job, and how they agree. Without torchrun there is one, alone.
+"""The machine: its ranks and how they agree, workers, signals, memory and the compiler.
 
-Gradients travel by DDP. Everything else goes through a Gloo group on the CPUs, so agreeing never
-waits for a GPU, and never times out while one rank builds an index or writes a checkpoint.
+A rank is one process of a torchrun job. Without torchrun there is one, alone. Gradients travel by
+DDP. Everything else goes through a Gloo group on the CPUs, so agreeing never waits for a GPU, and
+never times out while one rank builds an index or writes a checkpoint.
 """
 
+import functools
+import math
+import multiprocessing
 import os
+import platform
+import signal
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import signal_handling
 
-from console import UserError, warn
+from console import UserError, say, warn
+from model import FRAME_RATE, Model
 
 LAUNCHED = "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
 RANK = int(os.environ["RANK"]) if LAUNCHED else 0
 COUNT = int(os.environ["WORLD_SIZE"]) if LAUNCHED else 1
 LOCAL_COUNT = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
+CPU = torch.device("cpu")
+
 _T = TypeVar("_T")
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
+_STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+# cuBLAS, cuDNN and cuFFT have their own ways to say it.
+_SIGNS_OF_NO_MEMORY = (
+    "out of memory", "ALLOC", "INTERNAL_ERROR", "NOT_INITIALIZED", "unable to find an engine",
+)  # fmt: skip
 _hosts: Any = None  # the Gloo group
 
 
@@ -43,8 +69,29 @@ def device_named(device: str | torch.device | None) -> torch.device:
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise UserError(f"there is no device {device}. The last is cuda:{count - 1}.")
     number = int(index or os.environ.get("LOCAL_RANK", "0")) % count
-    torch.cuda.set_device(number)
+    if LAUNCHED:  # NCCL works on the current device
+        torch.cuda.set_device(number)
     return torch.device("cuda", number)
+
+
+@contextmanager
+def borrowed(device: torch.device) -> Iterator[None]:
+    """Within this, a run may seed torch and change its rounding. A notebook gets both back."""
+    torch.ones(1 << 20).sum()  # torch's threads start now, or they would keep the change
+    was_flushing = sys.float_info.min / 2 == 0
+    with torch.random.fork_rng(range(torch.cuda.device_count() if device.type == "cuda" else 0)):
+        torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(was_flushing)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. An old GPU (V100, T4) and most CPUs only imitate it, many times more slowly."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def has_own_gpu(device: torch.device) -> bool:
@@ -73,20 +120,18 @@ def connected() -> Iterator[None]:
     _hosts = None  # joins its threads, which abort the process if they outlive the interpreter
 
 
-def layout() -> list[str]:
-    """The torchrun flags for as many ranks on this machine."""
-    return ["--nproc-per-node", str(LOCAL_COUNT)]
-
-
 def cores() -> int:
     """This rank's share of those that the process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (usable or 1) // LOCAL_COUNT
+    return max((usable or 1) // LOCAL_COUNT, 1)
 
 
 def default_workers(device: torch.device) -> int:
     """Reading processes for this rank. On a CPU they would take cores from the model."""
     return cores() // 8 if device.type == "cpu" else max(1, min(cores() - 1, 8))
+
+
+# Agreeing. Every rank must call these together.
 
 
 def gather(value: _T) -> list[_T]:
@@ -118,21 +163,275 @@ def each(function: Callable[[], _T]) -> _T:
     return result
 
 
-def together(function: Callable[[], _T]) -> list[_T]:
-    """Run on every rank and gather. If the user must mend something on one, all end with that."""
-    result, problem = None, None
-    try:
-        result = function()
-    except (UserError, OSError) as error:
-        problem = str(error)
-    outcomes: list[tuple[Any, str | None]] = gather((result, problem))
-    for _, problem in outcomes:
-        if problem:
-            raise UserError(problem)
-    return [result for result, _ in outcomes]
-
-
 def first(function: Callable[[], _T]) -> _T:
     """Run on the first rank alone, and give all of them its result or its error."""
-    results: list[Any] = together(lambda: function() if RANK == 0 else None)
-    return results[0]
+    result: Any = None
+    try:
+        result = function() if RANK == 0 else None
+    except (UserError, OSError) as error:
+        result = UserError(str(error))
+    if isinstance(result := gather(result)[0], UserError):
+        raise result
+    return result
+
+
+# Signals and workers. torchrun and Slurm signal every process of a job. Only the main one may act
+# on that, as it must still be fed until it has saved.
+
+
+@contextmanager
+def _handling(numbers: list[int], handler: Any) -> Iterator[None]:
+    """Only the main thread can have signals. From another, this does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier or signal.SIG_DFL)
+
+
+@contextmanager
+def catching_signals() -> Iterator[threading.Event]:
+    """A signal only sets this event. The loop ends when it has saved."""
+    stop = threading.Event()
+    times: list[float] = []
+
+    def note(number: int, frame: object) -> None:
+        times.append(time.monotonic())
+        if number == signal.SIGINT and times[-1] > times[0] + 30:  # stuck, as on a dead disk
+            raise KeyboardInterrupt
+        stop.set()
+
+    with _handling(_STOP_SIGNALS, note):
+        yield stop
+
+
+def ignore_signals(worker: int) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _share(item: Any) -> None:
+    if isinstance(item, Tensor):
+        item.share_memory_()
+    for part in item if isinstance(item, tuple | list) else ():
+        _share(part)
+
+
+def shared(item: Any) -> Any:
+    """Move a worker's batch to shared memory now. A failure on the way out would hang the loop."""
+    try:
+        _share(get_worker_info() and item)
+    except RuntimeError as error:
+        return Halt(
+            f"a worker could not share its batch ({error}). Enlarge /dev/shm (in Docker, "
+            "--shm-size 8g), or lower --workers, to 0 if need be."
+        )
+    return item
+
+
+def _died(job: str, remedy: str) -> Halt:
+    cause = "The usual cause is that the system ran out of memory and killed it"
+    return Halt(f"a process that was {job} has died. {cause}. {remedy}")
+
+
+def _watched(items: Iterator[Any], workers: list[BaseProcess]) -> Iterator[Any]:
+    try:
+        for item in items:
+            if isinstance(item, Halt):
+                raise item
+            yield item
+    except (RuntimeError, OSError, EOFError):
+        for worker in workers:
+            worker.join(0.2)  # its end of the connection closes a moment before it has ended
+        if all(worker.is_alive() for worker in workers):
+            raise
+        remedy = "Lower --workers, or look for a file that crashes its decoder: prepare.py check."
+        raise _died("reading audio", remedy) from None
+
+
+@contextmanager
+def supervised(loader: DataLoader) -> Iterator[Iterator[Any]]:
+    """The loader's items. Its workers outlive a stop signal, but never this `with`."""
+    # torch sets a handler that reports a worker's death at once, from the middle of whatever step.
+    with ExitStack() as starting:
+        starting.enter_context(patch.object(signal_handling, "_SIGCHLD_handler_set", True))
+        if sys.platform != "win32":  # workers inherit this, until they ignore the signals
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        items: Any = iter(loader)
+    workers = items._workers if loader.num_workers else []
+    try:
+        yield _watched(items, workers)
+    finally:
+        if workers:
+            items._shutdown_workers()
+        for worker in workers:  # one that is stuck in a read ignores the loader's SIGTERM
+            worker.kill()
+            worker.join()
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does, however that happens."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_with(parent: BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+@contextmanager
+def mapping(count: int, job: str, remedy: str) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` over so many processes, which starts its work at once. The words are for an error."""
+    if count < 2:
+        yield map
+        return
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(count, initializer=_follow_parent) as pool:
+        try:
+            pool.submit(int)  # fork now, before there are threads or a loader's workers
+            yield pool.map
+        except BrokenProcessPool:
+            raise _died(job, remedy) from None
+        except BaseException:  # do not wait for work that nobody wants any more
+            for process in set(multiprocessing.active_children()) - others:
+                process.kill()
+            raise
+
+
+# Memory. How many rows a device holds at once is found before step 1, by trying the worst batches.
+# Accumulation makes up the rest of an update, so memory never changes what is learnt.
+
+
+def split(batch_size: int, rank_count: int, most_rows: int) -> tuple[int, int]:
+    """The fewest micro-batches that each rank needs for its share, and the rows in each."""
+    count = math.ceil(batch_size / (rank_count * most_rows))
+    return count, math.ceil(batch_size / (rank_count * count))
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+
+
+def _search(
+    edges: np.ndarray, batch_sizes: np.ndarray, limits: list[int],
+    fits: Callable[[int, int], bool], least_frames: int = 0,
+) -> list[int]:  # fmt: skip
+    """For each bucket, the most rows that are needed, are within `limits`, and `fits(rows, edge)`.
+
+    Longer rows cost more for each second, so a batch that fits vouches for all the shorter
+    buckets up to its seconds, and those need no trial. Where not one row fits, it gives 0.
+    """
+    most_rows, proven_frames = [], 0
+    for bucket in reversed(range(len(edges))):
+        edge, batch_size = int(edges[bucket]), int(batch_sizes[bucket])
+        _, wanted = split(batch_size, COUNT, limits[bucket])
+        # Only these sizes cut a rank's share into equal micro-batches.
+        sizes = sorted({split(batch_size, COUNT, rows)[1] for rows in range(1, wanted + 1)})
+        frames = max(edge, least_frames)
+        good, bad = sum(rows * frames <= proven_frames for rows in sizes) - 1, len(sizes)
+        while bad - good > 1:
+            middle = bad - 1 if bad == len(sizes) else (good + bad) // 2  # all, as a rule, fit
+            good, bad = (middle, bad) if fits(sizes[middle], edge) else (good, middle)
+        most_rows.append(sizes[good] if good >= 0 else 0)
+        proven_frames = max(proven_frames, most_rows[-1] * frames)
+    return most_rows[::-1]
+
+
+def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
+    """Whether `backward` runs beside everything else that training will hold on the device."""
+    device = next(model.parameters()).device
+    # Accumulated gradients, DDP's buckets, the optimizers' moments and Muon's work space.
+    ballast_bytes = 6 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    if device.type == "cuda":  # and a tenth for fragments, the compiler and the driver
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        ballast_bytes += math.ceil(0.1 * allowed * torch.cuda.mem_get_info(device)[1])
+    try:
+        ballast = torch.empty(ballast_bytes, dtype=torch.uint8, device=device)
+        backward()
+        del ballast
+        return True
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    finally:
+        model.zero_grad()
+        torch.cuda.empty_cache()
+
+
+def _forbid_spilling(device: torch.device) -> None:
+    """On Windows and WSL a full card spills into main memory: no error, but many times slower."""
+    if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+        free, total = torch.cuda.mem_get_info(device)
+        ours = (free + torch.cuda.memory_reserved(device)) / total
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        torch.cuda.set_per_process_memory_fraction(min(0.95 * ours, allowed), device)
+
+
+def most_rows(
+    model: Model, edges: np.ndarray, batch_sizes: np.ndarray, micro_seconds: float | None,
+    earlier: list[int], backward: Callable[[int, int], None],
+) -> list[int]:  # fmt: skip
+    """For each bucket, the rows for which every rank can run `backward(rows, edge)`.
+
+    A resumed run keeps to its `earlier` ones, as the same micro-batches draw the same dropout.
+    """
+    earlier = earlier if len(earlier) == len(edges) else []
+    device, limits = model.head.weight.device, earlier or batch_sizes.tolist()
+    if device.type == "cuda":
+        _forbid_spilling(device)
+    elif not earlier:  # a CPU that runs out is killed, so there is no trial. More is no faster
+        micro_seconds = micro_seconds or 120
+    if micro_seconds:
+        limits = [max(1, int(micro_seconds * FRAME_RATE // edge)) for edge in edges]
+
+    def fits(rows: int, edge: int) -> bool:
+        return device.type != "cuda" or _trial(model, lambda: backward(rows, edge))
+
+    found = _search(edges, batch_sizes, limits, fits, model.encoder.least_frames)
+    if not all(found):  # keep only each block's input (activation checkpointing)
+        say("one row does not fit, so the blocks will run twice in a step, to save memory.")
+        for module in model.encoder.heavy_modules():
+            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+        found = _search(edges, batch_sizes, limits, fits, model.encoder.least_frames)
+    found = [min(rows) for rows in zip(*gather(found), strict=True)]
+    if not all(found):
+        raise UserError(
+            f"one utterance of {edges[found.index(0)] / FRAME_RATE:.0f} s does not fit in the "
+            "device's memory. Lower --max-seconds, or choose a smaller model."
+        )
+    return found
+
+
+@contextmanager
+def compiled(blocks: nn.ModuleList, shapes: int) -> Iterator[None]:
+    """Within this, the blocks are compiled, until the compiler first fails on any of them."""
+    say(f"compiling the blocks: the first update of each of {shapes} shapes will be slow.")
+    failed = threading.Event()
+
+    def guarded(
+        forward: Callable[..., Any], fast: Callable[..., Any], *args: Any, **named: Any
+    ) -> Any:
+        try:
+            if not failed.is_set():
+                return fast(*args, **named)
+        except Exception as error:  # no C compiler, no Triton, too old a card, a bug in it...
+            failed.set()
+            reason = str(error).strip().partition("\n")[0][:120]
+            say(f"the compiler cannot run here ({reason}), so training goes on without it.")
+        return forward(*args, **named)
+
+    for block in blocks:  # they share their code, so the work does not grow with the depth
+        fast = torch.compile(block.forward, dynamic=False)
+        block.forward = functools.partial(guarded, block.forward, fast)
+    with (
+        # Past this limit shapes run uncompiled. Gradients already overlap from block to block.
+        torch._dynamo.config.patch(recompile_limit=2 * shapes + 8, optimize_ddp=False),
+        # Compile each backward pass with its forward pass, where a failure can still be undone.
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield

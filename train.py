@@ -1,33 +1,34 @@
-"""The training loop, with its processes, mixed precision, accumulation and schedule written out.
+"""Training, with its processes, mixed precision, accumulation and schedule written out.
 
 torchrun starts one process, a rank, for each GPU. Every rank runs this file with its own copy of
 the model, and reads its own share of each update. Distributed data parallel (DDP) makes their
 gradients equal, so the copies stay equal. A share that does not fit in memory is cut into
 micro-batches, whose gradients add up (accumulation).
 
-Read from the top: `main` joins the ranks, `_train` builds what is needed, `_loop` decides when to
-validate, save and stop, and `_step` is one update. `training/` has what surrounds them.
+`main` is the whole run, from top to bottom. Below it are one update, the loss, the schedule and the
+optimizers. To add a loss, edit `losses`: it is then trained on, logged and drawn.
 
 Try: torchrun train.py
  or: torchrun --nproc-per-node gpu train.py --train train.jsonl --out runs/mine
 
-Shapes: B rows, S samples, U tokens.
+Shapes: B rows.
 """
 
-from config import Settings, parse, plateau_steps
+from config import Config, Settings, parse, plateau_steps, scheduled, settled, sized
 from console import UserError, command
 
 if __name__ == "__main__":
     command(parse)  # --help and mistakes end here, before torch takes seconds to load
 
 import copy
-import threading
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -35,102 +36,324 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import augment
+import checkpoint
 import data
-from checkpoint import BEST, LAST, Trained
+import decode
+import manifest
+import monitor
+import ranks
+from checkpoint import BEST, LAST, Checkpoint, Progress, Resumable, Trained
 from data import Batch, Update
-from decode import evaluate
 from model import Model
-from runtime import ranks, workers
-from runtime.kernels import has_bfloat16, moved
-from training import compiling, memory, resume, saving, startup, summary
-from training.monitor import Monitor
-from training.muon import Muon
-from training.run import Progress, Run, State
+from text import Normalizer, read_rules
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_GRAD_NORM = 5.0
 _WEIGHT_DECAY = 0.1
+_MOMENTUM = 0.95  # Muon's
 _DECAY_SHARE = 0.5  # of the run, at its end, over which the learning rate falls
 _LOWEST_RATE = 0.02  # of the peak
-# So many updates in a row with gradients that are not finite:
-_UNSAFE_STREAK = 3  # the weights are suspect, and must not replace a healthy checkpoint
-_HOPELESS_STREAK = 20  # the run has diverged
 
 
-def main(argv: list[str]) -> None:
-    asked = parse(argv)
-    torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
-    device = ranks.device_named(asked.get("device"))  # this rank's own GPU, if there are any
-    if ranks.LAUNCHED:
-        # torchrun has put in the environment how many ranks there are, which this one is, and
+def main(flags: list[str] | Config) -> None:
+    asked = parse(flags)
+    with ExitStack() as stack:  # all that is entered below is left when the run ends
+        # The ranks. torchrun has put in the environment how many there are, which this one is, and
         # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
-        dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
-    # `startup` reads the corpus, trains the tokenizer, fills in the settings and makes the plan.
-    with ranks.connected(), startup.opened(asked, device) as (run, start):
-        if _finished(run.settings, start.progress):
-            summary.say_nothing_to_do(run.settings, start.progress)
+        device = ranks.device_named(asked.get("device"))  # this rank's own GPU, if there are any
+        stack.enter_context(ranks.borrowed(device))
+        if ranks.LAUNCHED:
+            dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
+        stack.enter_context(ranks.connected())
+
+        # The folder, which may hold a checkpoint of this very run to go on from.
+        out = stack.enter_context(checkpoint.claimed(asked))
+        start = checkpoint.starting_point(asked, out)
+        config, saved = start.config, start.saved
+        resumed = saved.training if saved else None
+        progress = Progress(**resumed["progress"]) if resumed else Progress()
+        augment.parse(config.augment)  # a mistake there should not wait for a large corpus
+        if not config.train:
+            from extras.demo import demo
+
+            config = ranks.first(lambda: demo.prepared(start.config, asked, out))
+
+        # The corpus: which rows train, and which are held out to validate.
+        index = manifest.open_index(config.train, config.data_root, config.tier)
+        normalize = Normalizer(config.normalize == "on", config.keep_chars)
+        if not start.is_same_run:
+            manifest.probe(index, normalize)
+        history = saved.history if saved else data.History(is_whole=not config.pretrained)
+        corpus = data.hold_out(config, history, checkpoint.kept_split(start, index), start.spare)
+        identity = checkpoint.identity(corpus)
+
+        # The tokenizer and the model.
+        if saved and resumed:
+            tokenizer = saved.tokenizer
+            model = checkpoint.restored(saved, config)
+        elif config.init or config.pretrained:
+            from extras.starts import fine_tuning
+
+            config, tokenizer, model = fine_tuning.prepared(
+                config, asked, saved, corpus.train, device
+            )
+            progress.validation_due = config.tokens == "published"  # best.pt is never any worse
         else:
-            _train(run, start, device)
-
-
-def _train(run: Run, start: resume.Start, device: torch.device) -> None:
-    settings, progress = run.settings, start.progress
-    model = startup.first_model(run, start, device)
-    precision = _precision(settings, device)
-    frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    state = State(
-        model=model,
+            config = sized(config, corpus.train.hours, sum(index.characters.values()))
+            normalize = replace(normalize, rules=read_rules(config.text_rules))
+            tokenizer = ranks.first(lambda: data.new_tokenizer(config, corpus.train, normalize))
+            config = replace(
+                config, subsampling=data.subsampling_for(config, corpus.train, tokenizer)
+            )
+            torch.manual_seed(config.seed)
+            model = checkpoint.build_model(config, len(tokenizer))
+        model.to(device)
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
-        ema=copy.deepcopy(model, frozen).eval(),  # which shares the frozen weights
-        optimizers=_optimizers(model, settings.optimizer, precision),
-        # Small float16 gradients would round to 0. So the scaler multiplies the loss by a large
-        # number, and divides the gradients by it again. In other precisions it does nothing.
-        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
-        progress=progress,
-        device=device,
-        precision=precision,
-        workers=ranks.default_workers(device) if settings.workers is None else settings.workers,
-    )
-    augment.announce(run.plan.entries, device)
-    # Try the largest batches now, so that no later step can run out of memory.
-    state.most_rows = memory.most_rows(run, state, start, lambda batch: _loss(batch, state))
-    summary.summarise(run, state)
+        frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+        ema = copy.deepcopy(model, frozen).eval()  # which shares any frozen weights
 
-    dataset = data.Training(run.plan, run.tokenizer, model.encoder.framing, state.most_rows)
-    updates = run.plan.updates(progress.epoch, progress.number)
-    if settings.dry_run:
-        _, batch = dataset[next(updates)]
-        summary.describe_batch(run, batch)
-        return
-    if settings.shard_window:
-        from extras.corpus_tools import shards
+        # The plan of batches. Its length decides the schedule, and then no choice is left open.
+        assert config.batch_seconds
+        entries = augment.parse(config.augment, model.encoder.domains)
+        plan = data.Plan(corpus.train, entries, config.seed, config.batch_seconds)
+        if config.shard_window:
+            from extras.corpus_tools import windows
 
-        updates = shards.reading_ahead(run.plan, updates)
+            plan = windows.WindowedPlan(plan, config.shard_window)
+        epoch_updates = len(plan.epoch(0).starts)
+        settings = settled(scheduled(config, corpus.train.hours, epoch_updates))
+        plan.ramp_epochs = settings.augment_ramp
+        updates = settings.max_steps or (settings.epochs or 0) * epoch_updates  # to about 1%
+        if progress.number:  # the same share of the epoch, should its length have changed
+            updates_now = len(plan.epoch(progress.epoch).starts)
+            progress.number = progress.number * updates_now // progress.epoch_updates
+            progress.epoch_updates = updates_now
+        is_new_validation = bool(resumed and resumed["corpus"]["valid"] != identity["valid"])
+        if is_new_validation:
+            progress.forget_scores()
+        if _finished(settings, progress):
+            return monitor.say_nothing_to_do(settings, progress)
 
-    saving.begin(run, state, start)  # a resumed run gets its weights and its optimizers back
-    if ranks.LAUNCHED:
-        # With `device_ids`, DDP would move the lengths to the GPU too, so it is not given.
-        state.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    with (
-        workers.catching_signals() as stop,  # Ctrl-C, or a cluster's signal, only sets `stop`
-        data.loading(dataset, updates, state.workers, device) as loaded,
-        Monitor(run, state) as monitor,  # the progress bar, metrics.jsonl and warnings
-    ):
-        batches = monitor.meter.timing(map(dataset.in_parts, loaded))
-        batches = compiling.when_it_pays(batches, run, state)
+        # What best.pt holds. Its weights are the EMA's own tensors, so it is always up to date.
+        usual_seconds = float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9))
+        best = Checkpoint(
+            settings, tokenizer, ema.state_dict(), model.encoder.layout, usual_seconds,
+            corpus.history, checkpoint.this_code(),
+        )  # fmt: skip
+
+        # The machine's own choices, which are made anew at each start.
+        machine = f"{ranks.COUNT} x {device.type}"
+        workers = ranks.default_workers(device) if settings.workers is None else settings.workers
+        settings = replace(settings, precision=_precision(settings, device), workers=workers)
+
+        # The optimizers. Small float16 gradients would round to 0, so the scaler multiplies the
+        # loss by a large number, and divides the gradients again. Otherwise it does nothing.
+        optimizers = _optimizers(model, settings)
+        scaler = torch.GradScaler(device.type, enabled=settings.precision == "fp16")
+
+        # Try the largest batches now, so that no later step can run out of memory.
+        def worst_step(rows: int, edge: int) -> None:
+            batch = data.worst_batch(entries, rows, edge, model.encoder.framing)
+            torch.stack([*_summed_losses(model, batch, settings, device).values()]).sum().backward()
+
+        augment.announce(entries, device)
+        is_same_machine = start.is_same_run and resumed and resumed["machine"] == machine
+        earlier = resumed["most_rows"] if resumed and is_same_machine else []
+        most_rows = ranks.most_rows(
+            model, plan.edges, plan.batch_sizes, settings.micro_seconds, earlier, worst_step
+        )
+        held = data.Marks(corpus.history.held[:, 2:])
+        dataset = data.Training(plan, tokenizer, model.encoder.framing, most_rows, held)
+        monitor.summarise(settings, corpus, dataset, model, updates, progress, machine)
+        ranks.first(lambda: checkpoint.reserve_space(out, model, corpus.history))
+        if settings.dry_run:
+            return monitor.say_dry_run(dataset[next(plan.updates(0, 0))][1], index)
+
+        # Resuming and saving.
+        def save_last() -> None:
+            training = Resumable(
+                weights=model.state_dict(),
+                optimizers=[optimizer.state_dict() for optimizer in optimizers],
+                scaler=scaler.state_dict(),
+                progress=asdict(progress),
+                given=asked,
+                corpus=identity,
+                split={name: torch.tensor(rows) for name, rows in corpus.split._asdict().items()},
+                machine=machine,
+                most_rows=most_rows,
+            )
+            ranks.first(lambda: checkpoint.save(replace(best, training=training), out / LAST))
+
+        if resumed:
+            model.load_state_dict(resumed["weights"])
+            for optimizer, state in zip(optimizers, resumed["optimizers"], strict=True):
+                optimizer.load_state_dict(state)
+            if resumed["scaler"]:
+                scaler.load_state_dict(resumed["scaler"])
+        start.saved = saved = resumed = None  # frees several copies of the weights
+        ranks.first(
+            lambda: checkpoint.set_up(out, start, best.config, corpus.valid, is_new_validation)
+        )
+        if not start.is_same_run:  # there is always a healthy checkpoint to go back to
+            save_last()
+
+        # DDP. With `device_ids` it would move the lengths to the GPU too, so that is not given.
+        wrapped: nn.Module = model
+        if ranks.LAUNCHED:
+            wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        # The compiler works once for each bucket's shape, which pays only in a long run on a GPU.
+        pays = (
+            device.type == "cuda" and updates > 1000 * len(plan.edges) and not settings.pretrained
+        )
+        if settings.compile == "on" or (settings.compile == "auto" and pays):
+            stack.enter_context(ranks.compiled(model.encoder.blocks, len(plan.edges)))
+
+        # The loop: step, validate and save, until the run has finished or is stopped.
+        stop = stack.enter_context(ranks.catching_signals())  # such as Ctrl-C, which only sets it
+        jobs = plan.updates(progress.epoch, progress.number)
+        loaded = stack.enter_context(data.loading(dataset, jobs, workers, device))
+        watch = monitor.Monitor(settings, out, corpus, progress, scaler, updates, start.is_same_run)
+        stack.callback(watch.close)
+        batches = watch.timed(map(dataset.in_parts, loaded))
+        weights, ema_weights = model.trained_weights(), ema.trained_weights()
+        best_score, saved_at = None, time.monotonic()
         try:
-            saved = _loop(run, state, batches, monitor, stop)
+            while True:
+                if not progress.validation_due:  # one that was stopped half-way comes first
+                    update, micro_batches = next(batches)
+                    model.encoder.frozen = progress.step < settings.freeze_steps
+                    lr = _learning_rate(settings, progress)
+                    figures = _step(
+                        wrapped,
+                        weights,
+                        optimizers,
+                        scaler,
+                        update,
+                        micro_batches,
+                        settings,
+                        progress,
+                    )
+                    with torch.no_grad():
+                        # ema += share * (weights - ema). As the share falls, the average keeps to
+                        # about the last tenth of the steps so far.
+                        torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
+                    watch.stepped(update, micro_batches, lr, figures)
+
+                if progress.validation_due:
+                    results = decode.evaluate(Trained(ema, tokenizer), corpus.valid, stop.is_set)
+                    # A best.pt that is there may be from after the checkpoint, so it is scored.
+                    if not best_score and ranks.first((out / BEST).exists):
+                        best_score = watch.score(
+                            decode.evaluate(checkpoint.trained(out / BEST, device), corpus.valid)
+                        )
+                    if len(results) == len(corpus.valid.rows):  # else it was stopped half-way
+                        progress.validation_due, score = False, watch.score(results)
+                        _count_patience(settings, progress, *score)
+                        is_best = score < (best_score or (math.inf, math.inf))
+                        watch.validated(results, is_best, _finished(settings, progress))
+                        if is_best:
+                            best_score = score
+                            ranks.first(lambda: checkpoint.save(best, out / BEST))
+
+                # Clocks and signals differ between ranks, and a rank that acted alone would leave
+                # the others waiting for it. So they vote.
+                overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
+                stopping, overdue = ranks.anyone(stop.is_set(), overdue)
+                ending = stopping or _finished(settings, progress)
+                if ending or overdue or progress.step % (settings.save_every or math.inf) == 0:
+                    if watch.is_healthy():
+                        save_last()
+                    saved_at = time.monotonic()
+                if ending:
+                    return watch.conclude(_finished(settings, progress), best_score)
         except ranks.Halt as halt:  # such as a worker's death, which does the model no harm
-            if _save(run, state, monitor):
-                raise UserError(f"{halt} The run is saved, and the same command goes on.") from None
-            raise
-    monitor.conclude(saved, _finished(settings, progress), state.best)
+            if not watch.is_healthy():
+                raise
+            save_last()
+            raise UserError(f"{halt} The run is saved, and the same command goes on.") from None
+
+
+def train(config: Config) -> decode.Recogniser:
+    """The same from Python. It gives the trained model, as `decode.load(config.out)` would."""
+    main(config)
+    return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
+
+
+def _step(
+    model: nn.Module, weights: list[Tensor], optimizers: list[Optimizer], scaler: torch.GradScaler,
+    update: Update, micro_batches: list[Batch], settings: Settings, progress: Progress,
+) -> dict[str, Tensor]:  # fmt: skip
+    """One update: accumulate the gradient, clip it, step, and count. Gives the figures to log."""
+    # Dropout is reseeded for each update, so no generator's state has to be saved.
+    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])  # their hash
+
+    figures: dict[str, Any] = defaultdict(float)
+    for batch in micro_batches:
+        # DDP exchanges gradients during backward(). That is slow, so do it only in the last one.
+        waits = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
+        with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            sums = _summed_losses(model, batch, settings, weights[0].device)
+            # Divide by the audio of the whole update, and not of this micro-batch. The pieces then
+            # add up to the same gradient however the update is cut, on any number of ranks.
+            loss = torch.stack([*sums.values()]).sum() / update.seconds
+            scaler.scale(loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
+        figures["loss"] += loss.detach()
+        for name, value in sums.items():
+            figures[f"{name}_loss"] += value.detach() / update.seconds
+
+    for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+    grad_norm = nn.utils.clip_grad_norm_(weights, _MAX_GRAD_NORM)
+    # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
+    # GPU. Fused AdamW and our Muon skip it themselves when their `found_inf` is 1. `scaler.step`
+    # would set that only in float16, so we do. All ranks have the same gradients, and agree.
+    found_inf = (~grad_norm.isfinite()).float()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = _learning_rate(settings, progress, group["pretrained"])
+        optimizer.found_inf = found_inf  # type: ignore[attr-defined]
+        optimizer.step()
+        optimizer.zero_grad()
+    scaler.update()
+
+    progress.step += 1
+    progress.epoch_updates = update.epoch_updates
+    progress.epoch, progress.number = update.epoch, update.number + 1
+    if progress.number == update.epoch_updates:
+        progress.epoch, progress.number = update.epoch + 1, 0
+    is_last = progress.share_done(settings) >= 1
+    progress.validation_due = is_last or progress.step % settings.valid_every == 0
+    return {**figures, "grad_norm": grad_norm}
+
+
+def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tensor]:
+    """Each row's losses (B,) by name, with their weights. Training lowers the sum of them all."""
+    targets = batch.tokens, batch.token_lengths
+    heard, terms = model(batch.waves, batch.sample_lengths, *targets, batch.augmented)
+
+    # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
+    middle = settings.intermediate_weight if "intermediate" in terms else 0.0
+    decoder = 0.5 if "decoder" in terms else 0.0  # a second head, from --head
+    shares = {"ctc": (1 - decoder) * (1 - middle), "intermediate": (1 - decoder) * middle}
+    named = {name: x * terms[name] for name, x in (shares | {"decoder": decoder}).items() if x}
+    return named
+
+
+def _summed_losses(
+    model: nn.Module, batch: Batch, settings: Settings, device: torch.device
+) -> dict[str, Tensor]:
+    """Over one micro-batch, in which filler has a weight of 0."""
+    batch = batch.to(device)
+    # Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32.
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(settings.precision)
+    with torch.autocast(device.type, dtype, enabled=bool(dtype)):
+        named = losses(model, batch, settings)
+    return {name: (by_row * batch.weights).sum() for name, by_row in named.items()}
 
 
 def _precision(settings: Settings, device: torch.device) -> str:
     """bfloat16 has the range of float32, so it is preferred to float16 where a device has it."""
-    asked, has_bf16 = settings.precision, all(ranks.gather(has_bfloat16(device)))
+    asked, has_bf16 = settings.precision, all(ranks.gather(ranks.has_bfloat16(device)))
     if asked == "bf16" and device.type == "cuda" and not has_bf16:
         raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
     if asked != "auto":
@@ -139,119 +362,6 @@ def _precision(settings: Settings, device: torch.device) -> str:
         return "bf16" if has_bf16 else "fp16"
     # On a CPU, a pretrained encoder's many frozen weights would be converted anew in every step.
     return "bf16" if has_bf16 and not settings.pretrained else "fp32"
-
-
-def _optimizers(model: Model, kind: str, precision: str) -> list[Optimizer]:
-    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn.
-
-    Muon is momentum, with each matrix's update made orthogonal: equally large in all directions.
-    """
-    for_muon = set(model.block_matrices() if kind == "muon" else [])
-    pretrained = set(model.encoder.pretrained_weights())
-    alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
-    for weight in model.trained_weights():
-        decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
-        alike[weight in for_muon, weight in pretrained, decay].append(weight)
-
-    adamw_groups: list[dict[str, Any]] = []
-    muon_groups: list[dict[str, Any]] = []
-    for (is_for_muon, is_pretrained, decay), weights in alike.items():
-        groups = muon_groups if is_for_muon else adamw_groups
-        groups.append({"params": weights, "pretrained": is_pretrained, "weight_decay": decay})
-    adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.98), fused=True)  # `_step` sets rates
-    return [adamw, Muon(muon_groups, precision == "bf16")] if muon_groups else [adamw]
-
-
-def _loop(
-    run: Run, state: State, batches: Iterator[tuple[Update, list[Batch]]], monitor: Monitor,
-    stop: threading.Event,
-) -> bool:  # fmt: skip
-    """Step, validate and save until the run has finished or is stopped. Was its end saved?"""
-    settings, progress = run.settings, state.progress
-    saved_at = time.monotonic()
-    while True:
-        if not progress.validation_due:  # a run that was stopped in a validation does that first
-            update, micro_batches = next(batches)
-            _step(settings, state, update, micro_batches, monitor)
-        # Losses stay on the GPU, and are fetched only every few steps.
-        if monitor.is_behind or progress.validation_due:
-            _review(run, state, monitor, about_to_save=progress.validation_due)
-        if progress.validation_due:
-            with monitor.meter.paused():
-                _validate(run, state, monitor, stop)
-
-        # Clocks and signals differ between ranks, and a rank that acted alone would leave the
-        # others waiting for it. So they vote.
-        overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
-        stopping, overdue = ranks.anyone(stop.is_set(), overdue)
-        ending = stopping or _finished(settings, progress)
-        if ending or overdue or (settings.save_every and progress.step % settings.save_every == 0):
-            saved = _save(run, state, monitor)
-            if ending:
-                return saved
-            saved_at = time.monotonic()
-
-
-def _step(
-    settings: Settings, state: State, update: Update, micro_batches: list[Batch], monitor: Monitor
-) -> None:
-    """One update: accumulate the gradient, clip it, step, count, and average the weights."""
-    model, scaler, progress = state.model, state.scaler, state.progress
-    # Dropout is reseeded for each update, so no generator's state has to be saved.
-    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])  # their hash
-    model.encoder.frozen = progress.step < settings.freeze_steps
-
-    loss = torch.zeros((), device=state.device)
-    for batch in micro_batches:
-        # DDP exchanges gradients during backward(). That is slow, so do it only in the last one.
-        is_last = batch is micro_batches[-1]
-        with state.ddp.no_sync() if state.ddp and not is_last else nullcontext():
-            # Divide by the audio of the whole update, and not of this micro-batch. The pieces then
-            # add up to the same gradient however the update is cut, on any number of ranks.
-            batch_loss = _loss(batch, state) / update.seconds
-            monitor.meter.worked_alone()  # a time mark, by which a slow rank is found
-            scaler.scale(batch_loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
-        loss += batch_loss.detach()
-
-    for optimizer in state.optimizers:
-        scaler.unscale_(optimizer)
-    grad_norm = nn.utils.clip_grad_norm_(state.weights, _MAX_GRAD_NORM)
-    # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
-    # GPU. Fused AdamW and our Muon skip it themselves when their `found_inf` is 1. `scaler.step`
-    # would set that only in float16, so we do.
-    # All ranks have the same gradients by now, so they skip together.
-    found_inf = (~grad_norm.isfinite()).float()
-    for optimizer in state.optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = _learning_rate(settings, progress, group["pretrained"])
-        optimizer.found_inf = found_inf  # type: ignore[attr-defined]
-        optimizer.step()
-        optimizer.zero_grad()
-    scaler.update()
-
-    lr = _learning_rate(settings, progress)
-    _count_step(settings, progress, update)
-    with torch.no_grad():
-        # ema += share * (weights - ema), for all weights at once. As the share falls, the average
-        # keeps to about the last tenth of the steps so far.
-        share = 10 / (progress.step + 9)
-        torch._foreach_lerp_(state.ema_weights, state.weights, share)
-    monitor.stepped(update, micro_batches, lr, loss, grad_norm)
-
-
-def _loss(batch: Batch, state: State) -> Tensor:
-    """The sum over one micro-batch."""
-    waves = moved(batch.waves, state.device)  # (B, S)
-    tokens = moved(batch.tokens, state.device)  # (B, U)
-    weights = moved(batch.weights, state.device)  # (B,), 0 for filler
-    # The features are made outside autocast: the powers of a spectrum need all of float32.
-    inputs = state.model.encoder.features(waves, batch.sample_lengths, batch.augmented)
-    # Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32.
-    dtype = _DTYPES.get(state.precision)
-    with torch.autocast(state.device.type, dtype) if dtype else nullcontext():
-        model = state.ddp or state.model  # the wrapper must see the call, to exchange gradients
-        losses = model(inputs, tokens, batch.token_lengths)  # (B,)
-    return (losses * weights).sum()
 
 
 def _learning_rate(settings: Settings, progress: Progress, pretrained: bool = False) -> float:
@@ -266,61 +376,6 @@ def _learning_rate(settings: Settings, progress: Progress, pretrained: bool = Fa
     rising = steps / max(settings.warmup_steps, 1)
     falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
     return peak * min(rising, 1, falling)
-
-
-def _count_step(settings: Settings, progress: Progress, update: Update) -> None:
-    progress.step += 1
-    progress.epoch_updates = update.epoch_updates
-    progress.epoch, progress.number = update.epoch, update.number + 1
-    if progress.number == update.epoch_updates:
-        progress.epoch, progress.number = update.epoch + 1, 0
-    is_last = progress.share_done(settings) >= 1
-    progress.validation_due = is_last or progress.step % settings.valid_every == 0
-
-
-def _review(run: Run, state: State, monitor: Monitor, about_to_save: bool) -> None:
-    """Fetch the figures of the latest steps from the GPUs, and end a run that is past help."""
-    monitor.catch_up()
-    streak = monitor.health.non_finite_streak
-    if streak >= _HOPELESS_STREAK:
-        retry = resume.retry_command(run.settings, state.precision)
-        raise UserError(
-            f"training has diverged: the {streak} updates up to step "
-            f"{state.progress.step:,} had non-finite gradients. The last healthy checkpoint is "
-            f"kept. Go on from it at a lower rate: {retry}"
-        )
-    if problem := monitor.bad_rows.too_many(about_to_save):
-        raise UserError(f"{problem} The updates that lacked their audio are not saved.")
-
-
-def _save(run: Run, state: State, monitor: Monitor) -> bool:
-    """Write last.pt, unless the weights are suspect."""
-    _review(run, state, monitor, about_to_save=True)
-    is_safe = monitor.health.non_finite_streak < _UNSAFE_STREAK
-    if is_safe:
-        with monitor.meter.paused():
-            saving.save(run, state, LAST)
-    return is_safe
-
-
-def _validate(run: Run, state: State, monitor: Monitor, stop: threading.Event) -> None:
-    """Score the averaged weights, and save them if they beat best.pt."""
-    settings, progress, valid = run.settings, state.progress, run.corpus.valid
-    scores = evaluate(Trained(state.ema, run.tokenizer), valid, interrupted=stop.is_set)
-    if problem := monitor.bad_rows.too_few_scored(scores):
-        raise ranks.Halt(f"validation has failed: {problem}")
-    state.best = state.best or saving.score_of_best(run, state, stop.is_set)
-    if len(scores.hypotheses) < len(valid.rows) or not state.best:
-        return  # it was stopped half-way, and is still due
-    progress.validation_due = False
-
-    error, loss = run.judged(scores)
-    _count_patience(settings, progress, error, loss)
-    is_best = (error, loss) < state.best
-    monitor.validated(scores, error, is_best, _finished(settings, progress))
-    if is_best:
-        state.best = error, loss
-        saving.save(run, state, BEST)
 
 
 def _count_patience(settings: Settings, progress: Progress, error: float, loss: float) -> None:
@@ -340,6 +395,101 @@ def _finished(settings: Settings, progress: Progress) -> bool:
     if settings.patience and progress.stale_validations >= settings.patience:
         return True
     return progress.share_done(settings) >= 1
+
+
+def _optimizers(model: Model, settings: Settings) -> list[Optimizer]:
+    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn."""
+    for_muon = set(model.block_matrices() if settings.optimizer == "muon" else [])
+    pretrained = set(model.encoder.pretrained_weights())
+    alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
+    for weight in model.trained_weights():
+        decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
+        alike[weight in for_muon, weight in pretrained, decay].append(weight)
+
+    adamw_groups: list[dict[str, Any]] = []
+    muon_groups: list[dict[str, Any]] = []
+    for (is_for_muon, is_pretrained, decay), weights in alike.items():
+        groups = muon_groups if is_for_muon else adamw_groups
+        groups.append({"params": weights, "pretrained": is_pretrained, "weight_decay": decay})
+    adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.98), fused=True)  # `_step` sets rates
+    return [adamw, Muon(muon_groups, settings.precision == "bf16")] if muon_groups else [adamw]
+
+
+class Muon(Optimizer):
+    """Momentum, with each matrix's update made orthogonal (Jordan and others, 2024).
+
+    It is then equally large in all directions. Matrices of one shape are stacked, so a step is a
+    few batched products, and not a loop over tensors as in `torch.optim.Muon`.
+    """
+
+    found_inf: Tensor  # when it is 1, all stays as it was, as in fused AdamW
+
+    def __init__(self, groups: list[dict[str, Any]], in_bfloat16: bool = False) -> None:
+        self._dtype = torch.bfloat16 if in_bfloat16 else torch.float32
+        by_shape = [
+            group | {"params": [each for each in group["params"] if each.shape == shape]}
+            for group in groups
+            for shape in dict.fromkeys(matrix.shape for matrix in group["params"])
+        ]
+        super().__init__(by_shape, {"lr": 0.0, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        healthy = 1 - self.found_inf
+        for group in self.param_groups:
+            matrices = group["params"]
+            grads = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
+            state = self.state[matrices[0]]
+            if not state:
+                state["momentum"] = torch.zeros_like(grads)
+            state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
+            grads.lerp_(state["momentum"], _MOMENTUM)  # Nesterov's look ahead
+            updates = grads.copy_(_shared_out(grads.to(self._dtype)))
+            # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
+            size = 0.18 * max(matrices[0].shape) ** 0.5
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"] * healthy)
+            torch._foreach_sub_(matrices, updates.mul_(group["lr"] * size * healthy).unbind())
+
+
+# Each (a, b, c) takes a singular value s to a s + b s^3 + c s^5. Each is the closest to 1 over all
+# that the one before leaves, with 3% to spare for rounding (after Amsel and others, 2025). The four
+# take whatever is from 0.003 to 1 to between 0.75 and 1.25.
+_PAIRS_OF_STEPS = (
+    ((7.176, -19.088, 13.156), (4.02, -3.355, 0.726)),
+    ((3.718, -3.004, 0.643), (2.54, -1.791, 0.395)),
+)
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    """a + b G + c G^2, by which one step multiplies the matrix whose Gram matrix is G."""
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor
+
+
+def _orthogonalise(x: Tensor) -> Tensor:
+    """Push the singular values of each matrix in (N, rows, columns) to about 1 (Newton-Schulz)."""
+    if x.shape[1] > x.shape[2]:
+        return _orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    # Two steps are made on the small Gram matrix, and reach the wide one together. With more at a
+    # time, rounding errors would grow.
+    for first, second in _PAIRS_OF_STEPS:
+        gram = x @ x.mT
+        factor = _factor(gram, *first)
+        x = (_factor(factor @ gram @ factor, *second) @ factor) @ x
+    return x
+
+
+def _shared_out(x: Tensor) -> Tensor:
+    """The same result, perhaps in place. All ranks have this `x`, so each works out a share."""
+    if ranks.COUNT == 1 or not x.is_cpu:  # a GPU is done sooner than the shares could be sent
+        return _orthogonalise(x)
+    shares = x.tensor_split(ranks.COUNT)
+    shares[ranks.RANK].copy_(_orthogonalise(shares[ranks.RANK]))
+    for rank, share in enumerate(shares):
+        dist.broadcast(share, rank)  # Gloo's all_gather and all_reduce take twice as long
+    return x
 
 
 if __name__ == "__main__":

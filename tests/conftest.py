@@ -6,8 +6,8 @@ import torch
 from helpers import SEED, SMALL, train
 from hypothesis import HealthCheck, settings
 
-from corpus import synth
-from runtime import plots
+import monitor
+from extras.demo import synth
 
 settings.register_profile(
     "quick",
@@ -35,8 +35,8 @@ def cache(tmp_path_factory):
 def curves():
     """Drawing takes longer than a toy run, so runs in this process only leave an empty file."""
     with pytest.MonkeyPatch.context() as patch:
-        real = plots.curves
-        patch.setattr(plots, "curves", lambda lines, picture, leading: picture.touch())
+        real = monitor.curves
+        patch.setattr(monitor, "curves", lambda lines, picture, leading: picture.touch())
         yield real
 
 

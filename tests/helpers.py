@@ -19,17 +19,19 @@ import checkpoint
 import decode
 import train as train_module
 from config import Config, scheduled, settled, sized
-from extras.augmentation import effects
+from extras.augmentation import effects  # noqa: F401, as importing declares them
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [
     path.relative_to(ROOT).as_posix()
-    for pattern in ("*.py", "runtime/*.py", "corpus/*.py", "training/*.py", "extras/**/*.py")
+    for pattern in ("*.py", "extras/**/*.py")
     for path in ROOT.glob(pattern)
 ]
+SIX = "config.py data.py augment.py model.py decode.py train.py".split()
+THIRTEEN = SIX + "audio.py text.py manifest.py checkpoint.py monitor.py ranks.py console.py".split()
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 SMALL += ["--precision", "fp32"]  # so that losses can be compared closely, on any processor
-EFFECTS = augment.EFFECTS | effects.EFFECTS
+EFFECTS = augment.EFFECTS
 # For the tests that depend on what a model learns. `make seeds` tries them with several.
 SEED = ["--seed", os.environ.get("PLAINASR_TEST_SEED", "0")]
 TIME_LIMIT = 240
@@ -53,10 +55,7 @@ VOCABULARY = {"|": 0, "E": 1, "O": 2, "N": 3, "'": 4, "[UNK]": 5, "[PAD]": 6}
 
 
 def train(*flags):
-    try:
-        train_module.main([str(flag) for flag in flags])
-    finally:
-        torch.set_flush_denormal(False)  # Hypothesis needs ordinary floats
+    train_module.main([str(flag) for flag in flags])
 
 
 def decoded(capsys, *flags):
@@ -68,12 +67,14 @@ def decoded(capsys, *flags):
 
 
 def after_step(patch, number, action):
+    """`action` is given the model."""
     step = train_module._step
 
-    def then(run, state, *rest):
-        step(run, state, *rest)
-        if state.progress.step == number:
-            action(state)
+    def then(model, *rest):
+        figures = step(model, *rest)
+        if rest[-1].step == number:
+            action(model)
+        return figures
 
     patch.setattr(train_module, "_step", then)
 

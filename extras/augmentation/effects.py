@@ -1,6 +1,6 @@
 """The effects beyond the defaults of `augment.py`: small functions on a batch, on its device.
 
-To add one, write a function under `@_effect`. It gets the rows chosen for it, which it may
+To add one, write a function under `@effect`. It gets the rows chosen for it, which it may
 overwrite, and an array of B drawn values for each parameter. What it leaves in the padding is
 zeroed. Its randomness must come from `rows`, so that a row fares the same in any batch.
 
@@ -9,8 +9,7 @@ Shapes: B rows, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is
 
 import io
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import soundfile
@@ -19,35 +18,35 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from audio import FRAME_RATE, SAMPLE_RATE
-from extras.augmentation import sounds
-from runtime.effects import (
-    Effect,
+from augment import (
     Parameter,
     Rows,
+    effect,
     on,
     resampled,
+    specaugment,
     zero_bands,
     zero_padding,
     zero_times,
 )
+from extras.augmentation import sounds
+from model import FRAME_RATE, SAMPLE_RATE
 
 _MOST_WARP_POINTS = 8
 
 
-EFFECTS: dict[str, Effect] = {}
+def _each(x: Tensor, rows: Rows) -> Iterator[Tensor]:
+    """Views of the rows without their padding."""
+    return (row[:length] for row, length in zip(x, rows.lengths.tolist(), strict=True))
 
 
-def _effect(domain: str, **options: Any) -> Callable[[Callable[..., Tensor]], Any]:
-    parameters = {
-        name: options.pop(name) for name in list(options) if isinstance(options[name], Parameter)
-    }
-
-    def enter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        EFFECTS[function.__name__.lstrip("_")] = Effect(function, domain, parameters, **options)
-        return function
-
-    return enter
+def _noise_like(x: Tensor, rows: Rows, fill: Callable[..., Tensor]) -> Tensor:
+    """It is drawn at each row's true length, so padding cannot change it."""
+    noise = torch.zeros_like(x)
+    generator = torch.Generator("cpu" if x.is_meta else x.device)
+    for row, seed in zip(_each(noise, rows), rows.uniform(1)[:, 0] * 2**53, strict=True):
+        fill(row, generator=generator.manual_seed(int(seed)))
+    return noise
 
 
 def _per_row(x: Tensor, values: ndarray) -> Tensor:
@@ -58,26 +57,23 @@ def _peak(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp(min=1e-10)
 
 
-@_effect(
-    "signal", rate=Parameter("8000", 1000, SAMPLE_RATE, whole=True), harms=lambda v: v.rate < 3000
-)
+@effect("signal", rate=Parameter("8000", 1000, SAMPLE_RATE, whole=True))
 def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
     """What is left after going down to `rate` and back: the band under half of it."""
     return resampled(x, rows, np.full(len(x), 100), rate / SAMPLE_RATE)
 
 
-@_effect(
+@effect(
     "signal",
     snr=Parameter("3", -40, 100),
     layers=Parameter("1", 1, 16, whole=True),
     source=sounds.noises,
-    harms=lambda v: v.snr < -5,
 )
 def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarray) -> Tensor:
     """Mix in `layers` stretches of the source, whose peak is `snr` dB under the speech's."""
     noise = torch.zeros_like(x)
     starts = (rows.uniform(layers.max()) * len(source)).astype(int).tolist()
-    for row, row_starts, count in zip(rows.each(noise), starts, layers, strict=True):
+    for row, row_starts, count in zip(_each(noise, rows), starts, layers, strict=True):
         for start in row_starts[:count]:
             for place in range(-start, len(row), len(source)):  # the source goes round
                 part = row[max(place, 0) : place + len(source)]
@@ -87,16 +83,11 @@ def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarra
     return x.mul_(peak / _peak(x))
 
 
-@_effect(
-    "signal",
-    delay=Parameter("20", 1, 1000),
-    decay=Parameter("10", 0, 100),
-    harms=lambda v: v.decay < 0.5,
-)
+@effect("signal", delay=Parameter("20", 1, 1000), decay=Parameter("10", 0, 100))
 def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
     """The input plus five feedback combs, whose echoes are `delay` ms apart and up."""
     y = x.clone()
-    for dry, wet, ms, decibels in zip(rows.each(x), rows.each(y), delay, decay, strict=True):
+    for dry, wet, ms, decibels in zip(_each(x, rows), _each(y, rows), delay, decay, strict=True):
         for prime in 17, 19, 23, 29, 31:
             comb = dry.clone()
             shift, gain = int(ms * SAMPLE_RATE / 1000 * prime / 17), 10 ** (-decibels / 20)
@@ -107,7 +98,7 @@ def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
     return y.mul_(_peak(x) / _peak(y))
 
 
-@_effect("signal", source=sounds.responses)
+@effect("signal", source=sounds.responses)
 def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
     """Convolve with a measured room response, without delaying the direct path."""
     responses = source[on(x, (rows.uniform(1)[:, 0] * len(source)).astype(int))]
@@ -119,10 +110,10 @@ def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
     return y * (_peak(x) / _peak(y))
 
 
-@_effect("workers", bitrate=Parameter("6000", 6000, 256_000, whole=True))
+@effect("workers", bitrate=Parameter("6000", 6000, 256_000, whole=True))
 def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
     """A real round trip through Opus, which only a CPU can make."""
-    for row, bits in zip(rows.each(x), bitrate, strict=True):
+    for row, bits in zip(_each(x, rows), bitrate, strict=True):
         file, level = io.BytesIO(), 1 - (bits - 6000) / 250_000
         soundfile.write(
             file, row.numpy(), SAMPLE_RATE, "OPUS", format="OGG", compression_level=level
@@ -133,26 +124,19 @@ def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
     return x
 
 
-@_effect("signal", dbfs=Parameter("3.0103", -120, 60), harms=lambda v: v.dbfs > 30)
+@effect("signal", dbfs=Parameter("3.0103", -120, 60))
 def _volume(x: Tensor, rows: Rows, dbfs: ndarray) -> Tensor:
     """Set the peak's level, then clip. A full-scale sine is at 3.0103."""
     return x.mul_(_per_row(x, 10 ** ((dbfs - 3.0103) / 20)) / _peak(x)).clamp_(-1, 1)
 
 
-@_effect(
-    "signal",
-    n=Parameter("1", 0, 100, whole=True),
-    size=Parameter("50", 0, 10_000),
-    harms=lambda v: v.n * v.size > 2000,
-)
+@effect("signal", n=Parameter("1", 0, 100, whole=True), size=Parameter("50", 0, 10_000))
 def _gaps(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     sizes = np.minimum(np.rint(size * SAMPLE_RATE / 1000), rows.lengths // 10)
     return zero_times(x, rows, n, sizes[:, None])
 
 
-@_effect(
-    "spectrogram", pitch=Parameter("1.075~0.125", 0.1, 4), harms=lambda v: not 0.5 <= v.pitch <= 2
-)
+@effect("spectrogram", pitch=Parameter("1.075~0.125", 0.1, 4))
 def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
     """Stretch the frequency axis. What comes down from beyond its top is silence."""
     bins = x.shape[2]
@@ -162,12 +146,7 @@ def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
     return x.gather(2, below).lerp_(x[..., 1:].gather(2, below), on(x, places % 1))
 
 
-@_effect(
-    "spectrogram",
-    factor=Parameter("1.1", 0.5, 2),
-    stretches=True,
-    harms=lambda v: not 0.6 < v.factor < 1.6,
-)
+@effect("spectrogram", factor=Parameter("1.1", 0.5, 2), stretches=True)
 def _tempo(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     """Stretch the time axis."""
     places = np.arange(math.ceil((rows.lengths / factor).max())) * factor[:, None]  # (B, T)
@@ -189,13 +168,12 @@ def _bumps(size: int, extents: ndarray, counts: ndarray) -> ndarray:
     return (1 - distance**2 * (3 - 2 * distance)) * (points <= counts[:, None, None])
 
 
-@_effect(
+@effect(
     "spectrogram",
     nt=Parameter("1", 0, _MOST_WARP_POINTS, whole=True),
     nf=Parameter("1", 0, _MOST_WARP_POINTS, whole=True),
     wt=Parameter("0.1", 0, 10),
     wf=Parameter("0", 0, 10),
-    harms=lambda v: max(v.wt, v.wf) > 1,
 )
 def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
     """Move `nt` by `nf` inner points by normal draws, and all between them smoothly."""
@@ -220,54 +198,56 @@ def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndar
     return F.grid_sample(x[:, None], torch.stack([f, t], -1).sub_(1), align_corners=True)[:, 0]
 
 
-@_effect(
-    "spectrogram",
-    n=Parameter("3", 0, 100, whole=True),
-    size=Parameter("2", 0, 257, whole=True),
-    harms=lambda v: v.n * v.size > 128,
+@effect(
+    "spectrogram", n=Parameter("3", 0, 100, whole=True), size=Parameter("2", 0, 257, whole=True)
 )
 def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     return zero_bands(x, rows, n, size[:, None])
 
 
-@_effect(
+@effect(
     "spectrogram",
     n=Parameter("3", 0, 100, whole=True),
     size=Parameter("10", 0, 10_000),
     movable=True,
-    harms=lambda v: v.n * v.size > 2000,
 )
 def _time_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     rate = SAMPLE_RATE if x.ndim == 2 else FRAME_RATE
     return zero_times(x, rows, n, np.rint(size * rate / 1000)[:, None])
 
 
-@_effect("spectrogram", rate=Parameter("0.05", 0, 1), movable=True, harms=lambda v: v.rate > 0.5)
+@effect("spectrogram", rate=Parameter("0.05", 0, 1), movable=True)
 def _dropout(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
-    return x.mul_(rows.noise(x, Tensor.uniform_).ge_(_per_row(x, rate)))
+    return x.mul_(_noise_like(x, rows, Tensor.uniform_).ge_(_per_row(x, rate)))
 
 
-@_effect(
-    "features",
-    stddev=Parameter("0.3", -100, 100),
-    movable=True,
-    harms=lambda v: abs(v.stddev) > (1.5 if v.domain == "features" else 0.1),
-)
+@effect("features", stddev=Parameter("0.3", -100, 100), movable=True)
 def _add(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
-    return x.addcmul_(rows.noise(x, Tensor.normal_), _per_row(x, abs(stddev)))
+    return x.addcmul_(_noise_like(x, rows, Tensor.normal_), _per_row(x, abs(stddev)))
 
 
-@_effect(
-    "features",
-    stddev=Parameter("0.3", -100, 100),
-    movable=True,
-    harms=lambda v: abs(v.stddev) > 1.5,
-)
+@effect("features", stddev=Parameter("0.3", -100, 100), movable=True)
 def _multiply(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
-    return x.mul_(rows.noise(x, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))
+    return x.mul_(_noise_like(x, rows, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))
 
 
-@_effect("context", size=Parameter("560~480", 10, 60_000), left=Parameter("2560~1920", 0, 60_000))
+@effect("context", size=Parameter("560~480", 10, 60_000), left=Parameter("2560~1920", 0, 60_000))
 def _chunks(x: Tensor, rows: Rows, size: ndarray, left: ndarray) -> Tensor:
     """For --streaming: the ms that a row is heard in at a time, and those before that it sees."""
     return on(x, np.stack([size, left], 1))
+
+
+@effect(
+    "encoder",
+    bands=Parameter("2", 0, 20, whole=True),
+    band_size=Parameter("64", 0, 1024, whole=True),
+    rate=Parameter("0.5", 0, 20),
+    size=Parameter("200", 0, 2000),
+)
+def _encoder_mask(
+    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
+) -> Tensor:
+    """SpecAugment inside a pretrained encoder, on its channels and its frames."""
+    # Those are 20 ms long, where `specaugment` assumes 10: hence the factors of 2.
+    band_size = np.minimum(band_size, x.shape[2] // 8)
+    return specaugment(x, rows, bands, band_size, 2 * rate, size / 2)

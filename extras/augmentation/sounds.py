@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import audio
+import manifest
 from audio import SAMPLE_RATE
-from console import UserError, say, warn
-from corpus import folders
-from corpus.manifest import NO_TRANSCRIPT, Row
-from corpus.tables import AUDIO_NAME
-from runtime import files
+from console import UserError, expanded, say, warn
+from extras.corpus.tables import AUDIO_NAME
+from manifest import NO_TRANSCRIPT, Row
 
 LEAD_SAMPLES = 16  # of a response, before its direct path
 _MOST_CLIPS = 1000
@@ -25,16 +24,16 @@ _MOST_RESPONSE_SAMPLES = SAMPLE_RATE
 
 def _clips(source: str, part: Callable[[Tensor, int], Tensor]) -> Iterator[Tensor]:
     """`part(wave, number of clips)` for each clip of a file, a folder or a manifest."""
-    path = files.expanded(source)
+    path = expanded(source)
     is_audio = AUDIO_NAME.search(source)
-    rows = [Row(source, 1, str(path))] if is_audio else list(folders.read(path))
+    rows = [Row(source, 1, str(path))] if is_audio else list(manifest.rows(path))
     if len(rows) > _MOST_CLIPS:
         say(f"augment  {source} has {len(rows):,} clips: using {_MOST_CLIPS:,}, evenly spaced")
         rows = [rows[place] for place in np.linspace(0, len(rows) - 1, _MOST_CLIPS).astype(int)]
     problems = []
     for row in rows:
         try:
-            if row.problem and not row.problem.startswith(NO_TRANSCRIPT):
+            if row.problem and row.problem != NO_TRANSCRIPT:
                 raise audio.BadAudio(row.problem)
             samples, rate = audio.decode(row.clip)
             # One channel, the loudest: a mix of microphones would smear a room's direct path.

@@ -33,7 +33,9 @@ def add_overwrite(parser: Parser) -> None:
 
 def add_tier(parser: Parser) -> None:
     about = "the tiers of ELAN and Praat files that hold the speech"
-    parser.add_argument("--tier", nargs="+", action="extend", default=[], metavar="NAME", help=about)
+    parser.add_argument(
+        "--tier", nargs="+", action="extend", default=[], metavar="NAME", help=about
+    )
 
 
 def add_text(parser: Parser) -> None:

@@ -2,12 +2,10 @@
 
 A buzz stands for the vocal cords and a hiss for the breath. Each 10 ms of both is shaped by the
 resonances (formants) of the sound being spoken. It shows that training works, and nothing about
-accuracy on people. Try: python -m corpus.synth runs/corpus
+accuracy on people. Try: python train.py
 """
 
 import io
-import json
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +13,9 @@ import numpy as np
 import soundfile
 from numpy.lib.stride_tricks import sliding_window_view
 
-from audio import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
-from console import Parser, command
-from runtime import files, outputs
+import console
+import manifest
+from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
 
 _FFT_SAMPLES = 2 * HOP_SAMPLES
 _UTTERANCES_A_VOICE = 10
@@ -111,9 +109,9 @@ def _speak(words: list[str], voice: _Voice, rng: np.random.Generator) -> np.ndar
 def _write(path: Path, wave: np.ndarray) -> None:
     encoded = io.BytesIO()
     soundfile.write(encoded, wave, SAMPLE_RATE, format="WAV")
-    header = encoded.getvalue()[:44]  # which has the length, to a sample
-    outputs.check(path, outputs.Kind("this synthetic utterance", re.escape(header)))
-    with files.filling(path):
+    if path.exists() and path.read_bytes() != encoded.getvalue():
+        console.check_outputs([path], overwrite=False)
+    with console.filling(path):
         path.write_bytes(encoded.getvalue())
 
 
@@ -123,9 +121,9 @@ def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> t
     spoken: set[str] = set()
     for split in "train", "valid":
         (folder / split).mkdir(parents=True, exist_ok=True)
-        outputs.check(folder / f"{split}.jsonl", outputs.SYNTHETIC_ROWS)
+        console.check_outputs([folder / f"{split}.jsonl"], overwrite=False)
     for split, count in ("train", train_rows), ("valid", valid_rows):
-        lines: list[str] = []
+        rows = []
         for number in range(count):
             if number % _UTTERANCES_A_VOICE == 0:
                 voice = _Voice(rng.uniform(85, 240), rng.uniform(0.9, 1.17), rng.uniform(0.85, 1.2))
@@ -137,19 +135,6 @@ def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> t
             _write(folder / name, wave)
             speaker = f"{split}-voice-{number // _UTTERANCES_A_VOICE}"
             row = {"audio_filepath": name, "duration": len(wave) / SAMPLE_RATE, "text": text}
-            lines.append(json.dumps(row | {"speaker": speaker}) + "\n")
-        with files.replacing(folder / f"{split}.jsonl") as file:
-            file.write("".join(lines).encode())
+            rows.append(row | {"speaker": speaker})
+        manifest.write(folder / f"{split}.jsonl", rows)
     return folder / "train.jsonl", folder / "valid.jsonl"
-
-
-def main(argv: list[str]) -> None:
-    parser = Parser(
-        "python -m corpus.synth", description="Write the demo's synthetic speech corpus."
-    )
-    parser.add_argument("folder", type=Path)
-    print(*make_corpus(parser.read(argv).folder), sep="\n")
-
-
-if __name__ == "__main__":
-    command(main)

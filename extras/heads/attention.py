@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Decoder, feed_forward, head_count, real_mask, rotary_table, rotated
-from runtime.kernels import attention, moved
+from extras.heads.decoder import Decoder
+from model import attention, feed_forward, head_count, moved, real_mask, rotary_table, rotated
 from text import BLANK
 
 _LABEL_SMOOTHING = 0.1

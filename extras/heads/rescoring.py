@@ -6,7 +6,8 @@ It only chooses among whole texts, so it cannot loop or stop early.
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from model import DECODER_WEIGHT, Decoder, Heard, ctc_losses
+from extras.heads.decoder import Decoder
+from model import Heard, ctc_losses
 from text import BLANK
 
 
@@ -21,4 +22,4 @@ def rescore(decoder: Decoder, heard: Heard, row: int, candidates: list[list[int]
     tokens = pad_sequence([torch.tensor([*each, BLANK]) for each in candidates], batch_first=True)
     targets = tokens.to(encoded.device), torch.tensor([len(each) for each in candidates])
     ctc, own = ctc_losses(log_probs, lengths, *targets), decoder.losses(encoded, lengths, *targets)
-    return ((DECODER_WEIGHT - 1) * ctc - DECODER_WEIGHT * own).tolist()
+    return (-(ctc + own) / 2).tolist()  # weighted as in training

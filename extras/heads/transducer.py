@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Decoder
-from runtime.kernels import moved
+from extras.heads.decoder import Decoder
+from model import moved
 from text import BLANK
 
 _CONTEXT_TOKENS = 3

@@ -50,5 +50,5 @@ def of(names: list[str]) -> Alphabet:
     for name in names[1:]:
         letters = "" if re.fullmatch(r"<.+>|\[.+\]|\|", name) else name.lstrip("▁")
         space = " " if name == "|" or name.startswith("▁") else ""
-        symbols.append(space + normalize(f"0{letters}0")[1:-1])
+        symbols.append(space + normalize.within_word(letters))
     return Alphabet(json.dumps(symbols).encode(), normalize)

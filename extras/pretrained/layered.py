@@ -20,9 +20,17 @@ import torchaudio
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from audio import HOP_SAMPLES, SAMPLE_RATE, frame_count
-from model import WINDOW_SAMPLES, AnyEncoder, Augment, real_mask, unaugmented
-from runtime import ranks
+import ranks
+from model import (
+    HOP_SAMPLES,
+    SAMPLE_RATE,
+    WINDOW_SAMPLES,
+    AnyEncoder,
+    Augment,
+    frame_count,
+    real_mask,
+    unaugmented,
+)
 
 _MASK_SAMPLES = 320  # `encoder_mask` works on frames of 20 ms
 
@@ -58,6 +66,7 @@ class Layered(AnyEncoder):
     layers: nn.ModuleList  # the published ones
     piece_frames: int  # of mels, the most that those hear at once
     mask_samples: int  # between the frames that `encoder_mask` hides
+    domains = AnyEncoder.domains | {"encoder"}
     takes_fragments = True
 
     def __init__(self, layout: dict[str, Any]) -> None:
@@ -83,7 +92,11 @@ class Layered(AnyEncoder):
     def _stem_modules(self) -> list[nn.Module]:
         raise NotImplementedError
 
+    def calibrate(self, waves: Iterable[Tensor]) -> None:
+        """Before step 1, with a few of the corpus's waveforms."""
+
     def train_top(self, layers: int, remember: bool = False) -> None:
+        """Freeze all below these. With `remember`, a row's input to them is the same each epoch."""
         self._first_trained = len(self.layers) - layers
         if self._first_trained:
             for module in *self._stem_modules(), *self.layers[: self._first_trained]:
@@ -125,7 +138,7 @@ class Layered(AnyEncoder):
         return x
 
     def _piece(self, mels: Tensor, lengths: Tensor, kept: Tensor | None) -> Tensor:
-        if self._memory is None:
+        if self._memory is None or not mels.is_cpu:
             x, lengths = self._lower(mels, lengths)
         else:
             rows = [self._remembered(row[:n]) for row, n in zip(mels, lengths, strict=True)]

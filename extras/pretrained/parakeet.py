@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from audio import HOP_SAMPLES, Framing
 from extras.pretrained.layered import Layered, power, slaney_filters
-from model import FFT_SAMPLES, WINDOW_SAMPLES, real_mask
+from model import FFT_SAMPLES, HOP_SAMPLES, WINDOW_SAMPLES, Framing, real_mask
 
 # What we read of the encoder's config, with the values that transformers assumes.
 LAYOUT = {

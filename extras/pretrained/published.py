@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audio import SAMPLE_RATE
 from config import Config
 from console import UserError, say
 from extras.pretrained import alphabet, hub, parakeet, wav2vec2, whisper
-from model import AnyEncoder, Model
+from model import SAMPLE_RATE, AnyEncoder, Model
 from text import Tokenizer
 
 PARAKEET, WHISPER = "parakeet_ctc", "whisper"

@@ -17,9 +17,8 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from audio import Framing
 from extras.pretrained.layered import freeze
-from model import AnyEncoder, Augment, real_mask, unaugmented
+from model import AnyEncoder, Augment, Framing, real_mask, unaugmented
 
 _MOST_FRAMES = 3000  # heard at once, outside training: memory grows with the square of this
 FAMILIES = ("wav2vec2", "hubert", "wavlm")  # XLS-R is a wav2vec2
@@ -104,6 +103,7 @@ class WaveEncoder(AnyEncoder):
     """`layout` holds entries of the published model's own config.json: see `published.py`."""
 
     layout: dict[str, Any]
+    domains = {"signal", "encoder"}
     takes_fragments = True
 
     def __init__(self, layout: dict[str, Any], dropout: float = 0.0) -> None:
@@ -126,6 +126,9 @@ class WaveEncoder(AnyEncoder):
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return list(self.parameters())
+
+    def calibrate(self, waves: object) -> None:
+        """It needs no statistics of the corpus."""
 
     def train_top(self, layers: int, remember: bool = False) -> None:
         if layers == len(self.blocks):

@@ -16,9 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from audio import HOP_SAMPLES, Framing
 from extras.pretrained.layered import Layered, freeze, power, slaney_filters
-from model import WINDOW_SAMPLES, ConformerBlock, real_mask, rotary_table
+from model import HOP_SAMPLES, WINDOW_SAMPLES, ConformerBlock, Framing, real_mask, rotary_table
 
 # Our names for what we read of config.json.
 NAMES = {

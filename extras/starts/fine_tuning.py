@@ -1,4 +1,4 @@
-"""What --pretrained adds to a start: the encoder's layout, its tokens, defaults and weights."""
+"""The settings, tokenizer and model with which --init or --pretrained begins."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,21 +10,22 @@ from torch import Tensor
 
 import audio
 import checkpoint
-from config import Config, flag
+import data
+import ranks
+from checkpoint import Checkpoint
+from config import Config, flag, sized
 from console import UserError, say
-from corpus.selection import Selection
-from model import Model
-from runtime import ranks
-from text import Normalizer, Tokenizer
-from training.run import Run
+from extras.models import variants
+from extras.pretrained import published, recipes
+from manifest import Selection
+from model import BLANK, Model
+from text import Normalizer, Tokenizer, read_rules
 
 _MOST_UNSPELT = 1e-4  # of the characters: a stray é should not cost a model its head
 _CALIBRATION_ROWS, _CALIBRATION_SAMPLES = 40, 10 * audio.SAMPLE_RATE
 
 
-def layout_of(source: str) -> dict[str, Any]:
-    from extras.pretrained import published
-
+def _layout_of(source: str) -> dict[str, Any]:
     if not checkpoint.is_published(source):
         raise UserError(
             f"{source} is neither a folder that transformers has saved nor a name on the hub, such "
@@ -33,26 +34,11 @@ def layout_of(source: str) -> dict[str, Any]:
     return published.read_layout(source)
 
 
-def takes_mels(layout: dict[str, Any]) -> bool:
-    from extras.pretrained import published
-
-    return published.takes_mels(layout)
-
-
-def has_our_blocks(layout: dict[str, Any]) -> bool:
-    """Then --layers, --width and --subsampling are the size of those."""
-    from extras.pretrained import published
-
-    return layout["model_type"] == published.WHISPER
-
-
-def own_tokens(
+def _own_tokens(
     config: Config, layout: dict[str, Any], train: Selection, normalize: Normalizer,
     inherited: Tokenizer | None,
 ) -> Tokenizer | None:  # fmt: skip
     """The published model's, if its head is to be kept. `inherited` is that of --init."""
-    from extras.pretrained import published
-
     source, is_asked = config.pretrained, config.tokens == "published"
     is_usual = inherited if config.init else layout["model_type"] == published.PARAKEET
     if not source or not (is_asked or (is_usual and not (config.tokens or config.vocab_size))):
@@ -71,16 +57,14 @@ def own_tokens(
     return None
 
 
-def shaped(
+def _shaped(
     config: Config, layout: dict[str, Any], asked: dict[str, Any], hours: float,
     device: torch.device, keeps_head: bool,
 ) -> Config:  # fmt: skip
     """With the settings that the encoder decides, and its defaults for the others."""
-    from extras.pretrained import recipes
-
     depth = layout["num_hidden_layers"]
     fixed: dict[str, Any] = {"preset": None, "encoder": "conformer"}
-    if not has_our_blocks(layout):
+    if layout["model_type"] != published.WHISPER:  # on which those size our own blocks
         fixed |= {"layers": depth, "width": layout["hidden_size"], "subsampling": None}
     for name, value in fixed.items():
         if asked.get(name, value) != value:
@@ -90,6 +74,9 @@ def shaped(
     usual = recipes.defaults(config, layout, hours, device.type == "cpu", keeps_head)
     if config.max_steps:
         usual.pop("epochs", None)
+    lr = 5e-5 if layout["hidden_size"] >= 1024 else 1e-4  # as in published recipes
+    tokens = "bpe" if config.vocab_size else "char"
+    usual = {"optimizer": "adamw", "lr": 3e-3, "encoder_lr": lr, "tokens": tokens} | usual
     unset = {name: value for name, value in usual.items() if getattr(config, name) is None}
     unset["augment"] = asked.get("augment", usual["augment"])
     if keeps_head:
@@ -105,13 +92,82 @@ def _some_waves(train: Selection) -> Iterator[Tensor]:
             yield audio.read(row.clip)[:_CALIBRATION_SAMPLES]
 
 
-def load(model: Model, run: Run) -> None:
-    from extras.pretrained import published
+def _tokenizer(
+    config: Config, asked: dict[str, Any], saved: Checkpoint | None, train: Selection,
+    normalize: Normalizer,
+) -> Tokenizer:  # fmt: skip
+    """That of --init, if it can write this text."""
+    if saved and not asked.keys() & {"tokens", "vocab_size"}:
+        before, kept = saved.tokenizer.normalize, replace(saved.tokenizer, normalize=normalize)
+        is_alike = (before.enabled, before.keep) == (normalize.enabled, normalize.keep)
+        signs = set(normalize(" ".join(train.index.meta["numbers"]))) - {*kept.pieces(), " "}
+        if is_alike and not (kept.unknown(train.index.characters) or signs):
+            return kept
+    return data.new_tokenizer(config, train, normalize)
 
-    def filled(source: str) -> None:
+
+@torch.no_grad()
+def _take_over(model: Model, config: Config, tokenizer: Tokenizer, saved: Checkpoint) -> None:
+    """Under --init, the decoder may be a new one, and so may some of the tokens."""
+    shared = [(token, token) for token in range(len(tokenizer))]
+    if tokenizer.model != saved.tokenizer.model:
+        # A published model's blank has no name, and nor have its other silent tokens.
+        old = {piece: token for token, piece in enumerate(saved.tokenizer.pieces()) if piece}
+        pieces = enumerate(tokenizer.pieces())
+        shared = [(BLANK, BLANK), *((new, old[piece]) for new, piece in pieces if piece in old)]
+    new_tokens, old_tokens = torch.tensor(shared).T
+    layers = [model.head, *([model.decoder.embedding, model.decoder.head] if model.decoder else [])]
+    by_token, fresh = {weight for layer in layers for weight in layer.parameters()}, set()
+    if model.decoder and config.head != saved.config.head:
+        fresh = set(model.decoder.state_dict(keep_vars=True).values())
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if weight in fresh:
+            continue
+        if weight in by_token:  # these keep what they know of each token that is in both
+            weight[new_tokens] = saved.weights[name][old_tokens]
+        else:
+            weight.copy_(saved.weights[name])
+
+
+def prepared(
+    config: Config, asked: dict[str, Any], saved: Checkpoint | None, train: Selection,
+    device: torch.device,
+) -> tuple[Config, Tokenizer, Model]:  # fmt: skip
+    """`saved` is the checkpoint of --init, which has its rules and any layout in it."""
+    is_inherited = saved and not asked.get("text_rules")
+    rules = (
+        saved.tokenizer.normalize.rules if saved and is_inherited else read_rules(config.text_rules)
+    )
+    normalize = Normalizer(config.normalize == "on", config.keep_chars, rules)
+    layout, tokenizer, source = saved.layout if saved else None, None, config.pretrained
+    if source:
+        layout = layout or ranks.first(lambda: _layout_of(source))
+        inherited = saved.tokenizer if saved and saved.config.tokens == "published" else None
+        tokenizer = ranks.first(lambda: _own_tokens(config, layout, train, normalize, inherited))
+        config = _shaped(config, layout, asked, train.hours, device, bool(tokenizer))
+    config = sized(config, train.hours, sum(train.index.characters.values()))
+    tokenizer = tokenizer or ranks.first(lambda: _tokenizer(config, asked, saved, train, normalize))
+    if saved and tokenizer.model == saved.tokenizer.model:
+        config = replace(config, tokens=saved.config.tokens, vocab_size=saved.config.vocab_size)
+    if config.subsampling:  # it only warns, if the tokens do not fit
+        data.subsampling_for(config, train, tokenizer)
+
+    torch.manual_seed(config.seed)
+    model = checkpoint.build_model(config, len(tokenizer), layout)
+    if saved:
+        _take_over(model, config, tokenizer, saved)
+    elif source:
         weights = published.load_weights(model.encoder, source)
-        if run.settings.tokens == "published":
+        if config.tokens == "published":
             published.load_head(model, source, weights)
-        model.encoder.calibrate(_some_waves(run.corpus.train))
-
-    ranks.together(lambda: filled(run.settings.pretrained or ""))
+        encoder: Any = model.encoder
+        encoder.calibrate(_some_waves(train))
+    variants.freeze(model, config)
+    if layout:
+        millions = sum(weight.numel() for weight in model.trained_weights()) / 1e6
+        say(
+            f"trains   {millions:.2f} M parameters, with the top {config.train_layers} of "
+            f"{layout['num_hidden_layers']} pretrained layers (--train-layers), those at "
+            f"{config.encoder_lr:g}"
+        )
+    return config, tokenizer, model

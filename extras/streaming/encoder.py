@@ -10,20 +10,29 @@ Shapes: B rows, S samples, T frames, D width, H heads, N numbers that one chunk 
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from audio import FRAME_RATE, HOP_SAMPLES, Framing, frame_count
-from config import Config
 from console import UserError
 from extras.streaming import features
 from extras.streaming.features import EDGE_SAMPLES
-from model import AnyEncoder, Augment, Encoder, real_mask, rotary_table, rotated, unaugmented
-from runtime.kernels import attention
+from model import (
+    FRAME_RATE,
+    HOP_SAMPLES,
+    AnyEncoder,
+    Augment,
+    Encoder,
+    Framing,
+    attention,
+    frame_count,
+    real_mask,
+    rotary_table,
+    rotated,
+    unaugmented,
+)
 
 # In frames of 10 ms:
 TAIL_FRAMES = 16  # of silence after a row, in which its last word may still come out
@@ -113,11 +122,17 @@ def chunk_mask(lengths: Tensor, frames: int, chunks: Tensor, lefts: Tensor) -> T
 
 
 class StreamingEncoder(Encoder):
+    domains = Encoder.domains | {"context"}
     chunk_frames = 0  # of 10 ms. Outside training it hears so many at a time, and with 0, all
 
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
     ) -> None:
+        if block not in ("conformer", "transformer"):
+            raise UserError(
+                f"--streaming cannot know whether a {block} block looks ahead. Choose conformer "
+                "or transformer, or add its parts to extras/streaming/encoder.py."
+            )
         super().__init__(block, layers, width, subsampling, dropout)
         self.subsampling = subsampling
         self.framing = Framing(subsampling * HOP_SAMPLES, -TAIL_FRAMES * HOP_SAMPLES)
@@ -205,18 +220,3 @@ def hear_in_chunks(encoder: AnyEncoder, milliseconds: int) -> StreamingEncoder:
         raise UserError(f"this model's frames are {frame_ms} ms long. Try --chunk-ms {above}.")
     encoder.chunk_frames = milliseconds * FRAME_RATE // 1000
     return encoder
-
-
-def with_chunks(config: Config) -> Config:
-    """Without that entry a model would never learn to stream, so any --augment gains it."""
-    if config.pretrained:
-        raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
-    if config.encoder not in ("conformer", "transformer"):
-        raise UserError(
-            f"--streaming cannot know whether a {config.encoder} block looks ahead. Choose "
-            "conformer or transformer, or add its parts to extras/streaming/encoder.py."
-        )
-    entries = tuple(each for each in config.augment if each != "none")
-    if not any(each.strip().startswith("chunks") for each in entries):
-        entries += ("chunks[p=0.5]",)
-    return replace(config, augment=entries)

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchaudio.compliance import kaldi
 
-from audio import HOP_SAMPLES, SAMPLE_RATE
-from model import FFT_SAMPLES, MELS, WINDOW_SAMPLES
+from model import FFT_SAMPLES, HOP_SAMPLES, MELS, SAMPLE_RATE, WINDOW_SAMPLES
 
 EDGE_SAMPLES = (WINDOW_SAMPLES - HOP_SAMPLES) // 2  # by which a frame reaches past its 10 ms
 FLOOR = torch.finfo(torch.float32).eps  # of a band's power

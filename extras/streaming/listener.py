@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from audio import HOP_SAMPLES, frame_count
 from extras.streaming import features
 from extras.streaming.encoder import TAIL_FRAMES, StreamingEncoder
 from extras.streaming.features import EDGE_SAMPLES
+from model import HOP_SAMPLES, frame_count
 
 
 class Listener:

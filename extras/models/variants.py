@@ -1,0 +1,59 @@
+"""The one place that chooses an encoder other than ours, a second head, or another tokenizer."""
+
+from dataclasses import asdict
+from typing import Any
+
+import augment
+from config import Config
+from console import UserError
+from extras.heads.attention import AttentionDecoder
+from extras.heads.decoder import Decoder
+from extras.heads.transducer import Transducer
+from extras.older.features import UtteranceEncoder
+from extras.older.normalizers import NORMALIZERS
+from extras.pretrained import published
+from extras.pretrained.alphabet import Alphabet
+from extras.streaming.encoder import StreamingEncoder
+from model import AnyEncoder, Encoder, Model
+from text import Tokenizer
+
+
+def _encoder(config: Config, layout: dict[str, Any] | None) -> AnyEncoder:
+    if layout and config.streaming:
+        raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
+    if layout:
+        return published.encoder(layout, config)
+    kind = UtteranceEncoder if config.mel_norm == "utterance" else Encoder
+    if config.streaming:
+        kind = StreamingEncoder
+    assert config.layers and config.width and config.subsampling and config.dropout is not None
+    return kind(config.encoder, config.layers, config.width, config.subsampling, config.dropout)
+
+
+def freeze(model: Model, config: Config) -> None:
+    """--train-layers. If nothing augments the frozen layers' input, their output is remembered."""
+    if config.train_layers is not None:
+        is_repeated = all(entry.domain == "encoder" for entry in augment.parse(config.augment))
+        encoder: Any = model.encoder
+        encoder.train_top(config.train_layers, is_repeated)
+
+
+def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_train: bool) -> Model:
+    encoder = _encoder(config, layout)
+    assert config.layers and config.width and config.dropout is not None
+    decoder: Decoder | None = None
+    if config.head == "attention":
+        layers = min(max(config.layers // 3, 2), 6)
+        decoder = AttentionDecoder(vocab_size, config.width, layers, config.dropout)
+    elif config.head == "transducer":
+        decoder = Transducer(vocab_size, config.width, config.dropout)
+    model = Model(encoder, vocab_size, decoder)
+    if to_train:
+        freeze(model, config)
+    return model
+
+
+def tokenizer(config: Config, stored: Tokenizer) -> Tokenizer:
+    """With a published model's own tokens, or the normalisation of an earlier release."""
+    normalize = NORMALIZERS[stored.normalize.version](**asdict(stored.normalize))
+    return (Alphabet if config.tokens == "published" else Tokenizer)(stored.model, normalize)
