@@ -15,10 +15,10 @@ from praatio import textgrid
 from pympi import Elan
 
 import lm
+import manifest
 import prepare
 import transcribe
 from console import UserError
-from corpus import folders
 from extras.recordings.align import Word
 from extras.recordings.subtitles import Transcript, formatted
 
@@ -27,7 +27,7 @@ SUFFIXES = {"eaf": "eaf", "textgrid": "TextGrid", "srt": "srt", "vtt": "vtt"}
 
 
 def found(path, *tiers):
-    rows = folders.read(path, None, tiers)
+    rows = manifest.rows(path, None, tiers)
     return [(row.speaker, row.offset, row.duration, row.text) for row in rows]
 
 
@@ -88,9 +88,11 @@ def test_a_tier_is_a_speaker_and_overlap_is_counted(tmp_path, capsys, form, enco
     path = grid(tmp_path / "a.TextGrid", form, **tiers)
     path.write_text(path.read_text("utf-8").rstrip(), encoding, newline="\r\n")
     expected = [("one", 1, 2, HARD), ("two", 2.5, 2.5, "yes"), ("two", 6, 1, "no")]
-    assert found(tmp_path) == found(path) == expected and found(path, "two") == expected[1:]
-    train(*SMALL, "--train", tmp_path, "--out", tmp_path / "run", "--dry-run")
-    assert "in 2 rows another speaker talks too" in capsys.readouterr().err
+    assert found(tmp_path, "*") == found(path, "one", "two") == expected
+    assert found(path, "two") == expected[1:]
+    for _ in "built", "from the cache":
+        assert manifest.open_index([tmp_path], None, ["*"])[0].columns == {"overlapped": True}
+        assert "in 2 rows another speaker talks too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,52 @@ def test_other_tiers_are_listed_and_never_guessed_at(tmp_path, other):
         with pytest.raises(UserError, match=r"(?s)--tier.*'said': 1 .*'le chien'.*'dog'"):
             found(tmp_path, *tiers)
     assert found(path, "said") == [("said", 1, 2, "le chien")]
+
+
+def elan(path, tiers, link=None):
+    """`tiers` has each one's participant and text."""
+    eaf = Elan.Eaf()
+    eaf.remove_tier("default")
+    for place, (name, (participant, text)) in enumerate(tiers.items()):
+        eaf.add_tier(name, part=participant)
+        if text:
+            eaf.add_annotation(name, 1000 * place, 1000 * place + 900, text)
+    if link:
+        eaf.add_linked_file(f"file:///far/{link}", f"./{link}", "audio/x-wav")
+    eaf.to_file(str(path))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("tiers", "is_clear"),
+    [
+        ({"anything": (None, "oui")}, True),
+        ({"a": ("Anne", "oui"), "b": ("Marc", "non")}, True),
+        ({"transcription": (None, ""), "translation": (None, "yes")}, False),
+        ({"tx": ("Anne", ""), "ft": ("Anne", "yes")}, False),
+        ({"a": ("Anne", "oui"), "Bemerkungen": (None, "a door")}, False),
+        ({"a": (None, "oui"), "b": (None, "non")}, False),
+    ],
+)
+def test_tiers_are_chosen_unless_one_or_each_with_a_participant(tmp_path, tiers, is_clear):
+    path = elan(tmp_path / "a.eaf", tiers)
+    if is_clear:
+        assert [row[3] for row in found(path)] == [text for _, text in tiers.values()]
+    else:
+        with pytest.raises(UserError, match="--tier"):
+            found(path)
+
+
+def test_a_link_and_a_name_that_disagree_are_refused(tmp_path):
+    path = elan(tmp_path / "b.eaf", {"tx": (None, "oui")}, "a.wav")
+    for name in "b.wav", "a.wav":  # either alone is the recording
+        sound = write_tone(tmp_path / name)
+        assert next(manifest.rows(path)).path == str(sound)
+        sound.rename(tmp_path / f"{name}.away")
+    for name in "a.wav", "b.wav":
+        write_tone(tmp_path / name)
+    with pytest.raises(UserError, match="links a.wav, but b.wav"):
+        found(tmp_path)
 
 
 def test_elans_dependent_tiers_and_another_computers_media(tmp_path):
@@ -122,7 +170,7 @@ def test_elans_dependent_tiers_and_another_computers_media(tmp_path):
     write_tone(tmp_path / "my talk.wav", 5)
     assert found(tmp_path, "tx@*") == [("tx@A", 1.5, 2, HARD)]
     assert found(tmp_path, "mb@A") == [("mb@A", 1.5, 2, "she said")]
-    assert next(folders.read(tmp_path, None, ["tx@A"])).path == str(tmp_path / "my talk.wav")
+    assert next(manifest.rows(tmp_path, None, ["tx@A"])).path == str(tmp_path / "my talk.wav")
 
 
 CUES = "1\n00:00:01,000 --> 00:00:02,500\n{\\an8}<i>In</i>\n1984\n\n"
@@ -145,21 +193,68 @@ def test_subtitles_and_stm(tmp_path, name, content):
     write_tone(tmp_path / "a.wav", 7)
     (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
     (tmp_path / "a.info.json").write_text('{"title": "a"}')
-    rows = list(folders.read(tmp_path))
+    rows = list(manifest.rows(tmp_path))
     said = [(row.offset, row.duration, row.text.split()) for row in rows]
     assert said == [(1, 1.5, ["In", "1984"]), (5, 1, ["so", "42"])]
     assert {(Path(row.path).name, row.problem) for row in rows} == {("a.wav", "")}
 
 
+def subtitles(path, cues):
+    made = pysubs2.SSAFile()
+    for second, text in enumerate(cues):
+        made.append(pysubs2.SSAEvent(1000 * second, 1000 * second + 900, text.replace("\n", "\\N")))
+    made.save(path)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["srt", "vtt"])
+@pytest.mark.parametrize(
+    ("cues", "said"),
+    [
+        (["GUARD: (quietly) Who is there?", "(a door shuts)"], ["Who is there?"]),
+        (["- MAN ON TV (O.S.): Go.\n- ИВАН: Нет.", "- (laughs)"], ["Go. Нет."]),
+        (["（笑）そうですね", "(wind\nblows)"], ["そうですね"]),
+        (["Ann Lee: hello", "Bo: so: no", "Ann Lee: bye"], ["hello", "so: no", "bye"]),
+        (["He said: no", "AT 10:30", "so"], ["He said: no", "AT 10:30", "so"]),
+    ],
+)
+def test_only_the_spoken_words_of_a_cue_are_text(tmp_path, suffix, cues, said):
+    assert [row[3] for row in found(subtitles(tmp_path / f"a.{suffix}", cues))] == said
+
+
+def test_cues_with_no_words_or_past_the_end_are_named(tmp_path, capsys):
+    write_tone(tmp_path / "a.wav", 3)
+    subtitles(tmp_path / "a.srt", ["go", "[inaudible]", "♪", *[""] * 3000, "late"])
+    prepare.main(["check", str(tmp_path)])
+    out = capsys.readouterr().out
+    assert "no words in '[inaudible]'" in out and "is 3.0 s long, and the row starts at 3,0" in out
+    assert "1 usable rows" in out and "milliseconds" not in out
+
+
+@given(st.lists(st.text("ab 1,.é", max_size=8), min_size=1, max_size=5), st.sampled_from(".,"))
+def test_audacitys_labels_are_rows(tmp_path_factory, texts, point):
+    write_tone((folder := tmp_path_factory.mktemp("labels")) / "a.wav", 5)
+    lines = (f"{n}{point}000000\t{n}{point}500000\t{text}\n" for n, text in enumerate(texts))
+    (folder / "a.txt").write_text("\\\t100.0\t900.0\n".join(lines), "utf-8")
+    expected = [("", n, 0.5, text.strip()) for n, text in enumerate(texts) if text.strip()]
+    assert found(folder) == found(folder / "a.txt") == expected
+
+
+def test_a_calls_side_may_be_a_file_of_its_own(tmp_path):
+    write_tone(tmp_path / "b.wav")
+    (tmp_path / "x.stm").write_text("b B s 0 1 one\n")
+    assert [row.channel for row in manifest.rows(tmp_path)] == [0]
+
+
 def test_an_srt_draft_keeps_its_channels(tmp_path):
     write_tone(tmp_path / "a.wav", 3)
     (tmp_path / "a.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\n[channel 1] go\n\n")
-    assert [(row.channel, row.text) for row in folders.read(tmp_path)] == [(1, "go")]
+    assert [(row.channel, row.text) for row in manifest.rows(tmp_path)] == [(1, "go")]
 
 
 def test_stm_has_channels_and_several_recordings(tmp_path):
     (tmp_path / "x.stm").write_text(f"a A s 0 2 one\na B t 1 3 two\nb 2 s 0 1 <o> {HARD[:16]}\n")
-    rows = [(Path(r.path).name, r.channel, r.columns) for r in folders.read(tmp_path / "x.stm")]
+    rows = [(Path(r.path).name, r.channel, r.columns) for r in manifest.rows(tmp_path / "x.stm")]
     assert rows == [("a.wav", 0, {}), ("a.wav", 1, {}), ("b.wav", 1, {})]
     assert found(tmp_path / "x.stm")[2][3] == HARD[:16]
 
@@ -184,14 +279,24 @@ def test_a_damaged_file_is_named_and_loses_no_cue_in_silence(tmp_path, name, con
         found(tmp_path / name)
 
 
-def test_two_annotations_of_one_recording_are_refused_and_a_txt_comes_first(tmp_path):
+@pytest.mark.parametrize(
+    ("other", "content"),
+    [("a.fr.srt", CUES), ("a.txt", ""), ("a.txt", "some notes"), ("a.txt", "0.0\t1.0\ta label")],
+)
+def test_two_transcripts_of_one_recording_are_refused(tmp_path, other, content):
     write_tone(tmp_path / "a.wav", 7)
-    for name in "a.en.srt", "a.fr.srt":
-        (tmp_path / name).write_text(CUES)
-    with pytest.raises(UserError, match="both annotate"):
+    (tmp_path / "a.en.srt").write_text(CUES)
+    (tmp_path / other).write_text(content)
+    with pytest.raises(UserError, match="both transcripts") as error:
         found(tmp_path)
-    (tmp_path / "a.txt").write_text("words")
-    assert found(tmp_path) == [("", None, None, "words")]
+    assert other in str(error.value) and "a.en.srt" in str(error.value)
+    assert len(found(tmp_path / "a.en.srt")) == 2
+
+
+def test_a_tier_chooses_the_annotation_over_the_text(tmp_path):
+    write_tone(tmp_path / "a.wav", 7).with_suffix(".lab").write_text("le chien")
+    grid(tmp_path / "a.TextGrid", said=[(1, 3, "le")])
+    assert found(tmp_path, "said") == [("said", 1, 2, "le")]
 
 
 def test_every_command_takes_a_corrected_draft(trained, speech, tmp_path, capsys):
@@ -218,7 +323,9 @@ def test_every_command_takes_a_corrected_draft(trained, speech, tmp_path, capsys
         CUES,
         "default\t\t00:00:01.000\t1.0\t00:00:02.000\t2.0\thello\n",
         "A\tA\t1000\t2500\thello\nA\tA\t3000\t3500\tthere\n",
-        "0.500000\t1.200000\thello\n",
+        '"tx","",0.50,1.20,"hello"\n',
+        "0.50 1.20 hello\n",
+        "A 0.50 1.20 hello\nB 1.50 2.20 there\n",
         "[00:00.000 --> 00:04.000] hello\n",
         "Speaker 1  0:03\nhello\n\nSpeaker 2  0:09\nthere\n",
     ],
@@ -226,14 +333,25 @@ def test_every_command_takes_a_corrected_draft(trained, speech, tmp_path, capsys
 def test_times_are_never_taken_for_words(tmp_path, trained, content):
     sound = write_tone(tmp_path / "a.wav")
     (tmp_path / "a.txt").write_text(content)
-    assert "has times" in next(folders.read(tmp_path)).problem
+    assert "has times" in next(manifest.rows(tmp_path)).problem
     with pytest.raises(UserError, match="has times"):
         transcribe.main([str(trained), str(sound), "--align", str(tmp_path / "a.txt")])
     with pytest.raises(UserError, match="has times"):
         lm.main(["train", str(tmp_path / "a.txt"), str(tmp_path / "lm")])
 
 
-@pytest.mark.parametrize("text", ["at 10:30", "1 2 3 go", "it went from 1.5 to 2.5", "1990-1995"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "at 10:30",
+        "1 2 3 go",
+        "it went from 1.5 to 2.5",
+        "1990-1995",
+        "the prices were 2.50, 3.75 and more",
+        "2.50, 3.75 or 4.00",
+        "he read 2.50 3.75 aloud",
+    ],
+)
 def test_numbers_in_speech_are_still_words(tmp_path, text):
     write_tone(tmp_path / "a.wav")
     for written, said in (text, text), (f"0 46797 So {text}", f"So {text}"):  # as TIMIT has it
@@ -244,7 +362,8 @@ def test_numbers_in_speech_are_still_words(tmp_path, text):
 def test_real_samples(real):
     folder = real("annotations")
     long, short = (
-        found(folder / f"textgrid/michaelandsickmichael{x}.TextGrid") for x in ("", "_short_tg")
+        found(folder / f"textgrid/michaelandsickmichael{x}.TextGrid", "*")
+        for x in ("", "_short_tg")
     )
     assert [row[0] for row in long] == [row[0] for row in short] and len(
         {row[0] for row in long}

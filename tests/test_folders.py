@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import peak_hz, tone, write_lines, write_tone
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import audio
+import manifest
 from console import UserError
-from corpus import folders, manifest, tables
-from corpus.index import open_index
+from extras.corpus import columns
+from manifest import open_index
 
 SAID = [("low", 1.0, 500), ("high", 1.5, 2000)]  # each text with its seconds and its tone
 
@@ -65,6 +66,7 @@ MANIFESTS = {
     "lj speech": "w_low|l0w|low\nw_high|high",
     "lj speech, saved by a spreadsheet": "w_low;l0w;low;\nw_high;high;high;",
     "no header": "audio/a_low.wav\tlow\naudio/a_high.wav\thigh",
+    "typed commas": "both.flac,0,1,low\nboth.flac,1,2.5,high,,",
     "wenet": '{"key": "a", "wav": "audio/a_low.wav", "txt": "low"}\n'
     '{"key": "b", "wav": "audio/a_high.wav", "txt": "high"}',
     "openslr": "a_low\tlow\na_high\thigh",
@@ -94,8 +96,8 @@ MANIFESTS = {
 
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_manifests_are_recognised_by_content(folder, name):
-    (folder / "manifest").write_bytes(gzip.compress(MANIFESTS[name].encode()))
-    assert heard(folder / "manifest") == SAID
+    (folder / "manifest.gz").write_bytes(gzip.compress(MANIFESTS[name].encode()))
+    assert heard(folder / "manifest.gz") == SAID
 
 
 @pytest.mark.parametrize("segments", [False, True])
@@ -153,10 +155,10 @@ def test_splits_are_never_merged(folder, names):
         rows(folder)
 
 
-def test_times_under_unknown_names_are_noticed(folder, capsys):
+def test_times_under_unknown_names_are_refused(folder):
     (folder / "m").write_text("file,t0,t1,text\n" + "".join(f"both.flac,0,1,{t}\n" for t in "abc"))
-    rows(folder / "m")
-    assert "several transcripts" in capsys.readouterr().err
+    with pytest.raises(UserError, match="several transcripts"):
+        rows(folder / "m")
 
 
 def test_audio_that_is_unpacked_late_is_found(folder):
@@ -266,16 +268,171 @@ def test_mistaken_paths_say_what_to_give(folder):
     for name in "train.tsv", "test.tsv":
         (folder / name).write_text(MANIFESTS["common voice"])
     (folder / "empty").write_text("path,text\n")
-    (folder / "sheet").write_bytes(b"PK\3\4")
+    (folder / "sheet.xlsx").write_bytes(b"PK\3\4")
     for name, message in [
-        ("", "several manifests: test.tsv, train.tsv"),
+        ("", "several ways: test.tsv, train.tsv"),
         ("trian.tsv", "Did you mean train.tsv"),
         ("both.flac", "is audio"),
         ("empty", "no rows"),
-        ("sheet", "Save it as CSV"),
+        ("sheet.xlsx", "Save it as CSV"),
     ]:
         with pytest.raises(UserError, match=message):
             open_index([folder / name])
+
+
+def beside(folder, **more):
+    for name, seconds, hz in SAID[::-1]:
+        write_tone(folder / f"{hz:04}.wav", seconds, hz).with_suffix(".txt").write_text(name)
+    for name, content in more.items():
+        (folder / name.replace("_", ".")).write_text(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("backup.tar", ""), ("old.csv", "path,text\n0500.wav,lo\n"), ("0500.lab", "lo")],
+)
+def test_a_folder_with_two_readings_is_refused_and_both_are_named(tmp_path, name, content):
+    assert heard(beside(tmp_path)) == SAID
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError) as error:
+        rows(tmp_path)
+    assert name in str(error.value) and "0500.txt" in str(error.value)
+
+
+def test_noises_have_no_transcripts_and_a_tar_does_not_hide_them(tmp_path):
+    write_tone(tmp_path / "rain" / "a.wav")
+    assert [row.problem for row in manifest.rows(tmp_path)] == [manifest.NO_TRANSCRIPT]
+    write_tar(tmp_path / "backup.tar", {"a.wav": b"x"})
+    with pytest.raises(UserError, match="backup.tar, recordings"):
+        rows(tmp_path)
+
+
+def test_what_has_no_other_words_is_no_second_reading(tmp_path):
+    others = {"speakers_csv": "id,age\n1,30\n", "info_json": '{"title": "a"}', "0500_lab": "low"}
+    assert heard(beside(tmp_path, **others)) == SAID
+
+
+@pytest.mark.parametrize("place", ["", "runs/test"])
+def test_a_run_is_no_part_of_the_corpus(tmp_path, place):
+    (run := beside(tmp_path) / place).mkdir(parents=True, exist_ok=True)
+    for name in "last.pt", "config.json":
+        (run / name).write_text("{}")
+    write_lines(run / "valid.jsonl", [{"audio_filepath": "0500.wav", "text": "lo"}])
+    if place:
+        write_tone(run / "preview.wav")
+    assert heard(tmp_path) == SAID
+
+
+@pytest.mark.parametrize("name", ["m.jsonl", "m.list", "array.json"])
+@pytest.mark.parametrize("column", ["from", "to", "start", "length", "label", "speaker_id"])
+def test_our_form_has_only_its_own_names(folder, name, column):
+    record = {"audio_filepath": "both.flac", "text": "a", column: 1}
+    (folder / name).write_text(json.dumps([record] if "array" in name else record))
+    (row,) = rows(folder / name)
+    assert (row.offset, row.duration, row.speaker, row.columns) == (None, 2.5, "", {column: 1})
+
+
+def test_a_tables_other_columns_stay_with_their_rows(folder):
+    (folder / "m.csv").write_text(",File,Begin,client_id,Accent,Text\n0,both.flac,1,x,Scots,a\n")
+    (row,) = rows(folder / "m.csv")
+    assert (row.offset, row.speaker, row.columns) == (1, "x", {"client_id": "x", "Accent": "Scots"})
+
+
+def test_fleurs(tmp_path):
+    lines = []
+    for number, (text, seconds, hz) in enumerate(SAID):
+        write_tone(tmp_path / "audio" / "dev" / f"{hz}.wav", seconds, hz)
+        letters = " ".join(text + "|")
+        lines.append(f'{number}\t{hz}.wav\t"{text}", I said.\t{text}\t{letters}\t16000\tFEMALE\n')
+    (tmp_path / "dev.tsv").write_text("".join(lines))
+    assert heard(tmp_path / "dev.tsv") == SAID
+    assert rows(tmp_path / "dev.tsv")[0].columns["gender"] == "FEMALE"
+
+
+def test_multilingual_librispeech(tmp_path):
+    for number, (_, seconds, hz) in enumerate(SAID):
+        write_tone(tmp_path / f"audio/1{number}/7/1{number}_7_000000.flac", seconds, hz)
+    (tmp_path / "transcripts.txt").write_text("10_7_000000\tlow\n11_7_000000\thigh\n")
+    (tmp_path / "segments.txt").write_text("10_7_000000\tbook.mp3\t1.5\t2.5\n")
+    assert heard(tmp_path) == heard(tmp_path / "transcripts.txt") == SAID
+    assert [row.speaker for row in rows(tmp_path)] == ["10", "11"]
+
+
+def test_a_name_that_two_files_have_is_a_bad_row(folder):
+    write_tone(folder / "more" / "a_low.flac")
+    (folder / "m").write_text(MANIFESTS["openslr"])
+    assert ["any of 2 files" in row.problem for row in rows(folder / "m")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("channels", "named", "expected"),
+    [(1, "1", [0]), (1, "0", [0]), (2, "1", [1]), (2, "01", [0, 1]), (2, "12", [0, 1])],
+)
+def test_kaldis_channels_from_0_or_from_1(tmp_path, channels, named, expected):
+    soundfile.write(tmp_path / "a.wav", np.zeros((16000, channels)), 16000)
+    (tmp_path / "wav.scp").write_text("r a.wav\n")
+    (tmp_path / "segments").write_text("".join(f"u{each} r 0 1 {each}\n" for each in named))
+    (tmp_path / "text").write_text("".join(f"u{each} a\n" for each in named))
+    assert [row.channel for row in rows(tmp_path)] == expected
+
+
+def test_a_channel_that_a_mono_file_lacks_is_a_bad_row(folder):
+    (folder / "m.csv").write_text("path,Channel,text\nboth.flac,1,a\nboth.flac,0,a\n")
+    assert ["has no channel 1" in row.problem for row in rows(folder / "m.csv")] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+def test_a_metadata_file_gives_its_folders_as_splits(tmp_path, name):
+    paths = ["train/a.wav", "data/test/b.wav", "validation/c.wav", "trainee/d.wav"]
+    if name.endswith("csv"):
+        (tmp_path / name).write_text("file_name,text\n" + "".join(f"{x},a\n" for x in paths))
+    else:
+        write_lines(tmp_path / name, [{"file_name": path, "text": "a"} for path in paths])
+    assert [row.columns.get("split") for row in rows(tmp_path)] == ["train", "test", "val", None]
+
+
+@pytest.mark.parametrize("name", ["empty.jsonl", "empty.csv"])
+def test_an_empty_manifest_among_others_is_passed_over(folder, capsys, name):
+    (folder / "m.csv").write_text(MANIFESTS["deepspeech"])
+    (folder / name).touch()
+    assert len(open_index([folder / name, folder / "m.csv"])) == 2
+    assert capsys.readouterr().err.count(f"{name} is empty") == 1
+
+
+@pytest.mark.parametrize("given", ["m.csv", "beside"])
+def test_audio_that_is_replaced_is_measured_again(tmp_path, given):
+    (tmp_path / "m.csv").write_text("path,text\nbeside/0500.wav,low\n")
+    beside(tmp_path / "beside")
+    assert rows(tmp_path / given)[0].duration == 1
+    write_tone(tmp_path / "beside" / "0500.wav", 3)
+    assert rows(tmp_path / given)[0].duration == 3
+
+
+def test_a_tar_that_changes_under_another_root_is_scanned_again(folder):
+    record = {"audio_filepath": "a.wav", "duration": 1, "text": "low", "shard_id": 0}
+    path = write_lines(folder / "m.json", [record])
+    for first in {}, {"b.wav": sound(folder, "high")}:
+        write_tar(folder / "far" / "audio_0.tar", first | {"a.wav": sound(folder, "low")})
+        assert peak_hz(audio.read(rows(path, str(folder / "far"))[0].clip)) == 500
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("déjà", "cp1252"), ("你好", "gbk")])
+def test_a_text_in_a_legacy_code_page_is_named(tmp_path, text, encoding):
+    (beside(tmp_path) / "0500.txt").write_text(text, encoding)
+    assert ["legacy code page" in row.problem for row in rows(tmp_path)] == [True, False]
+
+
+@given(st.floats(0, 30000), st.floats(0.01, 60), st.sampled_from(["clock", "comma", "ms"]))
+def test_times_mean_the_same_however_they_are_written(start, length, form):
+    def written(ms):
+        clock = f"{ms // 3600000}:{ms // 60000 % 60:02}:{ms // 1000 % 60:02}.{ms % 1000:03}"
+        return {"clock": clock, "comma": f"{ms // 1000},{ms % 1000:03}", "ms": str(ms)}[form]
+
+    start, length, unit = round(1000 * start), round(1000 * length), " (ms)" * (form == "ms")
+    times = {f"Start{unit}": written(start), f"End{unit}": written(start + length)}
+    row = columns.to_row("m", 1, {"file": "a.wav", "text": "a"} | times)
+    assert (row.offset, row.duration) == pytest.approx((start / 1000, length / 1000))
 
 
 values = st.recursive(
@@ -287,13 +444,13 @@ values = st.recursive(
     max_leaves=3,
 )
 names = st.sampled_from(
-    "audio_filepath text duration offset end speaker byte_offset byte_size supervisions".split()
+    "wav text duration offset end speaker byte_offset byte_size supervisions".split()
 )
 
 
 @given(st.lists(st.dictionaries(names, values, max_size=3), max_size=4))
 def test_any_values_make_a_row_or_a_named_problem(tmp_path_factory, changes):
-    good = {"audio_filepath": "a.wav", "text": "a", "duration": 1}
+    good = {"wav": "a.wav", "text": "a", "duration": 1}
     path = write_lines(
         tmp_path_factory.mktemp("any") / "m", [good] + [good | change for change in changes]
     )
@@ -302,53 +459,12 @@ def test_any_values_make_a_row_or_a_named_problem(tmp_path_factory, changes):
     assert all(row.problem or row.duration > 0 for row in found)
 
 
-@given(
-    st.dictionaries(
-        names,
-        values | st.sampled_from(["2", " a", "a\\b", "/a", "$data_root/a", "\ud800"]),
-        max_size=2,
-    )
-)
-@settings(max_examples=300)
-def test_the_fast_way_gives_the_rows_of_the_careful_one(tmp_path_factory, change):
-    good = {"audio_filepath": "a.wav", "text": "a", "duration": 1, "offset": 0, "speaker": "s"}
-    path = write_lines(tmp_path_factory.getbasetemp() / "fast", [good | change] * 2)
-    ((lines, columns, records),) = tables.chunks(path)
-    fast = manifest._plain_rows("m", lines, columns, "/root/")
-    assert fast or change
-    assert not fast or fast == [manifest.to_row("m", *pair, "/root/") for pair in records]
-
-
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                "path",
-                "text",
-                "a.wav",
-                ",",
-                "\t",
-                "|",
-                '"',
-                "\n",
-                "{",
-                "}",
-                "[",
-                "]",
-                ":",
-                "1",
-                " ",
-                "\0",
-            ]
-        ),
-        max_size=25,
-    )
-)
+@given(st.lists(st.sampled_from(["path", "text", "a.wav", *',\t|"\n{}[]:1 \0']), max_size=25))
 def test_any_file_gives_rows_or_a_message(tmp_path_factory, pieces):
     path = tmp_path_factory.mktemp("any") / "m"
     path.write_text("".join(pieces))
     try:
-        assert all(row.problem or row.path for row in folders.read(path))
+        assert all(row.problem or row.path for row in manifest.rows(path))
     except UserError as error:
         assert str(path) in str(error)
 

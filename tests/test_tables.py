@@ -2,24 +2,25 @@ import csv
 import gzip
 import io
 import json
-import lzma
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from console import UserError
-from corpus import tables
-from runtime import texts as text_files
+from extras.corpus import columns, tables
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tables") / "m"
+    folder = tmp_path_factory.mktemp("tables")
 
     def records(content):
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(tables.records(path))
+        content = content.encode() if isinstance(content, str) else content
+        path = folder / ("m.gz" if content.startswith(b"\x1f\x8b") else "m")
+        path.write_bytes(content)
+        found = tables.records(path)
+        return [(n, each if isinstance(each, str) else columns.by_role(each)) for n, each in found]
 
     return records
 
@@ -63,11 +64,8 @@ def test_an_ambiguous_row_names_the_cause(read):
 
 
 def test_json_numbers_stay_the_text_that_was_typed(read):
-    assert texts(
-        read(
-            '{"path": "a", "text": 1.50}\n{"path": "a", "text": "nan"}\n{"path": "a", "text": NaN}'
-        )
-    ) == ["1.50", "nan", "NaN"]
+    content = '{"path": "a", "text": 1.50}\n{"path": "a", "text": "nan"}'
+    assert texts(read(content)) == ["1.50", "nan"]
 
 
 CLEAN = "path,duration,text\na.wav,1.5,déjà vu\nb.wav,2,no\n"
@@ -121,7 +119,7 @@ def test_one_bad_json_line_is_one_bad_row_even_the_first(read):
     [
         (
             ("path,text\n" + "a.wav,no\n" * 3000 + "b.wav,déjà").encode("cp1252"),
-            "m:3002: .*Save the file as UTF-8",
+            "m:3002: .*legacy code page.*Save the file as UTF-8",
         ),
         ("one,two\nthree,four", "m:1: found no header"),
         ("path,text,Text\na.wav,b,c", "two columns"),
@@ -148,21 +146,22 @@ def test_line_breaks_in_quoted_cells_lose_no_row(read, said, order):
 
 
 @pytest.mark.parametrize(
-    ("content", "header"),
+    "content",
     [
-        ("/data\na.wav\t108412\nb.wav\t96000\n", "path,text"),
-        ("a.wav,1.5\nb.wav,2\n", "path,text"),
-        ("a.wav|a.txt\nb.wav|b.txt\n", "path|text"),
-        ("a.wav\tspk1\nb.wav\tspk2\n", "path"),
-        ("a.wav\tchien\tthe dog\nb.wav\tchat\tthe cat\n", "path\\tother\\ttext"),
-        ("a.wav|le chien|my own dog\nb.wav|un chat|the kitten\n", "path|other|text"),
-        ("a.wav,4,1.5,one\na.wav,9,2,two\n", "path,other,other,text"),
+        "/data\na.wav\t108412\nb.wav\t96000\n",
+        "a.wav,1.5\nb.wav,2\n",
+        "a.wav|a.txt\nb.wav|b.txt\n",
+        "a.wav\tspk1\nb.wav\tspk2\n",
+        "a.wav\tchien\tthe dog\nb.wav\tchat\tthe cat\n",
+        "a.wav|le chien|my own dog\nb.wav|un chat|the kitten\n",
+        "a.wav,4,1.5,one\na.wav,9,2,two\n",
+        "Datei;Dauer;Text\na.wav;1,5;guten Tag\nb.wav;2,0;bis bald\n",
+        "Fichier\tLocuteur\na.wav\tAnne\nb.wav\tMarc\n",
     ],
 )
-def test_uncertain_columns_are_refused_with_a_row_and_a_header(read, content, header):
-    with pytest.raises(UserError, match="found no header") as error:
+def test_uncertain_columns_are_refused_with_the_names_that_are_known(read, content):
+    with pytest.raises(UserError, match=r"(?s)m:1: found no header.*file_name.*sentence.*dur"):
         read(content)
-    assert "'a.wav" in str(error.value) and f"such as '{header}" in str(error.value)
 
 
 @given(
@@ -195,10 +194,9 @@ def test_bare_quotes_never_lose_a_row(read, said):
     assert [record["path"] for _, record in records] == [f"{n}.mp3" for n in range(len(said))]
 
 
-def test_text_packed_by_xz_reads_as_the_plain_file(tmp_path):
-    packed = lzma.compress("één\r\ntwo\n".encode("utf-8-sig"))
-    (tmp_path / "text.xz").write_bytes(packed)
-    assert list(text_files.lines(tmp_path / "text.xz")) == [(1, "één\n"), (2, "two\n")]
-    (tmp_path / "text.xz").write_bytes(packed[:-20])
-    with pytest.raises(UserError, match="damaged"):
-        list(text_files.lines(tmp_path / "text.xz"))
+@given(st.lists(st.text("ab ',.", min_size=1, max_size=9), min_size=1, max_size=6), st.booleans())
+def test_a_table_with_no_header_gives_its_sentences(read, endings, has_speakers):
+    said = [f"so I said {ending}".strip() for ending in endings]
+    for delimiter in "\t|":
+        rows = ([f"{n}.wav", *["p1"] * has_speakers, text] for n, text in enumerate(said))
+        assert texts(read("\n".join(map(delimiter.join, rows)))) == said

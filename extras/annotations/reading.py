@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import console
 from console import UserError
-from runtime import texts
+from extras.corpus.transcripts import LABEL
 
 _MOST_BYTES = 200_000_000
 _SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"
 _STYLES = re.compile(r"</?(?:[ibus]|font)(?: [^<>]*)?>|\{\\[^{}]*\}", re.I)
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d+);")
+_SOUND = re.compile(r"\([^()]*\)|（[^（）]*）")  # such as (a door shuts)
+_SPEAKER = re.compile(r"(?m)^[-–> ]*([^\W\d_][\w.'#-]*(?: [\w.'#-]+){0,2}) *(?::(?!\S)|：)")
 _STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)(?:\s+<[^<>\s]*>)?(?:\s+(.*))?")
 
 
@@ -25,15 +28,14 @@ class Stretch(NamedTuple):
     start: float | None  # seconds; None where the file gives none
     end: float | None
     text: str
-    line: int = 0  # for STM, as are the next two
-    recording: str = ""
+    line: int = 0
+    recording: str = ""  # for STM
     channel: int | None = None
 
 
 class Annotation(NamedTuple):
     stretches: list[Stretch]
-    has_tiers: bool = False  # which may hold other things than speech
-    dependent: frozenset[str] = frozenset()  # the tiers that belong to another
+    tiers: tuple[str, ...] = ()  # the participant of each, filled or not, or "" if it has none
     media: tuple[tuple[str, float], ...] = ()  # each path that it names, and where its time 0 is
 
 
@@ -66,16 +68,16 @@ def _elan(path: Path) -> Annotation:
     eaf.adocument[_SCHEMA] = ""  # pympi needs it, and not every program writes it
     Elan.parse_eaf(str(path), eaf, suppress_version_warning=True)
     stretches = [stretch for name in eaf.tiers for stretch in _elan_tier(eaf, name)]
-    dependent = frozenset(name for name, tier in eaf.tiers.items() if tier[2].get("PARENT_REF"))
+    traits = (tier[2] for tier in eaf.tiers.values())  # one that depends on another is no one's
+    tiers = tuple("" if x.get("PARENT_REF") else x.get("PARTICIPANT") or "" for x in traits)
+    linked = sorted(eaf.media_descriptors, key=lambda x: "audio" not in str(x.get("MIME_TYPE")))
     media = [
         (unquote(re.sub(r"^file:(//)?", "", each[key])), int(each.get("TIME_ORIGIN") or 0) / 1000)
-        for each in sorted(
-            eaf.media_descriptors, key=lambda x: "audio" not in str(x.get("MIME_TYPE"))
-        )
+        for each in linked
         for key in ("RELATIVE_MEDIA_URL", "MEDIA_URL")
         if each.get(key)
     ]
-    return Annotation(stretches, True, dependent, tuple(media))
+    return Annotation(stretches, tiers, tuple(media))
 
 
 def _praat(path: Path) -> Annotation:
@@ -88,30 +90,41 @@ def _praat(path: Path) -> Annotation:
     if not content.startswith(b"ooBinaryFile"):
         # pympi would read 5e-05 as 5, and -1 as 1.
         odd = r"(?m)^([ \t]*(?:x\w+ = )?)(-[\d.]+(?:e[-+]?\d+)?|[\d.]+e[-+]?\d+)(?=[ \t]*$)"
-        content = re.sub(odd, plain, texts.whole(path, _MOST_BYTES).lstrip()).encode()
+        content = re.sub(odd, plain, console.read_text(path, _MOST_BYTES).lstrip()).encode()
     grid = Praat.TextGrid(xmax=0)
     grid.from_file(io.BytesIO(content), "utf-8")
     tiers = [tier for tier in grid.tiers if tier.tier_type == "IntervalTier"]
-    return Annotation(
-        [Stretch(tier.name, *each) for tier in tiers for each in tier.intervals], True
-    )
+    stretches = [Stretch(tier.name, *each) for tier in tiers for each in tier.intervals]
+    return Annotation(stretches, ("",) * len(tiers))
 
 
-def _unrolled(cues: list[Stretch]) -> Annotation:
+def _spoken(cues: list[Stretch]) -> Annotation:
+    """Without sounds in parentheses, and names before a colon: in capitals, or on most cues."""
+    texts = [_SOUND.sub("", cue.text) for cue in cues]
+    is_named = 2 * sum(bool(_SPEAKER.match(text)) for text in texts) > max(len(cues), 2)
+    for place, text in enumerate(texts):
+        text = _SPEAKER.sub(lambda name: "" if is_named or name[1].isupper() else name[0], text)
+        if text != cues[place].text:
+            words = " ".join(text.split()) if re.search(r"\w", text) else ""
+            cues[place] = cues[place]._replace(text=words)
+    return Annotation(cues)
+
+
+def _unrolled(cues: list[Stretch]) -> list[Stretch]:
     """Rolling captions, as video sites make them, show each line again above the next."""
     lines = [[line.strip() for line in cue.text.split("\n") if line.strip()] for cue in cues]
     repeats = [False, *(bool(new) and new[:1] == old[-1:] for old, new in pairwise(lines))]
     if 2 * sum(repeats) > len(cues) and any(len(each) > 1 for each in lines):
         for place, is_repeat in enumerate(repeats):
             cues[place] = cues[place]._replace(text="\n".join(lines[place][is_repeat:]))
-    return Annotation(cues)
+    return cues
 
 
 def _subrip(path: Path) -> Annotation:
     import srt
 
     cues = []
-    for cue in srt.parse(texts.whole(path, _MOST_BYTES)):
+    for cue in srt.parse(console.read_text(path, _MOST_BYTES)):
         if re.search(r"\d *-+ ?> *\d+:", cue.content):
             raise ValueError(f"the cue after number {cue.index} has times that cannot be read")
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _STYLES.sub("", cue.content))
@@ -120,7 +133,7 @@ def _subrip(path: Path) -> Annotation:
         label = re.match(r"(?:\[(channel \d\d?)\] )?(.*)", text.replace("\u2060", ""), re.S)
         assert label
         cues.append(Stretch(label[1] or "", *times, label[2]))
-    return _unrolled(cues)
+    return _spoken(_unrolled(cues))
 
 
 def _webvtt(path: Path) -> Annotation:
@@ -130,7 +143,9 @@ def _webvtt(path: Path) -> Annotation:
         return 3600 * time.hours + 60 * time.minutes + time.seconds + time.milliseconds / 1000
 
     # A line of one space is within a cue, and webvtt-py would end the cue there.
-    content = re.sub(r"(?m)(-->.*\n) \n(?=\S)", r"\1", texts.whole(path, _MOST_BYTES).lstrip())
+    content = re.sub(
+        r"(?m)(-->.*\n) \n(?=\S)", r"\1", console.read_text(path, _MOST_BYTES).lstrip()
+    )
     captions = webvtt.from_string(content).captions
     if len(captions) != (count := len(re.findall(r"(?m)^\s*\d\S* *--?>", content))):
         raise ValueError(f"only {len(captions):,} of its {count:,} cues can be read")
@@ -139,13 +154,13 @@ def _webvtt(path: Path) -> Annotation:
                 html.unescape(cue.text))
         for cue in captions
     ]  # fmt: skip
-    return _unrolled(cues)
+    return _spoken(_unrolled(cues))
 
 
 def _stm(path: Path) -> Annotation:
     """NIST's: recording, channel, speaker, start, end, perhaps <labels>, and the words."""
     found, channels = [], defaultdict(set)
-    for number, line in texts.lines(path):
+    for number, line in console.lines(path):
         if not line.strip() or line.lstrip().startswith(";;"):
             continue
         if not (match := _STM_LINE.fullmatch(line.strip())):
@@ -168,6 +183,17 @@ def _stm(path: Path) -> Annotation:
     )
 
 
+def _audacity(path: Path) -> Annotation:
+    labels = []
+    for number, line in console.lines(path):
+        if label := LABEL.fullmatch(line.strip()):
+            start, end = (float(time.replace(",", ".")) for time in label.groups()[:2])
+            labels.append(Stretch("", start, end, label[3] or "", number))
+        elif line.strip() and not line.startswith("\\"):  # which gives a label's frequencies
+            raise UserError(f"{path}:{number}: write a start, a tab, an end, a tab and the words.")
+    return Annotation(labels)
+
+
 _READERS = {".eaf": _elan, ".textgrid": _praat, ".srt": _subrip, ".vtt": _webvtt, ".stm": _stm}
 
 
@@ -176,7 +202,7 @@ def read(path: Path) -> Annotation:
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is over {_MOST_BYTES:,} bytes, the most that is read. Split it.")
     try:
-        annotation = _READERS[path.suffix.lower()](path)
+        annotation = _READERS.get(path.suffix.lower(), _audacity)(path)
     except (UserError, OSError, ImportError):
         raise
     except Exception as error:  # each library has its own, and damage takes many forms

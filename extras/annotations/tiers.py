@@ -1,10 +1,8 @@
 """Which tiers hold the speech, and where speakers talk at once."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +10,6 @@ import numpy as np
 from console import UserError
 from extras.annotations.reading import Annotation, Stretch
 
-_NO_SPEAKER = re.compile(
-    r"\b(words?|phones?|phonemes?|syllables?|segments?|transl\w*|tradu\w*|gloss\w*|notes?"
-    r"|comments?|gestures?|pos|tones?|noises?|events?|ft|ge|ref|english|french|spanish)\b",
-    re.I,
-)
-_MOST_SHARED = 0.5  # of a tier's time. Speakers take turns, and a translation does not
 _LISTED_TIERS = 30
 
 
@@ -46,11 +38,6 @@ def _shared_seconds(ours: list[Stretch], theirs: list[Stretch]) -> np.ndarray:
     return spoken_before(last) - spoken_before(first)
 
 
-def _coincide(one: list[Stretch], other: list[Stretch]) -> bool:
-    shorter = min(np.diff(_times(each), axis=0).sum() for each in (one, other))
-    return bool(_shared_seconds(one, other).sum() > _MOST_SHARED * shorter)
-
-
 def listed(annotation: Annotation) -> str:
     tiers = list(_by_tier(annotation.stretches).items())
     lines = (
@@ -65,23 +52,16 @@ def is_named(tier: str, name: str) -> bool:
 
 
 def chosen(path: Path, annotation: Annotation, names: Sequence[str]) -> list[Stretch]:
-    """The stretches of the named tiers. With no names, all of them, if they are surely speakers."""
-    tiers = _by_tier(annotation.stretches)
-    if not annotation.has_tiers:
-        return annotation.stretches
-    if names:
-        wanted = {tier for tier in tiers if any(is_named(tier, name) for name in names)}
-        return [each for each in annotation.stretches if each.tier in wanted]
-    if len(tiers) > 1 and (
-        annotation.dependent & tiers.keys()
-        or any(_NO_SPEAKER.search(tier.replace("_", " ")) for tier in tiers)
-        or any(_coincide(*pair) for pair in combinations(tiers.values(), 2))
-    ):
+    """Tiers must be named, unless there is just one, or each has a participant of its own."""
+    stretches, participants = annotation.stretches, annotation.tiers
+    if participants and names:
+        return [each for each in stretches if any(is_named(each.tier, name) for name in names)]
+    if stretches and len(participants) > max(1, len(set(participants) - {""})):
         raise UserError(
-            f"{path} has tiers that may not be speech, such as translations or single words. Name "
-            f"those that hold what was said, with --tier NAME [NAME ...]:{listed(annotation)}"
+            f"{path} has {len(participants)} tiers, and some may not be speech. Name those that "
+            f"hold what was said with --tier NAME..., or all with --tier '*':{listed(annotation)}"
         )
-    return annotation.stretches
+    return stretches
 
 
 def overlapped(stretches: list[Stretch]) -> set[Stretch]:

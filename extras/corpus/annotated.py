@@ -6,10 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from console import UserError, escaped, warn
-from corpus.manifest import OVERLAPPED, Row, to_row
-from corpus.tables import AUDIO_NAME
+from console import UserError, escaped
+from extras.annotations import reading, tiers
+from extras.corpus import columns
+from extras.corpus.columns import AUDIO_NAME
+from manifest import Row
 
 ANNOTATION_NAME = re.compile(r"\.(eaf|textgrid|srt|vtt|stm)$", re.I)
 
@@ -36,78 +39,91 @@ def _called(stem: str, folders: list[Path]) -> Path | None:
     return None
 
 
+def rivalry(recording: str, one: str, other: str) -> UserError:
+    return UserError(
+        f"{escaped(one)} and {escaped(other)} are both transcripts of {escaped(recording)}. Move "
+        "one away, or give the annotation files that you mean."
+    )
+
+
 def _recording(
     path: Path, name: str, media: Sequence[tuple[str, float]], data_root: str | None
 ) -> tuple[str, float]:
     """The audio, and where in it the annotation's time 0 is. STM gives a `name`, and ELAN paths."""
     folders = [Path(data_root)] if data_root else []
     folders += [path.parent, path.parent.parent / "sph"] if name else [path.parent]  # TED-LIUM's
-    for stored, origin in media:  # as a rule, from another computer
-        last_part = re.split(r"[/\\]", stored)[-1]
-        places = [folder / last_part for folder in folders] + [path.parent / stored]
-        found = next(filter(os.path.isfile, places), None) if "://" not in stored else None
-        if found := found or _called(os.path.splitext(last_part)[0], folders):
-            return os.path.normpath(found), origin
     # Subtitles are often called NAME.en.srt.
     stems = [name, AUDIO_NAME.sub("", name)] if name else [path.stem, Path(path.stem).stem]
-    found = next(filter(None, (_called(stem, folders) for stem in stems)), None)
-    return str(found or folders[0] / f"{stems[0]}.wav"), media[0][1] if media else 0.0
+    namesake = next(filter(None, (_called(stem, folders) for stem in stems)), None)
+    linked = [Path(re.split(r"[/\\]", stored)[-1]) for stored, _ in media]
+    for (stored, origin), link in zip(media, linked, strict=True):  # often from another computer
+        places = [folder / link for folder in folders] + [path.parent / stored]
+        found = next(filter(os.path.isfile, places), None) if "://" not in stored else None
+        if found := found or _called(link.stem, folders):
+            if namesake and namesake.stem not in (each.stem for each in linked):
+                raise UserError(
+                    f"{path} links {link}, but {namesake.name} has its name. Link the right one in "
+                    "ELAN, or rename the file."
+                )
+            return os.path.normpath(found), origin
+    return str(namesake or folders[0] / f"{stems[0]}.wav"), media[0][1] if media else 0.0
 
 
-def _rows(path: Path, data_root: str | None, names: Sequence[str], seen: set[str]) -> Iterator[Row]:
-    from extras.annotations import reading, tiers
-
-    annotation = reading.read(path)
+def _records(
+    path: Path, annotation: reading.Annotation, data_root: str | None, names: Sequence[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
     stretches = tiers.chosen(path, annotation, names)
-    for tier in {each.tier for each in annotation.stretches}:
-        seen.update(
-            name for name in names if not annotation.has_tiers or tiers.is_named(tier, name)
-        )
-    for place, stretch in enumerate(stretches):  # as our drafts name them
-        if match := re.search(r"\bchannel (\d\d?)$", stretch.tier):
+    channels = defaultdict(set)  # by recording
+    for place, stretch in enumerate(stretches):
+        if match := re.search(r"\bchannel (\d\d?)$", stretch.tier):  # as our drafts name them
             stretches[place] = stretch._replace(channel=int(match[1]))
-    named = {each.recording for each in stretches} or {""}
+        channels[stretch.recording].add(stretch.channel)
+    named = set(channels) or {""}
     recordings = {name: _recording(path, name, annotation.media, data_root) for name in named}
     if len(named) == 1 and not os.path.exists(recordings[name := named.pop()][0]):
         recordings[name] = _recording(path, "", annotation.media, data_root)
     if annotation.stretches and not stretches:
         problem = f"has none of the tiers of --tier. Its own are:{tiers.listed(annotation)}"
-        yield Row(str(path), 1, recordings[""][0], problem=problem)
+        yield 1, {"path": recordings[""][0], "plainasr_problem": problem}
 
     overlapped = tiers.overlapped(stretches)
     for stretch in stretches:
         sound, origin = recordings[stretch.recording]
-        record = {"path": sound, "text": stretch.text, "speaker": stretch.tier}
+        record: dict[str, Any] = {"path": sound, "text": stretch.text, "speaker": stretch.tier}
         if stretch.start is None or stretch.end is None:
-            times: dict[str, object] = {"problem": "has a stretch with no times. Align it"}
+            record["plainasr_problem"] = "has a stretch with no times. Align it"
         else:
-            times = {"start": round(origin + stretch.start, 6), "end": origin + stretch.end}
-        more = {"channel": stretch.channel, "written": OVERLAPPED if stretch in overlapped else ""}
-        yield to_row(str(path), stretch.line, record | times | more, "")
+            record |= {"start": round(origin + stretch.start, 6), "end": origin + stretch.end}
+        if stretch.channel is not None:  # in STM, a call's side B may be a file of its own
+            is_alone = stretch.recording and len(channels[stretch.recording]) == 1
+            is_own_file = stretch.channel and is_alone and columns.channel_count(sound) == 1
+            record["channel"] = 0 if is_own_file else stretch.channel
+        yield stretch.line, record | ({"overlapped": True} if stretch in overlapped else {})
 
 
-def rows(paths: Iterable[Path], data_root: str | None, tiers: Sequence[str]) -> Iterator[Row]:
-    """Of several files, which must not be two accounts of one recording."""
-    seen: set[str] = set()
+def rows(
+    paths: list[Path], data_root: str | None, names: Sequence[str], notes: list[str]
+) -> Iterator[Row]:
+    """Of several files, which must not be two accounts of one recording. `names` are of tiers."""
+    unseen, overlapped = set(names), 0
     sources: dict[str, str] = {}
-    example = None
     for path in paths:
-        example = example or path
-        for row in _rows(path, data_root, tiers, seen):
+        annotation = reading.read(path)
+        for tier in {each.tier for each in annotation.stretches}:
+            unseen -= {x for x in unseen if not annotation.tiers or tiers.is_named(tier, x)}
+        for line, record in _records(path, annotation, data_root, names):
+            row = columns.to_row(str(path), line, record)
             if (other := sources.setdefault(row.path, row.source)) != row.source:
-                raise UserError(
-                    f"{escaped(other)} and {escaped(path)} both annotate {escaped(row.path)}. "
-                    "Move one away, or give the files that you mean."
-                )
+                raise rivalry(row.path, other, row.source)
+            overlapped += "overlapped" in record
             yield row
-    # One of several corpora may well lack a speaker, so only a name that is all wrong is refused.
-    if example and tiers and not seen:
-        from extras.annotations import reading
-        from extras.annotations.tiers import listed
-
+    # One of several corpora may well lack a speaker, so only names that are all wrong are refused.
+    if paths and names and unseen == set(names):
         raise UserError(
-            f"no file has text on a tier called {' or '.join(tiers)}. Correct --tier. Those of "
-            f"{example} are:{listed(reading.read(example))}"
+            f"no file has text on a tier called {' or '.join(names)}. Correct --tier. Those of "
+            f"{paths[0]} are:{tiers.listed(reading.read(paths[0]))}"
         )
-    if seen and (unseen := [name for name in tiers if name not in seen]):
-        warn(f"neither {example} nor any file with it has text on a tier called {unseen[0]}.")
+    if paths and unseen:
+        notes.append(f"warning: no file with {paths[0]} has text on a tier called {min(unseen)}.")
+    if overlapped:
+        notes.append(f"overlap: in {overlapped:,} rows another speaker talks too. They are kept.")

@@ -1,16 +1,22 @@
-"""Where each member lies in other toolkits' tars. After this one scan, a row is a byte range."""
+"""WebDataset's and NeMo's tars. After one scan of their members, a row is a byte range."""
 
+import json
 import os
+import re
 import tarfile
-import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from console import ProgressBar, say
-from runtime import workers
+import manifest
+import ranks
+from console import ProgressBar
+from extras.corpus import columns
+from extras.corpus.columns import AUDIO_NAME
+from manifest import Row
 
 _MOST_TEXT_BYTES = 1 << 20
 
@@ -22,64 +28,92 @@ class Member(NamedTuple):
     content: bytes  # of a transcript; audio is never read here
 
 
-class Listing(NamedTuple):
-    path: str
-    members: list[Member]
-    problem: str
-
-
-def _scan(path: str) -> Listing:
+def _scan(path: str) -> tuple[list[Member], bool]:
+    """Its members, and whether it is whole."""
     members = []
     try:
         with tarfile.open(path, "r:") as tar:
-            for member in tar:
-                if member.isfile() and not os.path.basename(member.name).startswith("."):
-                    is_text = (
-                        member.name.endswith((".txt", ".json")) and member.size < _MOST_TEXT_BYTES
-                    )
-                    file = tar.extractfile(member) if is_text else None
+            for each in tar:
+                if each.isfile() and not os.path.basename(each.name).startswith("."):
+                    is_text = each.name.endswith((".txt", ".json")) and each.size < _MOST_TEXT_BYTES
+                    file = tar.extractfile(each) if is_text else None
                     content = file.read() if file else b""
-                    members.append(Member(member.name, member.offset_data, member.size, content))
-            whole = os.path.getsize(path) >= tar.offset + tarfile.BLOCKSIZE  # its closing block
+                    members.append(Member(each.name, each.offset_data, each.size, content))
+            return members, os.path.getsize(path) >= tar.offset + tarfile.BLOCKSIZE  # its last
     except (tarfile.TarError, OSError):
-        whole = False
-    remedy = "Copy it again, or if it is compressed, undo that: gunzip"
-    return Listing(path, members, "" if whole else f"is cut short, or is not a plain tar. {remedy}")
+        return members, False
 
 
-def scan(paths: list[Path]) -> Iterator[Listing]:
-    """The members of each tar in order. Each process has one tar open, however many there are."""
-    began = time.monotonic()
+def _scans(paths: list[Path]) -> Iterator[tuple[list[Member], bool]]:
+    """In order. Each process has one tar open, however many there are."""
     processes = min(len(paths), max(4, os.cpu_count() or 1), 32)
     with (
-        workers.mapping(processes, "scanning tars", "Free some, and run this again.") as mapping,
+        ranks.mapping(processes, "scanning tars", "Free some, and run this again.") as mapping,
         ProgressBar(len(paths), name="scanning", unit=" tars") as bar,
     ):
-        for listing in mapping(_scan, map(str, paths)):
-            yield listing
+        for scan in mapping(_scan, map(str, paths)):
+            yield scan
             bar.update()
-    say(f"scanned {len(paths):,} tars in {time.monotonic() - began:.1f} s, which is done only once")
+
+
+def _sample(name: str, members: list[Member]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    try:
+        for member in sorted(members, key=lambda member: member.name.endswith(".txt")):
+            content = member.content.decode(json.detect_encoding(member.content))
+            if member.name.endswith(".txt"):
+                record["text"] = content.strip()
+            elif content and isinstance(said := manifest.parsed(content), dict):
+                said = columns.by_role(said)
+                record |= {k: said[k] for k in ("text", "duration", "speaker") if k in said}
+    except UnicodeDecodeError:
+        record["plainasr_problem"] = f"has {name}'s text in a legacy code page. Save it as UTF-8"
+    if sound := next((member for member in members if AUDIO_NAME.search(member.name)), None):
+        return record | {"byte_offset": sound.offset, "byte_size": sound.size or 1}
+    return record and record | {"plainasr_problem": f"has no audio for {name}. Add it"}
+
+
+def webdataset(paths: list[Path]) -> Iterator[Row]:
+    """A sample is the members that share a name. Its line is its place in the tar."""
+    for tar, (members, is_whole) in zip(map(str, paths), _scans(paths), strict=True):
+        samples = defaultdict(list)
+        for member in members:
+            stem = AUDIO_NAME.sub("", re.sub(r"\.(txt|json)$", "", member.name))
+            samples[re.sub(r"\.(audio|text|transcript|meta|metadata)$", "", stem)].append(member)
+        for number, (name, sample) in enumerate(samples.items(), 1):
+            if record := _sample(name, sample):
+                yield columns.to_row(tar, number, record | {"path": tar})
+        if not is_whole:
+            problem = "is cut short, or is not a plain tar. Copy it again, or decompress it"
+            yield Row(tar, len(samples) + 1, tar, problem=problem)
 
 
 def _key(name: str) -> int:
     return hash(os.path.splitext(os.path.basename(name))[0])  # as NeMo matches them
 
 
-class Directory:
-    """Finds a member by its name in any of the tars. Arrays, as there may be millions."""
+def located(rows: Iterable[Row], paths: list[Path]) -> Iterator[Row]:
+    """NeMo's rows name a member, and leave it to be found. Arrays, as there may be millions."""
+    parts = [
+        np.array([(_key(m.name), tar, m.offset, m.size) for m in members], np.int64).reshape(-1, 4)
+        for tar, (members, _) in enumerate(_scans(paths))
+    ]
+    table = np.concatenate(parts)
+    table = table[np.argsort(table[:, 0])]
+    keys = table[:, 0].copy()
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._paths = [str(path) for path in paths]
-        parts = [
-            np.array([(_key(m.name), tar, m.offset, m.size) for m in listing.members], np.int64)
-            for tar, listing in enumerate(scan(paths))
-        ]
-        self._table = np.concatenate([part.reshape(-1, 4) for part in parts])
-        self._order = np.argsort(self._table[:, 0])
-        self._keys = self._table[self._order, 0]
+    def find(name: str) -> list[list[int]]:
+        return table[keys.searchsorted(_key(name)) : keys.searchsorted(_key(name) + 1)].tolist()
 
-    def find(self, name: str) -> list[tuple[str, int, int]]:
-        """The tar, offset and size of each member that has this name."""
-        first, last = (self._keys.searchsorted(_key(name), side) for side in ("left", "right"))
-        found = self._table[self._order[first:last]].tolist()
-        return [(self._paths[tar], offset, size) for _, tar, offset, size in found]
+    for row in rows:
+        # A second stretch of one member is called NAME-sub1.
+        found = find(row.path) or find(re.sub(r"-sub\d+(?=\.\w+$)", "", row.path))
+        if row.problem:
+            yield row
+        elif len(found) == 1:
+            _, tar, offset, size = found[0]
+            yield row._replace(path=str(paths[tar]), byte_offset=offset, byte_size=size or 1)
+        else:
+            name = os.path.basename(row.path)
+            problem = f"has {len(found)} tar members called {name}. Each tar must be there, whole"
+            yield row._replace(path=str(paths[0].parent), problem=problem)

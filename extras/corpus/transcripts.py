@@ -3,23 +3,26 @@
 import re
 from pathlib import Path
 
-from runtime import texts
+import console
 
 TIMED = (
-    "has times in its text. Give the words alone, or the annotation itself: a .eaf, .TextGrid, "
-    ".srt, .vtt or .stm file"
+    "has times in its text. Give the words alone, or the annotation itself: Audacity's labels, or "
+    "a .eaf, .TextGrid, .srt, .vtt or .stm file"
 )
 MOST_BYTES = 20_000_000  # some hundreds of hours
 _CLOCK = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
 _SECONDS = rf"(?:{_CLOCK}|\d+(?:[.,]\d+)?)"
-# Subtitles and the output of other recognisers, or an export from ELAN, Praat or Audacity.
+_EXACT = r"(?:\d+\.\d\d+|\d+:\d\d:\d\d[.,\d]*)"
+# A start and an end, set out as no sentence would have them: around an arrow, or as columns.
 _START_AND_END = re.compile(
     rf"{_SECONDS}s? *--?> *{_SECONDS}|(?:^|\t){_SECONDS}\t{_SECONDS}(?:\t|$)"
-    rf'|(?:^|[ ,;"])(?:\d+\.\d\d+[ ,;"]+\d+\.\d\d+|\d+:\d\d:\d\d\S*[ ,;-]+\d+:\d\d:\d\d)'
+    rf'|^{_EXACT}[ -]+{_EXACT} |(?:^|[,;])"?{_EXACT}"?[,;]"?{_EXACT}"?[,;]'
     r'|^File type = "ooTextFile|^\s*<\?xml'
 )
-_STAMPED = re.compile(rf"^\W?{_CLOCK}\b|\b{_CLOCK}\W?$")  # as a meeting's minutes are
+# What a sentence may have too, but not line after line, as a meeting's minutes do.
+_STAMPED = re.compile(rf"^\W?{_CLOCK}\b|\b{_CLOCK}\W?$|\b{_EXACT} +(?:- )?{_EXACT}\b")
 _TIMIT = re.compile(r"\A0 \d{4,} (?=\D)")  # its first and last sample
+LABEL = re.compile(r"(\d+[.,]\d+)\t(\d+[.,]\d+)(?:\t([^\t]*))?")  # a line of Audacity's
 
 
 def has_times(text: str) -> bool:
@@ -29,9 +32,17 @@ def has_times(text: str) -> bool:
     return 8 * timed >= len(lines) > 0 or (stamped > 1 and 4 * stamped >= len(lines))
 
 
+def is_labels(path: Path | str) -> bool:
+    try:
+        first = next((line for _, line in console.lines(path) if line.strip()), "")
+    except (console.UserError, OSError):  # which whoever reads it next will report
+        return False
+    return bool(LABEL.fullmatch(first.strip()))
+
+
 def read(path: Path | str) -> str | None:
     """On one line. None if it has times."""
-    text = texts.whole(path, MOST_BYTES)
+    text = console.read_text(path, MOST_BYTES)
     if has_times(text):
         return None
     return _TIMIT.sub("", " ".join(line.strip() for line in text.split("\n")).strip())
