@@ -8,12 +8,12 @@ from helpers import peak_hz, tone, write_tone
 
 import audio
 from audio import BadAudio, Clip
-from model import _mel_filters, spectrogram
+from model import mel_filters, spectrogram
 
 
 def loudest_mel(wave):
     power, _ = spectrogram(wave[None], torch.tensor([len(wave)]))
-    return (power[0] @ _mel_filters(wave.device)).mean(0).argmax()
+    return (power[0] @ mel_filters(wave.device)).mean(0).argmax()
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_stretch_of_a_file(tmp_path):
     soundfile.write(tmp_path / "a.flac", np.concatenate([tone(500), tone(2000), tone(500)]), 16000)
     heard = audio.read(Clip(str(tmp_path / "a.flac"), offset=1.0, duration=0.5))
     assert len(heard) == 8000 and peak_hz(heard) == 2000
-    with pytest.raises(BadAudio, match="before the row's offset"):
+    with pytest.raises(BadAudio, match="is 3.0 s long, and the row starts at 5 s"):
         audio.read(Clip(str(tmp_path / "a.flac"), offset=5.0, duration=1.0))
 
 

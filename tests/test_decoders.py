@@ -9,14 +9,15 @@ import threading
 import numpy as np
 import pytest
 import soundfile
+from extras.recordings.stream import stream
 from helpers import SMALL, encode, metric, peak_hz, read_lines, rows_of, tone, train, write_lines
 
 import audio
 import prepare
 import transcribe
 from audio import BadAudio, Clip
-from corpus.index import open_index
-from runtime import decoders
+from extras.media import ffmpeg
+from manifest import open_index
 
 KINDS = {
     "a.m4a": ("aac", "mp4", 44100),
@@ -51,14 +52,15 @@ def test_all_of_it_and_any_stretch_of_it(tmp_path, name):
     assert len(whole) / 16000 == pytest.approx(12, abs=0.1) == audio.measure(Clip(path))
     with open(path, "rb") as file:
         for source in path, io.BytesIO(file.read()):
-            assert audio.header_seconds(source) == pytest.approx(12, abs=0.1)
-            assert sum(map(len, audio.stream(source))) == len(whole)
+            with audio.opened(Clip(path) if source is path else source) as sound:
+                assert sound.frames / sound.samplerate == pytest.approx(12, abs=0.1)
+            assert sum(map(len, stream(source))) == len(whole)
     for second in 0, 1, 7, 10:
         part = audio.read(Clip(path, second + 0.5, 1.0))
         assert len(part) == 16000
         assert peak_hz(part[:7000]) == pytest.approx(300 + 100 * second, abs=5)
         assert peak_hz(part[9000:]) == pytest.approx(400 + 100 * second, abs=5)
-    with pytest.raises(BadAudio, match="before the row's offset"):
+    with pytest.raises(BadAudio, match="the row starts at 20 s"):
         audio.read(Clip(path, 20.0, 1.0))
     with pytest.raises(audio.WrongDuration, match=r"12.\d\d s, not 2 s"):
         audio.read(Clip(path, duration=2))
@@ -71,6 +73,27 @@ def test_files_joined_by_cat_are_heard_whole(tmp_path, name):
     assert audio.measure(Clip(str(path))) == pytest.approx(36, abs=0.25)
     assert len(audio.read(Clip(str(path)))) / 16000 == pytest.approx(36, abs=0.25)
     assert peak_hz(audio.read(Clip(str(path), 29.3, 0.5))) == pytest.approx(800, abs=5)
+
+
+@pytest.mark.parametrize("name", ["a.flac", "piped.flac"])
+def test_joined_flac_files_are_a_bad_row(tmp_path, name):
+    path = encode(tmp_path / name, tone(), 16000, "flac", "flac", "piped" in name)
+    data = path.read_bytes()
+    path.write_bytes(data * 3)
+    for clip in (
+        Clip(str(path)),
+        Clip(str(path), 0.5, 0.2),
+        Clip(str(path), byte_size=3 * len(data)),
+    ):
+        with pytest.raises(BadAudio, match="several FLAC files"):
+            audio.read(clip)
+
+
+def test_a_flac_that_only_mentions_its_name_is_whole(tmp_path):
+    with soundfile.SoundFile(tmp_path / "a.flac", "w", 16000, 1) as file:
+        file.title = "fLaC"
+        file.write(tone())
+    assert len(audio.read(tmp_path / "a.flac")) == 16000
 
 
 def test_a_wav_whose_recorder_lost_power_and_one_with_a_tag_after_it(tmp_path):
@@ -92,7 +115,7 @@ def test_a_file_cut_in_half_is_noticed_with_no_duration_given(tmp_path, name):
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
 def test_plain_files_never_need_ffmpeg(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(decoders.FFmpeg, "__init__", None)
+    monkeypatch.setattr(ffmpeg.FFmpeg, "__init__", None)
     soundfile.write(tmp_path / f"a.{suffix}", tone(), 16000)
     assert len(audio.read(Clip(str(tmp_path / f"a.{suffix}")))) == 16000
 
@@ -143,7 +166,7 @@ def test_rows_name_a_channel_and_keep_it_in_shards(tmp_path):
         "recording": {"sources": [source], "duration": 1},
     }
     rows.append(cut | {"supervisions": [{"start": 0, "duration": 1, "text": "a"}]})
-    path = write_lines(tmp_path / "m.jsonl", rows)
+    path = write_lines(tmp_path / "m.list", rows)
     prepare.main(["shard", str(path), str(tmp_path / "shards")])
     for index in open_index([path]), open_index([tmp_path / "shards"]):
         heard = [peak_hz(audio.read(index[row].clip)) for row in (0, 1, 4)]
