@@ -3,37 +3,64 @@
 Try: python prepare.py check train.jsonl
 """
 
-from console import UserError, command
-from runtime import flags
+from argparse import Namespace
+from pathlib import Path
 
-if __name__ == "__main__":
-    command(flags.prepare)  # --help and mistakes end here, before torch takes seconds to load
-
-from corpus import selection, spelling
-from corpus.index import open_index
-from extras.corpus_tools import shards
-from extras.corpus_tools.check import check
-from extras.corpus_tools.download import CORPORA, download
-from runtime import outputs
+import console
+from extras.commands.flags import add_overwrite, add_text, add_tier, job_parser, normalizer
 from text import Normalizer
+
+_CORPORA = ("an4", "mini-librispeech", "librispeech")
+
+
+def flags(argv: list[str]) -> Namespace:
+    about = "Check a corpus, pack it into shards, or download a public one."
+    parser = job_parser(argv, "prepare.py", ("check", "shard", *_CORPORA), about)
+    add = parser.add_argument
+    if argv[0] in _CORPORA:
+        parser.description = f"Download {argv[0]}, and write its manifests."
+        add("folder", type=Path, help="for the archives, the audio and the manifests")
+        add("--parts", nargs="+", help="only these, such as dev-clean")
+        add("--archives", type=Path, help="a folder that already has the archives")
+        add("--url", help="a mirror of the folder that the archives are in")
+        add_overwrite(parser)
+        return parser.read(argv[1:])
+    add("manifest", help="a manifest or a corpus folder")
+    add("--data-root", metavar="DIR", help="audio paths start here, not at the manifest")
+    add_tier(parser)
+    if argv[0] == "shard":
+        parser.description = "Pack a corpus into tars, and write FOLDER/manifest.jsonl."
+        add("folder", type=Path, help="a new or empty one")
+    else:
+        parser.description = "Read every row, and report on the corpus."
+        add("--split", metavar="NAME", help="only the rows with this in their column `split`")
+        add("--valid", nargs="+", help="also report the rows shared with these")
+        add("--output", type=Path, metavar="FILE.jsonl", help="write the usable rows")
+        add_overwrite(parser)
+        add_text(parser)
+    return parser.read(argv[1:])
 
 
 def main(argv: list[str]) -> None:
-    args = flags.prepare(argv)
-    if args.job in CORPORA:
-        return download(args.job, args.folder, args.parts, args.url, args.archives)
-    index = open_index([args.manifest], args.data_root, args.tier or ())
-    if args.job == "check":
-        if args.output:
-            inputs = [args.manifest, *(args.valid or ()), *index.sources]
-            outputs.check(args.output, outputs.CHECKED_ROWS, inputs)
-        valid = args.valid and open_index(args.valid, args.data_root, args.tier or ())
-        return check(index, valid, args.output, spelling.normalizer_of(args, Normalizer()))
-    if problem := selection.probe(index):
-        raise UserError(problem)
-    shards.write(index, args.folder)
-    print(args.folder / "manifest.jsonl")
+    args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
+    import manifest
+    from extras.corpus_tools import check, download, shards
+
+    if args.job in _CORPORA:
+        where = args.url, args.archives
+        return download.download(args.job, args.folder, args.parts, *where, args.overwrite)
+    index = manifest.open_index([args.manifest], args.data_root, args.tier)
+    if args.job == "shard":
+        manifest.probe(index)
+        shards.write(index, args.folder)
+        return print(args.folder / "manifest.jsonl")
+    inputs = [args.manifest, args.text_rules, *(args.valid or ()), *index.sources]
+    console.check_outputs([args.output], args.overwrite, inputs)
+    valid = args.valid and manifest.open_index(args.valid, args.data_root, args.tier)
+    usable = check.check(check.of_split(index, args.split), valid, normalizer(args, Normalizer()))
+    if args.output:
+        manifest.write(args.output, (row.fields() for row in usable))
 
 
 if __name__ == "__main__":
-    command(main)
+    console.command(main)

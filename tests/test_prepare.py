@@ -13,8 +13,8 @@ from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines
 import audio
 import prepare as prepare_module
 from console import UserError
-from corpus.index import open_index
 from extras.corpus_tools import download, shards
+from manifest import open_index
 
 
 def prepare(*words):
@@ -45,6 +45,50 @@ def test_check_reports_everything_and_drops_only_the_unusable(speech, tmp_path, 
     assert read_lines(tmp_path / "clean.jsonl") == rows
 
 
+def test_a_corrected_output_is_not_overwritten(speech, tmp_path):
+    words = "check", speech[1], "--output", (path := tmp_path / "clean.jsonl")
+    prepare(*words)
+    prepare(*words)
+    write_lines(path, [row | {"text": "corrected"} for row in read_lines(path)])
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare(*words)
+    with pytest.raises(UserError, match="also an input"):
+        prepare("check", path, "--output", path, "--overwrite")
+    prepare(*words, "--overwrite")
+    assert read_lines(path) == rows_of(speech[1])
+
+
+def test_one_split_is_taken_out(speech, tmp_path, capsys):
+    rows = [row | {"split": ["train", "test"][n % 2]} for n, row in enumerate(rows_of(speech[1]))]
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    prepare("check", path)
+    assert "splits: test, train" in capsys.readouterr().out
+    prepare("check", path, "--split", "test", "--output", tmp_path / "test.jsonl")
+    assert read_lines(tmp_path / "test.jsonl") == rows[1::2]
+    with pytest.raises(UserError, match="Did you mean train"):
+        prepare("check", path, "--split", "trian")
+
+
+def test_a_list_in_a_cell_is_never_silence(speech, tmp_path, capsys):
+    paths = [row["audio_filepath"] for row in rows_of(speech[1])]
+    cells = ['"[""go on"", ""and then""]"', "go on", ""]
+    lines = ["audio,transcription", *map(",".join, zip(paths, cells, strict=False))]
+    (tmp_path / "m.csv").write_text("\n".join(lines))
+    prepare("check", tmp_path / "m.csv", "--output", tmp_path / "clean.jsonl")
+    assert "m.csv:2" in capsys.readouterr().out.partition("with no words")[2].splitlines()[1]
+    assert [row["text"] for row in read_lines(tmp_path / "clean.jsonl")] == ["go on", ""]
+    (tmp_path / "m.csv").write_text("\n".join(lines[:2]))
+    with pytest.raises(UserError, match="has no words"):
+        prepare("check", tmp_path / "m.csv")
+
+
+def test_shards_of_a_later_format_are_refused(speech, tmp_path):
+    prepare("shard", speech[1], tmp_path)
+    (tmp_path / "shards.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="later plainasr"):
+        open_index([tmp_path])
+
+
 @pytest.fixture
 def mixed(speech, tmp_path, monkeypatch):
     """Rows of every kind, two of them bad, for several tars."""
@@ -69,7 +113,8 @@ def test_shards_hold_the_same_samples_and_train_the_same(mixed, tmp_path):
         assert audio.read(packed[row].clip).equal(audio.read(files[row].clip))
     with tarfile.open(moved / "shard-000000.tar") as tar:
         assert [name.rpartition(".")[2] for name in tar.getnames()[:3]] == ["flac", "txt", "json"]
-    assert len(packed.tars) == 4 and len(open_index(packed.tars)) == len(files) - 2  # as WebDataset
+    tars = sorted(moved.glob("*.tar"))
+    assert len(tars) == 4 and len(open_index(tars)) == len(files) - 2  # as WebDataset
     for name, path in ("files", mixed), ("tars", moved / "manifest.jsonl"):
         train(*SMALL, "--train", path, "--out", tmp_path / name, "--epochs", 1)
     assert metric(tmp_path / "tars", "loss") == metric(tmp_path / "files", "loss")
@@ -135,28 +180,26 @@ def publish(monkeypatch, name, part, content):
     return content
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_download_goes_on_after_the_line_drops(tmp_path, monkeypatch, honours_ranges):
-    content, asked = publish(monkeypatch, "mini-librispeech", "dev-clean-2", archive_of(BOOK)), []
+def test_a_download_is_checked_and_done_once(tmp_path, monkeypatch):
+    content = publish(monkeypatch, "mini-librispeech", "dev-clean-2", archive_of(BOOK))
+    answers = [content[:100], content]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             if "dev" not in self.path:
                 return self.send_error(404)
-            asked.append(self.headers["Range"])
-            start = int(asked[-1][6:-1]) if asked[-1] and honours_ranges else 0
-            self.send_response(206 if start else 200)
-            self.send_header("Content-Length", len(content) - start)
+            self.send_response(200)
             self.end_headers()
-            self.wfile.write(content[start:] if asked[1:] else content[:100])
+            self.wfile.write(answers.pop(0))
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        with pytest.raises(UserError, match="train-clean-5.tar.gz could not be downloaded.*404"):
-            prepare("mini-librispeech", tmp_path, "--url", f"http://127.0.0.1:{server.server_port}")
+        url = f"http://127.0.0.1:{server.server_port}"
+        for failure in "dev-clean-2.*MD5", "train-clean-5.*404", "train-clean-5.*404":
+            with pytest.raises(UserError, match=failure):
+                prepare("mini-librispeech", tmp_path, "--url", url)
         server.shutdown()
-    assert asked == [None, "bytes=100-"]
     assert read_lines(tmp_path / "dev-clean-2.jsonl") == [
         {"audio_filepath": next(iter(BOOK)), "duration": 1, "text": "a tone", "speaker": "1"}
     ]
@@ -170,7 +213,7 @@ def test_an4_from_an_archive_on_disk(tmp_path, monkeypatch):
         "an4/wav/an4test_clstk/efgh/an2-efgh-b.sph": tone(seconds=2),
     }
     (tmp_path / "an4_sphere.tar.gz").write_bytes(archive := archive_of(members))
-    with pytest.raises(UserError, match="has the sha256"):
+    with pytest.raises(UserError, match="not the file with the checksum sha256"):
         prepare("an4", tmp_path / "out", "--archives", tmp_path)
     publish(monkeypatch, "an4", "an4_sphere", archive)
     prepare("an4", tmp_path / "out", "--archives", tmp_path)
@@ -183,6 +226,11 @@ def test_an4_from_an_archive_on_disk(tmp_path, monkeypatch):
         ("go on", 1, "abcd"),
         ("stop", 2, "efgh"),
     ]
+    write_lines(tmp_path / "out" / "train.jsonl", [rows[0] | {"text": "corrected"}])
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare("an4", tmp_path / "out", "--archives", tmp_path)
+    prepare("an4", tmp_path / "out", "--archives", tmp_path, "--overwrite")
+    assert read_lines(tmp_path / "out" / "train.jsonl") == rows[:1]
 
 
 def test_an_archive_cannot_write_outside_its_folder(tmp_path, monkeypatch):
@@ -196,8 +244,14 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, monkeypatch):
 
 def test_the_check_names_doubtful_labels_and_a_few_of_each_kind(tmp_path, capsys):
     short, long = write_tone(tmp_path / "a.wav", 0.2), write_tone(tmp_path / "b.wav", 16)
-    said = [(short, "ascending tones"), (long, "[a bell rings]"), (long, "it was in 1984 or so")]
-    said += [(long, "".join(map(chr, range(0x4E00 + n, 0x4E28 + n)))) for n in range(0, 800, 40)]
+    said = [
+        (short, "ascending tones"),
+        (long, "and then [a bell rings] it stopped"),
+        (long, "it was in 1984 or so"),
+    ]
+    for start in range(0x4E00, 0x5120, 40):
+        copy = shutil.copy(long, tmp_path / f"{start}.wav")
+        said.append((copy, "".join(map(chr, range(start, start + 40)))))
     said += [(tmp_path / f"{n}.wav", "gone") for n in range(500)]
     rows = [{"audio_filepath": str(path), "text": text} for path, text in said]
     prepare("check", write_lines(tmp_path / "m.jsonl", rows))

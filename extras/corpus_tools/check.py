@@ -1,29 +1,25 @@
 """`prepare.py check`: read every row, and say what the corpus holds and what is wrong with it."""
 
-import hashlib
 import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import audio
-from console import ProgressBar, UserError, printable
-from corpus import manifest, selection
-from corpus.index import Index
-from corpus.manifest import Row
-from corpus.spelling import Survey
-from runtime import files
+import data
+import manifest
+from console import ProgressBar, UserError, nearest, printable
+from manifest import Index, Row, Selection
 from text import TAG, Normalizer
 
 _RARE = 10  # occurrences
 _SHOWN = 5  # of each kind
-_SHOWN_LETTERS = 200
+_SHOWN_LETTERS, _SHOWN_WORDS = 200, 12
 _SURVEYED_ROWS = 100_000
 # Letters a second. Ordinary speech has 12 to 15, or 4 to 6 in a script such as Chinese.
 _FASTEST_PACE, _SLOWEST_PACE, _SLOW_SECONDS = 35, 0.5, 10
@@ -31,14 +27,13 @@ _SECONDS = [0, 1, 2, 4, 8, 12, 16, 20, 30, 60, 120, np.inf]
 
 
 class _Finding(NamedTuple):
-    row: Row
-    problem: str
-    kind: str = ""  # its rate and channels
-    sound: int = 0  # a hash of the samples, so that a copy under another name is found too
+    row: Row  # with its problem, if it has one
+    kind: str  # why it is unusable, or else its rate and channels
+    mark: np.ndarray = np.zeros(6, np.int32)
 
 
-class _Kinds:
-    """Remarks on rows: how many there are of each kind, and the first few."""
+class _Remarks:
+    """On rows: how many there are of each kind, and the first few."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -49,15 +44,30 @@ class _Kinds:
         if self._counts[kind] <= _SHOWN:
             self._firsts[kind].append(remark)
 
-    def items(self) -> Iterator[tuple[str, int, list[str]]]:
-        return ((kind, count, self._firsts[kind]) for kind, count in self._counts.most_common())
+    def show(self, heading: str) -> None:
+        for kind, count in self._counts.most_common():
+            print(f"{heading}: {count:,} rows have {kind}.")
+            _print_some(self._firsts[kind], count)
 
 
 def _print_some(lines: Iterable[str], count: int) -> None:
     for line in islice(lines, _SHOWN):
-        print(printable(line))
+        print(printable(f"  {line}"))
     if count > _SHOWN:
         print(f"  and {count - _SHOWN:,} more like it")
+
+
+def of_split(index: Index, split: str | None) -> Selection:
+    rows = manifest.everything(index)
+    names = sorted({name for each in index.meta["splits"].values() for name in each})
+    if split is None:
+        if names:
+            print(printable(f"splits: {', '.join(names)}. --split NAME takes one."))
+        return rows
+    if split not in names:
+        hint = nearest(split, names) if names else "It has no column `split`."
+        raise UserError(f"{index.sources[0]} has no split {split}. {hint}")
+    return rows.where(np.array([str(row.columns.get("split")) == split for row in rows]))
 
 
 def _doubts(row: Row, text: str) -> Iterator[str]:
@@ -73,41 +83,55 @@ def _doubts(row: Row, text: str) -> Iterator[str]:
         yield "digits, which a model must learn to spell by heart. Write the words that were said"
 
 
-def _examine(row: Row) -> _Finding:
+def _examine(row: Row, normalize: Normalizer) -> _Finding:
     if row.problem:
-        return _Finding(row, row.problem)
+        is_missing = row.path and not os.path.exists(row.path)
+        return _Finding(row, "no audio file" if is_missing else "a fault that indexing found")
+    if (row := manifest.with_words(row, normalize)).problem:
+        return _Finding(row, "a transcript with no words")
     try:
         samples, rate = audio.decode(row.clip)
     except audio.BadAudio as error:
-        return _Finding(row, str(error))
-    sound = int.from_bytes(hashlib.sha256(samples.data).digest()[:8]) or 1
+        kind = "a wrong duration" if isinstance(error, audio.WrongDuration) else "unreadable audio"
+        row = row._replace(problem=str(error))
+        return _Finding(row, kind if os.path.exists(row.path) else "no audio file")
     channels = "mono" if samples.shape[1] == 1 else f"{samples.shape[1]} channels"
-    return _Finding(row, "", f"{rate} Hz {channels}", sound)
+    return _Finding(row, f"{rate} Hz {channels}", data.mark(row, audio.convert(samples, rate)))
 
 
-def _findings(index: Index) -> Iterator[_Finding]:
+def _findings(rows: Selection, normalize: Normalizer) -> Iterator[_Finding]:
+    remaining = iter(rows)
     with (
         ThreadPoolExecutor(4 * (os.cpu_count() or 1)) as pool,
-        ProgressBar(len(index), 0, "reading", " rows") as bar,
+        ProgressBar(len(rows.rows), 0, "reading", " rows") as bar,
     ):
-        for start in range(0, len(index), 1024):
-            rows = [index[number] for number in range(start, min(start + 1024, len(index)))]
-            yield from pool.map(_examine, rows)
-            bar.update(len(rows))
+        while chunk := list(islice(remaining, 1024)):
+            yield from pool.map(_examine, chunk, [normalize] * len(chunk))
+            bar.update(len(chunk))
 
 
-def _print_copies(
-    kind: str, index: Index, sounds: np.ndarray, originals: Index, theirs: np.ndarray
-) -> None:
-    """The rows of `index` whose audio is that of a row of `originals`, itself aside."""
-    known, firsts = np.unique(theirs, return_index=True)
-    matches = firsts[np.searchsorted(known, sounds).clip(max=len(known) - 1)]
-    is_itself = matches == np.arange(len(sounds)) if index is originals else np.False_
-    copies = np.flatnonzero((theirs[matches] == sounds) & (sounds != 0) & ~is_itself)
-    print(f"{kind}: {len(copies):,} rows" + ", which are kept" * bool(len(copies)))
-    pairs = ((index[number], originals[matches[number]]) for number in copies)
-    lines = ("  " + row.named(f"has the audio of {twin.source}:{twin.line}") for row, twin in pairs)
-    _print_some(lines, len(copies))
+def _print_copies(kind: str, rows: Selection, marks: np.ndarray, others: Index | None) -> None:
+    """The rows whose audio is that of a row of `others`, or with none, of an earlier row."""
+    originals = manifest.everything(others) if others else rows
+    known = data.Marks(data.marks_of(originals) if others else marks)
+    pairs = []
+    for place, mark in enumerate(marks):
+        found = known.matches(mark)
+        if len(found) and (others or found.min() < place):
+            pairs.append((rows.rows[place], originals.rows[found.min()]))
+    print(f"{kind}: {len(pairs):,} rows")
+    twins = ((rows.index[one], originals.index[other]) for one, other in pairs)
+    lines = (row.named(f"has the audio of {twin.source}:{twin.line}") for row, twin in twins)
+    _print_some(lines, len(pairs))
+
+
+def _print_durations(durations: np.ndarray) -> None:
+    print(f"durations: {durations.min():.2f} to {durations.max():.2f} s")
+    counts, _ = np.histogram(durations, _SECONDS)
+    for low, high, count in zip(_SECONDS, _SECONDS[1:], counts, strict=False):
+        if low <= durations.max() and high > durations.min():
+            bar = "#" * round(40 * count / counts.max())
+            print(f"  {low:>3} to {high:>3} s {count:>11,} {bar}")
 
 
 def _print_alphabet(characters: Counter[str]) -> None:
@@ -123,67 +147,49 @@ def _print_alphabet(characters: Counter[str]) -> None:
         print(f"  and {len(rare) - 4 * _SHOWN:,} more that are seen under {_RARE} times")
 
 
-def _print_changes(index: Index, normalize: Normalizer) -> None:
-    print(f"normalisation removes: {normalize.removed(index.characters) or 'nothing'}")
-    rows = selection.everything(index).thinned(_SURVEYED_ROWS)
-    survey = Survey((row.text for row in rows), normalize)
-    for remark, is_common in survey.remarks():
+def _print_changes(rows: Selection, normalize: Normalizer) -> None:
+    print(f"normalisation removes: {normalize.removed(rows.index.characters) or 'nothing'}")
+    texts = [row.text for row in rows.sample(_SURVEYED_ROWS)]
+    for remark, is_common in normalize.remarks(texts):
         print(printable(f"warning: {remark}" if is_common else remark))
-    for line in survey.commonest(12):
-        print(printable(line))
+    counts = Counter(word for text in texts for word in TAG.sub(" ", text).split())
+    words = [word for word, _ in counts.most_common()] if normalize.enabled else []
+    changed = (word for word in words if normalize(word) != word.lower().strip('.,;:!?"“”'))
+    for kind, some in ("words", iter(words)), ("of those that change", changed):
+        firsts = islice(some, _SHOWN_WORDS)
+        if shown := [f"{word[:30]} > {normalize(word)[:30] or '(nothing)'}" for word in firsts]:
+            print(printable(f"commonest {kind}, before and after: {' | '.join(shown)}"))
 
 
-def check(index: Index, valid: Index | None, output: Path | None, normalize: Normalizer) -> None:
-    sounds = np.zeros(len(index), np.uint64)  # 0 for an unusable row
-    kinds: Counter[str] = Counter()
+def check(rows: Selection, valid: Index | None, normalize: Normalizer) -> Selection:
+    """Print the report, and return the usable rows."""
+    marks, is_usable = np.zeros((len(rows.rows), 6), np.int32), np.zeros(len(rows.rows), bool)
+    rates: Counter[str] = Counter()
     characters: Counter[str] = Counter()
-    bad: list[tuple[Row, str]] = []
-    empty, unusable, doubtful = 0, _Kinds(), _Kinds()
-    for number, (row, problem, kind, sound) in enumerate(_findings(index)):
-        if problem:
-            unusable.add(selection.kind_of(problem), f"unusable: {row.named(problem)}.")
-            bad += [(row, problem)] * (len(bad) < 1000)
+    empty, unusable, doubtful = 0, _Remarks(), _Remarks()
+    for place, (row, kind, mark) in enumerate(_findings(rows, normalize)):
+        if row.problem:
+            unusable.add(kind, f"{row.named(row.problem)}.")
             continue
-        sounds[number], text = sound, normalize(row.text)
-        kinds[kind] += 1
+        marks[place], is_usable[place], text = mark, True, normalize(row.text)
+        rates[kind] += 1
         characters.update(text)
         empty += not text
         for doubt in _doubts(row, text):
-            doubtful.add(doubt, "  " + row.named(f"({row.duration:.1f} s) has {row.text[:60]!r}"))
-    for _, count, lines in unusable.items():
-        _print_some(lines, count)
-    durations = index.records["duration"][sounds != 0]
-    if not len(durations):
-        raise UserError(selection.too_many_bad(bad, len(bad)))
-    print(
-        f"{len(durations):,} usable rows, {durations.sum() / 3600:,.2f} hours; "
-        f"{len(index) - len(durations):,} unusable"
-    )
-    print(f"durations: {durations.min():.2f} to {durations.max():.2f} s")
-    counts, _ = np.histogram(durations, _SECONDS)
-    for low, high, count in zip(_SECONDS, _SECONDS[1:], counts, strict=False):
-        if low <= durations.max() and high > durations.min():
-            print(
-                f"  {low:>3} to {high:>3} s {count:>11,} {'#' * round(40 * count / counts.max())}"
-            )
-    print("rates: " + ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common()))
+            doubtful.add(doubt, row.named(f"({row.duration:.1f} s) has {row.text[:60]!r}"))
+    unusable.show("unusable")
+    usable, marks = rows.where(is_usable), marks[is_usable]
+    if not is_usable.any():
+        manifest.probe(rows.index, normalize)  # which gives examples
+        raise UserError("no row is usable, for the reasons above.")
+    print(f"{len(marks):,} usable rows, {usable.hours:,.2f} hours; {(~is_usable).sum():,} unusable")
+    _print_durations(usable.column("duration"))
+    print("rates: " + ", ".join(f"{kind} ({count:,})" for kind, count in rates.most_common()))
     _print_alphabet(characters)
-    _print_changes(index, normalize)
-    if index.overlapped:
-        print(f"overlap: in {index.overlapped:,} rows another speaker talks too. They are kept.")
-    print(
-        f"empty transcripts: {empty:,} rows"
-        + ", which are trained on as having no speech" * bool(empty)
-    )
-    for doubt, count, lines in doubtful.items():
-        print(f"doubtful: {count:,} rows have {doubt}.")
-        _print_some(lines, count)
-    _print_copies("duplicates", index, sounds, index, sounds)
+    _print_changes(usable, normalize)
+    print(f"empty transcripts, which are trained on as silence: {empty:,} rows")
+    doubtful.show("doubtful")
+    _print_copies("duplicates", usable, marks, None)
     if valid:
-        theirs = np.fromiter((finding.sound for finding in _findings(valid)), np.uint64)
-        _print_copies("shared with validation", index, sounds, valid, theirs)
-    if output:
-        written = (manifest.line(index[number].fields()) for number in np.flatnonzero(sounds))
-        with files.replacing(output) as file:
-            file.write(next(written)[:-1] + b"\t\n")  # the sign of `outputs.CHECKED_ROWS`
-            file.writelines(written)
+        _print_copies("shared with validation", usable, marks, valid)
+    return usable

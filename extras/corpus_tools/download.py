@@ -1,23 +1,16 @@
-"""Public corpora: download, check, unpack and write manifests, going on from where it stopped."""
+"""Public corpora: download, check, unpack and write manifests. A part is done only once."""
 
-import hashlib
-import http.client
 import re
 import tarfile
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import audio
-from console import ProgressBar, UserError, nearest, say
-from corpus import folders, manifest
-from corpus.manifest import Row
-from runtime import files, outputs
-from runtime.texts import lines
-
-_ATTEMPTS = 5
+import console
+import manifest
+from console import UserError, nearest, say
+from manifest import Row
 
 
 class _Corpus(NamedTuple):
@@ -57,65 +50,40 @@ CORPORA = {
 }
 
 
-def _fetch_rest(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
-    with urllib.request.urlopen(request, timeout=60) as response:
-        have = have if response.status == 206 else 0  # a server may ignore the range
-        length = response.headers.get("Content-Length")
-        total = have + int(length) if length else None
-        with (
-            files.filling(partial),
-            partial.open("ab" if have else "wb") as file,
-            ProgressBar(total, have, url.rpartition("/")[2], "B") as bar,
-        ):
-            while block := response.read(1 << 20):
-                bar.update(file.write(block))
-            if total and file.tell() < total:
-                raise ConnectionError("the connection closed early")
+def _fetch(url: str, archive: Path, checksum: str, may_download: bool) -> None:
+    """Unless it is there already, with this checksum."""
+    import pooch
 
+    def refuse(*_: object) -> None:
+        raise UserError(f"{archive} is missing, or is not the file with the checksum {checksum}.")
 
-def _fetch(url: str, archive: Path) -> None:
-    partial = archive.with_name(archive.name + ".partial")
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            _fetch_rest(url, partial)
-            break
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            if isinstance(error, urllib.error.HTTPError) and error.code == 416:  # nothing was left
-                break
-            if attempt == _ATTEMPTS or isinstance(error, urllib.error.URLError):
-                raise UserError(
-                    f"{url} could not be downloaded ({error}). Run this again to go on, or give a "
-                    f"mirror's --url, or put the archive at {archive}."
-                ) from None
-    partial.replace(archive)
-
-
-def _unpack(archive: Path, algorithm: str, checksum: str, folder: Path) -> None:
-    say(f"checking and unpacking {archive}")
-    with archive.open("rb") as file:
-        found = hashlib.file_digest(file, algorithm).hexdigest()
-    if found != checksum:
-        raise UserError(
-            f"{archive} has the {algorithm} {found}, not {checksum}. Delete it and run this again."
-        )
+    downloader = pooch.HTTPDownloader(progressbar=True) if may_download else refuse
     try:
-        with files.filling(folder), tarfile.open(archive) as tar:
+        with console.filling(archive):
+            pooch.retrieve(url, checksum, archive.name, archive.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{url} could not be downloaded ({error}). Run this again, or give a mirror's --url, "
+            f"or put the archive at {archive}."
+        ) from None
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    say(f"unpacking {archive}")
+    try:
+        with console.filling(folder), tarfile.open(archive) as tar:
             # Nothing outside the folder, and no devices. Before Python 3.11.4 there is no such
             # filter, and the checksum alone vouches for the archive.
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(folder)
     except tarfile.TarError as error:
-        raise UserError(
-            f"{archive} was not unpacked: {error}. Get it from its publisher."
-        ) from None
+        raise UserError(f"{archive} was not unpacked: {error}. Get it anew.") from None
 
 
 def _an4(folder: Path, split: str) -> Iterator[Row]:
     source = folder / "an4" / "etc" / f"an4_{split}.transcription"
     sounds = {path.stem: path for path in (folder / "an4" / "wav").rglob("*.sph")}
-    for number, line in lines(source):
+    for number, line in console.lines(source):
         if match := re.fullmatch(r"(.*)\((\S+)\)\s*", re.sub("</?s>", "", line)):
             path = sounds.get(match[2], folder / "an4" / "wav" / match[2])
             yield Row(str(source), number, str(path), match[1].strip(), speaker=path.parent.name)
@@ -131,8 +99,9 @@ def _record(row: Row, folder: Path) -> dict[str, Any]:
 
 
 def download(
-    name: str, folder: Path, parts: list[str] | None, url: str | None, archives: Path | None
-) -> None:
+    name: str, folder: Path, parts: list[str] | None, url: str | None, archives: Path | None,
+    overwrite: bool,
+) -> None:  # fmt: skip
     corpus = CORPORA[name]
     for part in parts or ():
         if part not in corpus.checksums:
@@ -141,20 +110,15 @@ def download(
     for part in parts or corpus.checksums:
         splits = ["train", "test"] if name == "an4" else [part]
         manifests = [folder / f"{split}.jsonl" for split in splits]
-        for path in manifests:
-            outputs.check(path, outputs.PUBLIC_ROWS)
-        if not all(map(Path.exists, manifests)):
+        console.check_outputs(manifests, overwrite)
+        if overwrite or not all(map(Path.exists, manifests)):
             archive = (archives or folder) / f"{part}.tar.gz"
-            if archives and not archive.exists():
-                raise UserError(f"{archive} is missing. Put it there, or choose with --parts.")
-            if not archive.exists():
-                _fetch(f"{(url or corpus.url).rstrip('/')}/{archive.name}", archive)
-            _unpack(archive, corpus.algorithm, corpus.checksums[part], folder)
+            checksum = f"{corpus.algorithm}:{corpus.checksums[part]}"
+            address = f"{(url or corpus.url).rstrip('/')}/{archive.name}"
+            _fetch(address, archive, checksum, may_download=not archives)
+            _unpack(archive, folder)
             for split, path in zip(splits, manifests, strict=True):
-                rows = (
-                    _an4(folder, split)
-                    if name == "an4"
-                    else folders.read(folder / "LibriSpeech" / part)
-                )
+                books = folder / "LibriSpeech" / part
+                rows = _an4(folder, split) if name == "an4" else manifest.rows(books)
                 manifest.write(path, (_record(row, folder) for row in rows))
         print(*manifests, sep="\n")

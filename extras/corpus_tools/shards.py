@@ -7,11 +7,7 @@ shards gives the same losses as on the files. Rows are shuffled among the tars.
 import io
 import math
 import os
-import queue
-import re
 import tarfile
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,19 +17,18 @@ import numpy as np
 import soundfile
 
 import audio
+import console
+import manifest
+from augment import row_keys
 from console import ProgressBar, UserError, say, warn
-from corpus import manifest
-from corpus.folders import SHARD_FORMAT, SHARD_INFO, shard_info
-from corpus.index import Index
-from corpus.manifest import Row
-from data import Plan, Update
-from runtime import files
-from runtime.hashing import row_keys
+from extras.corpus.convert import SHARD_FORMAT, SHARD_INFO, shard_info
+from manifest import Index, Row
 
 _TARS = 64  # aimed at, within the limits below
 _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS = 300, 4 * 3600  # about 5 and 250 MB
-_COMPRESSED = {"flac": b"fLaC", "ogg": b"OggS", "mp3": b"ID3|\xff[\xe0-\xff]"}
-_COMPRESSED |= {"m4a": b"(?s)....ftyp", "webm": b"\x1aE\xdf\xa3"}
+# The suffix for each format that is copied as it is, by soundfile's or FFmpeg's name for it.
+_COMPRESSED = {"flac": "flac", "ogg": "ogg", "mp3": "mp3", "mov": "m4a", "matroska": "webm"}
+_COMPRESSED |= {"aac": "aac"}
 
 
 def _encoded(row: Row) -> tuple[str, bytes]:
@@ -42,17 +37,16 @@ def _encoded(row: Row) -> tuple[str, bytes]:
         raise audio.BadAudio(row.problem)
     samples, rate = audio.decode(row.clip)
     if row.offset is None and row.channel is None:
-        stored = audio.file_bytes(row.clip)
-        for suffix, start in _COMPRESSED.items():
-            if re.match(start, stored) and len(stored) < samples.nbytes:  # unlike a video
-                return suffix, stored
+        with audio.opened(row.clip) as sound:
+            suffix = _COMPRESSED.get(sound.format.lower().partition(",")[0])
+        if suffix and len(stored := audio.file_bytes(row.clip)) < samples.nbytes:  # unlike a video
+            return suffix, stored
     file = io.BytesIO()
     for bits in (16, 24) if samples.shape[1] <= 8 and rate <= 192_000 else ():
         steps = samples * 2 ** (bits - 1)
         if (steps == np.rint(steps)).all() and samples.min() >= -1 and samples.max() < 1:
-            soundfile.write(
-                file, steps.astype(np.int32) << (32 - bits), rate, f"PCM_{bits}", format="FLAC"
-            )
+            whole_numbers = steps.astype(np.int32) << (32 - bits)
+            soundfile.write(file, whole_numbers, rate, f"PCM_{bits}", format="FLAC")
             return "flac", file.getvalue()
     soundfile.write(file, samples, rate, "FLOAT", format="WAV")  # FLAC would round these
     return "wav", file.getvalue()
@@ -73,7 +67,7 @@ def _write_tar(index: Index, rows: np.ndarray, path: Path) -> np.ndarray:
         return np.load(receipt)
     spans = np.zeros((len(rows), 2), np.int64)
     with (
-        files.replacing(path) as file,
+        console.replacing(path) as file,
         tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar,
     ):
         for place, number in enumerate(rows):
@@ -82,12 +76,9 @@ def _write_tar(index: Index, rows: np.ndarray, path: Path) -> np.ndarray:
                 suffix, sound = _encoded(row)
                 spans[place] = _add(tar, f"{number:09}.{suffix}", sound), len(sound)
                 _add(tar, f"{number:09}.txt", row.text.encode())
-                _add(
-                    tar,
-                    f"{number:09}.json",
-                    manifest.line({"duration": row.duration, "speaker": row.speaker}),
-                )
-    with files.replacing(receipt) as file:
+                about = manifest.line({"duration": row.duration, "speaker": row.speaker})
+                _add(tar, f"{number:09}.json", about)
+    with console.replacing(receipt) as file:
         np.save(file, spans)
     return spans
 
@@ -113,7 +104,7 @@ def write(index: Index, folder: Path) -> None:
     elif (folder / "manifest.jsonl").exists() or any(folder.glob("shard-*")):
         raise UserError(f"{folder} already has a manifest.jsonl or shards. Give a new folder.")
     busy = f"another process is writing shards to {folder}. Wait for it, or stop it."
-    with files.locked(folder / ".lock", busy):
+    with console.locked(folder / ".lock", busy):
         if (folder / "manifest.jsonl").exists():
             return say(f"{folder} is already complete.")
         manifest.write(folder / SHARD_INFO, [info])
@@ -139,32 +130,3 @@ def write(index: Index, folder: Path) -> None:
             tar.with_suffix(".npy").unlink()
     bad = np.count_nonzero(places[:, 2] == 0)
     say(f"wrote {len(index) - bad:,} rows into {len(tars):,} tars; {bad:,} could not be read.")
-
-
-def _read_through(paths: "queue.Queue[str]") -> None:
-    block = bytearray(1 << 23)
-    while path := paths.get():
-        with suppress(OSError), open(path, "rb", buffering=0) as file:  # the loader names bad tars
-            while file.readinto(block):
-                pass
-
-
-def reading_ahead(plan: Plan, updates: Iterator[Update]) -> Iterator[Update]:
-    """Pass the updates on, while this window's tars and the next one's are read in order.
-
-    The system then has them in its cache, and the workers' reads never make the disk seek.
-    """
-    paths: queue.Queue[str] = queue.Queue()
-    threading.Thread(target=_read_through, args=(paths,), daemon=True).start()
-    asked: list[str] = []
-    place = None
-    try:
-        for update in updates:
-            if place != (update.epoch, update.window):
-                place, wanted = (update.epoch, update.window), plan.tars_from(update)
-                for path in (path for path in wanted if path not in asked):
-                    paths.put(path)
-                asked = wanted
-            yield update
-    finally:
-        paths.put("")
