@@ -12,7 +12,7 @@ import console
 import manifest
 from console import UserError
 from extras.corpus import headerless
-from extras.corpus.columns import NAMES, Record, roles
+from extras.corpus.columns import AUDIO_NAME, NAMES, Record, roles
 
 _DELIMITERS = "\t|;,"
 _HEAD_LINES = 100  # in which a header is looked for, and the style of quoting
@@ -61,7 +61,7 @@ def _layout(path: Path, head: list[tuple[int, str]]) -> tuple[str, list[str], in
     for needed, lines in ({"path", "text"}, head), ({"path"}, head[:1]):  # noises have no text
         for (number, line), delimiter in product(lines, _DELIMITERS):
             names = [cell.strip() for cell in _parsed(line, delimiter) or []]
-            if needed <= roles(tuple(names)).keys() and not headerless.names_audio(names):
+            if needed <= roles(tuple(names)).keys() and not any(map(AUDIO_NAME.search, names)):
                 lowered = [name.lower() for name in names]
                 for name in roles(tuple(names)).values():
                     if lowered.count(name.lower()) > 1:
