@@ -2,10 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 VERSION = "0.2.0"
+COMMANDS = ("train", "decode", "transcribe", "export", "prepare", "lm", "augment")
 
 
 def main() -> None:
@@ -15,16 +15,15 @@ def main() -> None:
         sys.path.insert(0, str(here))
     import config
     import console
-    from runtime import flags
+    from extras.commands.flags import choose
 
     def run(argv: list[str]) -> None:
         if argv == ["--version"]:
             return print(f"plainasr {VERSION}")
-        parsers: dict[str, Callable[[list[str]], object]] = {"train": config.parse}
-        parsers |= flags.COMMANDS
         about = "Speech recognition. --version shows the version."
-        name = flags.choose(argv, "plainasr", tuple(parsers), about)
-        parsers[name](argv[1:])  # help and mistakes end here, before torch is imported
+        name = choose(argv, "plainasr", COMMANDS, about)
+        if parse := {"train": config.parse, "decode": config.decode_flags}.get(name):
+            parse(argv[1:])  # help and mistakes end here, as importing these two imports torch
         importlib.import_module(f"plainasr.{name}" if is_package else name).main(argv[1:])
 
     console.installed = True

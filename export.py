@@ -1,171 +1,36 @@
 """A trained model as ONNX files, which sherpa-onnx runs on phones, in browsers and live.
 
-What is written is first run in onnxruntime and compared with PyTorch. If they differ, nothing in
-the folder changes. `extras/exporting` has the runtime's contracts.
-
 Try: python export.py runs/demo exported/
 """
 
-from console import ProgressBar, UserError, command, say, warn
-from runtime import flags
-
-if __name__ == "__main__":
-    command(flags.export)  # --help and mistakes end here, before torch takes seconds to load
-
-import shutil
-import tempfile
+from argparse import Namespace
 from importlib.util import find_spec
-from pathlib import Path
 
-import torch
-from torch import Tensor
+from console import Parser, UserError, command, expanded, within
+from extras.commands.flags import add_overwrite
 
-import audio
-import checkpoint
-from checkpoint import Trained
-from corpus import lineage
-from decode import Scores, count_errors, greedy
-from extras.exporting.forms import Chunked, Whole
-from extras.streaming.encoder import hear_in_chunks
-from runtime import files, outputs
-from text import Tokenizer
-
-_FULL, _SMALL, _TOKENS = "model.onnx", "model.int8.onnx", "tokens.txt"
 _LIBRARIES = "onnx", "onnxscript", "onnxruntime"
-_MOST_BYTES = 2_000_000_000  # of one ONNX file
-_CHECKED_SECONDS, _LONGEST_SECONDS = 900, 60
-_MOST_DIFFERENCE = 0.02  # in any token's probability
-_MOST_INT8_LOSS = 0.005  # in WER
 
 
-def _token_list(tokenizer: Tokenizer) -> str:
-    """A published model may have tokens that write nothing, and each needs a name."""
-    pieces = ["<blank>", *tokenizer.pieces()[1:]]
-    return "".join(f"{piece or f'<{token}>'} {token}\n" for token, piece in enumerate(pieces))
-
-
-def _validation(run: str, tokenizer: Tokenizer) -> list[tuple[Tensor, str]]:
-    """The audio and the text of the run's validation rows, as far as they are still there."""
-    if checkpoint.is_published(run):
-        return []
-    _, valid = lineage.held_and_valid(checkpoint.load(run).config, lineage.folder_of(run))
-    if not valid:
-        return []
-    wanted = max(round(len(valid.rows) * _CHECKED_SECONDS / max(3600 * valid.hours, 1)), 1)
-    rows, passed_over = [], []
-    for row in valid.sample(wanted):
-        try:
-            if row.problem or (row.duration or 0) > _LONGEST_SECONDS:
-                raise audio.BadAudio(row.problem or f"is over {_LONGEST_SECONDS} s long")
-            rows.append((audio.read(row.clip), tokenizer.normalize(row.text)))
-        except audio.BadAudio as error:
-            passed_over.append(row.named(str(error)))
-    if passed_over:
-        warn(f"{len(passed_over):,} validation rows are not checked, such as {passed_over[0]}.")
-    return rows
-
-
-def _heard(trained: Trained, wave: Tensor) -> Tensor:
-    heard = trained.model.hear(wave[None], torch.tensor([len(wave)]))
-    return heard.log_probs[0, : heard.lengths[0]]
-
-
-def _checked(
-    trained: Trained, form: Whole | Chunked, folder: Path, rows: list[tuple[Tensor, str]]
-) -> dict[str, Scores]:
-    """The scores of PyTorch and of each file. Raises if the float one computes something else."""
-    from onnxruntime import InferenceSession, SessionOptions
-
-    options = SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    sessions = {name: InferenceSession(folder / name, options) for name in (_FULL, _SMALL)}
-    repeats = max(trained.model.encoder.framing.hop_samples // form.frame_samples, 1)
-    generator = torch.Generator().manual_seed(0)
-    noises = [0.1 * torch.rand(samples, generator=generator) - 0.04 for samples in (9000, 70_001)]
-    for wave in *noises, *(wave for wave, _ in rows[:5]):
-        expected = _heard(trained, wave).exp()
-        found = torch.from_numpy(form.run(sessions[_FULL], wave, False)[::repeats]).exp()
-        if found.shape != expected.shape or not (found - expected).abs().max() < _MOST_DIFFERENCE:
-            raise UserError(
-                "the exported model does not compute what PyTorch does, so it is not kept. If "
-                "you have changed the model, look for Python code that depends on a length."
-            )
-
-    scores = {name: Scores() for name in ("PyTorch", *sessions)}
-    with ProgressBar(len(rows), name="checking", unit=" rows") as bar:
-        for wave, text in rows:
-            heard = {name: torch.from_numpy(form.run(x, wave)) for name, x in sessions.items()}
-            for name, log_probs in (heard | {"PyTorch": _heard(trained, wave)}).items():
-                [tokens] = greedy(log_probs[None], torch.tensor([len(log_probs)]))
-                scores[name].counts += count_errors([text], [trained.tokenizer.decode(tokens)])
-            bar.update()
-    return scores
-
-
-def _check_before(trained: Trained, form: Whole | Chunked, run: str) -> None:
-    size = sum(weight.nbytes for weight in trained.model.encoder.parameters())
-    if size > _MOST_BYTES:
-        raise UserError(
-            f"{run} has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2. Teach a small "
-            "model from it (transcribe.py --format manifest, then train.py), and export that."
-        )
-    if trained.head != "ctc":
-        say(f"exporting the CTC branch. The {trained.head} head is left out.")
-    hop_samples = trained.model.encoder.framing.hop_samples
-    if hop_samples % form.frame_samples:
-        factor = hop_samples / form.frame_samples / max(hop_samples // form.frame_samples, 1)
-        warn(f"the runtime assumes other frames, so multiply its word times by {factor:g}.")
-
-
-def _report(folder: Path, scores: dict[str, Scores], count: int, usage: str) -> None:
-    for name, each in scores.items():
-        size = f"{(folder / name).stat().st_size / 1e6:,.1f} MB" if name in (_FULL, _SMALL) else ""
-        print(f"{name:16}{size:>11}  {each.rates(cer_first=False) if count else ''}".rstrip())
-    if not count:
-        print("No validation rows were found, so it was compared with PyTorch only on noise.")
-    else:
-        print(f"Those rates are on {count:,} validation rows.")
-    if scores[_FULL].wer != scores["PyTorch"].wer:
-        print("The files heard the audio as the runtime gives it, with its loudness changed.")
-    advised = _FULL if scores[_SMALL].wer > scores[_FULL].wer + _MOST_INT8_LOSS else _SMALL
-    if advised == _FULL:
-        warn(f"{_SMALL} makes more errors on these rows. Prefer {_FULL} where there is room.")
-    print("\nTo run it, after `pip install sherpa-onnx soundfile`:\n")
-    print(usage.format(model=str(folder / advised), tokens=str(folder / _TOKENS)))
+def flags(argv: list[str]) -> Namespace:
+    parser = Parser("export.py", description="Write a model as ONNX, for sherpa-onnx.")
+    add = parser.add_argument
+    add("run", help="a run folder, a checkpoint, or a published CTC model")
+    add("folder", type=expanded, help="for model.onnx, model.int8.onnx and tokens.txt")
+    about = "for a --streaming model: write the form that hears this much at a time"
+    add("--chunk-ms", type=within(int, 20, 10_000), metavar="N", help=about)
+    add_overwrite(parser)
+    return parser.read(argv)
 
 
 def main(argv: list[str]) -> None:
-    args = flags.export(argv)
+    args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
     if not all(map(find_spec, _LIBRARIES)):
         wanted = " ".join(_LIBRARIES)
         raise UserError(f"exporting needs the `export` extra. Install it: pip install {wanted}")
-    from extras.exporting import writing
+    from extras.exporting import folder
 
-    folder = files.expanded(args.folder)
-    if folder.is_file() or (folder.suffix == ".onnx" and not folder.is_dir()):
-        raise UserError(f"{folder} must be a folder, as there are three files. Try exported/.")
-    trained = checkpoint.trained(args.run, torch.device("cpu"))
-    form: Whole | Chunked = Whole(trained.model)
-    if args.chunk_ms:
-        form = Chunked(trained.model, hear_in_chunks(trained.model.encoder, args.chunk_ms))
-    _check_before(trained, form, args.run)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in _FULL, _SMALL:
-        outputs.check(folder / name, outputs.ONNX_MODEL)
-    is_ours = any(outputs.holds(folder / name, outputs.ONNX_MODEL) for name in (_FULL, _SMALL))
-    outputs.check(folder / _TOKENS, outputs.TOKEN_LIST if is_ours else outputs.UNMARKED)
-
-    rows = _validation(args.run, trained.tokenizer)
-    say("tracing the model, which takes up to a few minutes")
-    with files.filling(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        drafts = Path(scratch)
-        writing.write(form, drafts / _FULL, drafts / _SMALL)
-        (drafts / _TOKENS).write_bytes(_token_list(trained.tokenizer).encode())
-        scores = _checked(trained, form, drafts, rows)
-        for name in _FULL, _SMALL, _TOKENS:
-            with files.replacing(folder / name) as file, (drafts / name).open("rb") as draft:
-                shutil.copyfileobj(draft, file)
-    _report(folder, scores, len(rows), form.usage)
+    folder.write(args.run, args.folder, args.chunk_ms, args.overwrite)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,22 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import config
+import export
+import lm
+import prepare
+import transcribe
 from console import Parser
-from runtime import flags
+from extras.augmentation import preview
 
-COMMANDS = {"train": config.parse, **flags.COMMANDS}
+COMMANDS = {
+    "train": config.parse,
+    "decode": config.decode_flags,
+    "transcribe": transcribe.flags,
+    "export": export.flags,
+    "prepare": prepare.flags,
+    "lm": lm.flags,
+    "augment": preview.flags,
+}
 JOBS = {
     "lm": ["train", "score"],
     "prepare": ["check", "shard", "an4", "mini-librispeech", "librispeech"],
@@ -36,7 +48,7 @@ def parsers() -> Iterator[Parser]:
 
 
 def page() -> Iterator[str]:
-    yield "# Flags\n\n`make docs` writes this page from `config.py` and `runtime/flags.py`."
+    yield "# Flags\n\n`make docs` writes this page from the commands' own flags."
     yield "Flags take dashes or underscores. Installed, `train.py` is `plainasr train`, and so on."
     for parser in parsers():
         yield f"\n## {parser.prog}\n\n{parser.description}\n\n| Argument | Meaning |\n|---|---|"

@@ -7,9 +7,31 @@ a user's own audio.py. So the copies in the wheel say `from plainasr import audi
 import re
 from pathlib import Path
 
+from setuptools import find_packages
 from setuptools.command.build_py import build_py
 
-_INIT = '"""Speech recognition training in plain PyTorch."""\n\n__version__ = "{}"\n'
+_INIT = '''"""Speech recognition training in plain PyTorch."""
+
+from importlib import import_module
+
+__version__ = "{}"
+
+
+def __getattr__(name):
+    """On first use, so that the command's --help need not wait for torch."""
+    if name == "train":
+        return import_module("plainasr.train")
+    if home := dict(Config="config", load="decode").get(name):
+        return getattr(import_module("plainasr." + home), name)
+    raise AttributeError(name)
+'''
+# `plainasr.train` has to be both a module and its function, so the module can be called.
+_CALLABLE = """
+import sys
+
+members = {"__call__": staticmethod(train)}
+sys.modules[__name__].__class__ = type("Train", (type(sys),), members)
+"""
 _MAIN = 'from plainasr.cli import main\n\nif __name__ == "__main__":\n    main()\n'
 
 
@@ -20,6 +42,10 @@ def _qualified(source: str, names: set[str]) -> str:
 
 
 class BuildPackage(build_py):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.packages = ["plainasr", *(f"plainasr.{x}" for x in find_packages(include=["extras*"]))]
+
     def run(self) -> None:
         if self.editable_mode:
             return
@@ -31,6 +57,8 @@ class BuildPackage(build_py):
         names = {path.stem for path in package.iterdir()}
         for path in package.rglob("*.py"):
             path.write_text(_qualified(path.read_text("utf-8"), names), "utf-8")
+        with (package / "train.py").open("a") as file:
+            file.write(_CALLABLE)
         (package / "__init__.py").write_text(_INIT.format(self.distribution.get_version()))
         (package / "__main__.py").write_text(_MAIN)
 

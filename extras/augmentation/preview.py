@@ -1,28 +1,36 @@
 """What augmentation does to one recording, as a file to hear and a picture to see."""
 
 import io
-from collections.abc import Callable
+from argparse import Namespace
 from pathlib import Path
 
 import soundfile
 import torch
 import torch.nn.functional as F
-import torchaudio
 from torch import Tensor
+from torchaudio.transforms import GriffinLim
 
 import audio
-from audio import HOP_SAMPLES, SAMPLE_RATE
-from console import UserError, say
+import augment
+import console
+from config import Config
+from console import Parser, UserError, say, within
+from extras.commands.flags import add_overwrite
 from extras.pictures import features
-from model import FFT_SAMPLES, WINDOW_SAMPLES, Augment, Encoder
-from runtime import files, outputs
+from model import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, WINDOW_SAMPLES, Encoder
 
 
-def _read(path: str) -> Tensor:
-    try:
-        return audio.read(audio.Clip(path))
-    except audio.BadAudio as error:
-        raise UserError(f"{path} {error}.") from None
+def flags(argv: list[str]) -> Namespace:
+    parser = Parser("augment.py", description="Hear and see what augmentation does to a recording.")
+    add = parser.add_argument
+    add("input", metavar="IN", help="a recording")
+    add("output", metavar="OUT.wav", type=Path, help="what the model would hear")
+    add("--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training")
+    add("--seed", type=int, default=0, help="another gives other draws")
+    add("--clock", type=within(float, 0, 1), default=0, help="0 at a run's start, 1 at its end")
+    add("--plot", metavar="FILE.png", type=Path, help="the features, before and after")
+    add_overwrite(parser)
+    return parser.read(argv)
 
 
 def _resynthesised(power: Tensor) -> Tensor:
@@ -30,60 +38,42 @@ def _resynthesised(power: Tensor) -> Tensor:
     torch.manual_seed(0)
     emphasis = 2 - 2 * torch.linspace(0, torch.pi, power.shape[1]).cos()  # that the encoder made
     power = power / emphasis.clamp(min=1e-3)
-    wave = torchaudio.functional.griffinlim(
-        F.pad(power.T, (0, 3)),
-        torch.hann_window(WINDOW_SAMPLES),
-        FFT_SAMPLES,
-        HOP_SAMPLES,
-        WINDOW_SAMPLES,
-        power=2,
-        n_iter=50,
-        momentum=0.9,
-        length=None,
-        rand_init=True,
-    )
-    return wave[: len(power) * HOP_SAMPLES - HOP_SAMPLES // 2]
+    inverse = GriffinLim(FFT_SAMPLES, 50, WINDOW_SAMPLES, HOP_SAMPLES, momentum=0.9)
+    return inverse(F.pad(power.T, (0, 3)))[: len(power) * HOP_SAMPLES - HOP_SAMPLES // 2]
 
 
-def _as_wav(wave: Tensor) -> bytes:
-    """As floats: the model's input is neither rounded nor clipped."""
-    encoded = io.BytesIO()
-    with soundfile.SoundFile(encoded, "w", SAMPLE_RATE, 1, "FLOAT", format="WAV") as file:
-        file.software = "plainasr"
-        file.write(wave.numpy())
-    return encoded.getvalue()
-
-
-def show(source: str, output: Path, plot: Path | None, drawn: Callable[[float], Augment]) -> None:
-    """Write what the model would get, by the steps of training, and perhaps its picture.
-
-    `drawn` gives the augmentation for a row of so many seconds.
-    """
-    outputs.check(output, outputs.AUGMENTED_SOUND, [source])
-    if plot:
-        outputs.check(plot, outputs.picture("features"), [source])
-        outputs.check_apart(output, plot)
-    waves = _read(source)[None]  # (1, S)
-    lengths = torch.tensor([waves.shape[1]])
-    augment = drawn(waves.shape[1] / SAMPLE_RATE)
+def main(argv: list[str]) -> None:
+    """Write what the model would get, by the steps of training, and perhaps its picture."""
+    args = flags(argv)
+    config = Config(seed=args.seed, augment=args.augment or Config.augment)
+    entries = augment.parse(config.augment)
+    augment.announce(entries, torch.device("cpu"))
+    console.check_outputs([args.output, args.plot], args.overwrite, [args.input])
+    try:
+        waves = audio.read(args.input)[None]  # (1, S)
+    except audio.BadAudio as error:
+        raise UserError(f"{args.input} {error}.") from None
+    lengths, keys = torch.tensor([waves.shape[1]]), augment.row_keys(config.seed, 0, 0)
+    draws = augment.draw(entries, keys, args.clock, seconds=waves.shape[1] / SAMPLE_RATE)
     plain, _ = Encoder.features(waves, lengths)
     results: dict[str, Tensor] = {}
     changed: set[str] = set()
 
     def watching(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        y, lengths = augment(domain, x.clone(), lengths)
+        y, lengths = augment.apply(domain, x.clone(), lengths, draws)
         results[domain] = y[0, : lengths[0]]
         if not y.equal(x):
             changed.add(domain)
         return y[:, : lengths[0]], lengths
 
-    Encoder.features(*augment("workers", waves, lengths), watching)
-    wave = results["signal"]
+    Encoder.features(*augment.apply("workers", waves, lengths, draws), watching)
+    wave, encoded = results["signal"], io.BytesIO()  # a pipe could not seek to the WAV's header
     if "spectrogram" in changed:
         wave = _resynthesised(results["spectrogram"])
-    with files.replacing(output) as file:
-        file.write(_as_wav(wave))
+    soundfile.write(encoded, wave.numpy(), SAMPLE_RATE, "FLOAT", format="WAV")  # so never clipped
+    with console.output(args.output) as file:
+        file.write(encoded.getvalue())
     if "features" in changed:
         say("effects on the features cannot be heard, but --plot shows them.")
-    if plot:
-        features.draw(plot, {"before": plain[0], "after": results["features"]})
+    if args.plot:
+        features.draw(args.plot, {"before": plain[0], "after": results["features"]})

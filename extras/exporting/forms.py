@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim
 
-from audio import HOP_SAMPLES, SAMPLE_RATE, frame_count
 from extras.streaming import features
-from extras.streaming.encoder import TAIL_FRAMES, StreamingEncoder
-from model import MELS, Model
+from extras.streaming.encoder import TAIL_FRAMES
+from model import HOP_SAMPLES, MELS, SAMPLE_RATE, Model, frame_count
 
 _QUIET_SAMPLES = 400
 _USUAL_LEVEL = 0.05  # of speech as it is recorded: the root of its mean square
@@ -54,11 +53,17 @@ class Whole(nn.Module):
 import sherpa_onnx, soundfile
 recognizer = sherpa_onnx.OfflineRecognizer.from_omnilingual_asr_ctc(
     model={model!r}, tokens={tokens!r})
-samples, rate = soundfile.read("talk.wav", dtype="float32")  # mono
-stream = recognizer.create_stream()
-stream.accept_waveform(rate, samples)
-recognizer.decode_stream(stream)
-print(stream.result.text)"""
+file = soundfile.SoundFile("talk.wav")
+step, steps = file.samplerate // 5, {steps}  # a long recording is cut at its quietest moments
+while len(samples := file.read(steps * step, "float32", always_2d=True).mean(1)):
+    if len(samples) == steps * step:
+        quietest = steps // 3 + samples.reshape(steps, step)[steps // 3 :].std(1).argmin()
+        samples = samples[: quietest * step + step // 2]
+        file.seek(len(samples) - steps * step, soundfile.SEEK_CUR)
+    stream = recognizer.create_stream()
+    stream.accept_waveform(file.samplerate, samples)
+    recognizer.decode_stream(stream)
+    print(stream.result.text)"""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -78,7 +83,7 @@ print(stream.result.text)"""
     def run(self, session: Any, wave: Tensor, as_the_runtime: bool = True) -> np.ndarray:
         """(T, V) from an onnxruntime session."""
         if as_the_runtime:
-            wave = (wave - wave.mean()) / (wave.std(correction=0) + 1e-5)
+            wave = (wave - wave.mean()) / (wave.var(correction=0) + 1e-5).sqrt()
         return session.run(None, {"samples": wave[None].numpy()})[0][0]
 
 
@@ -93,19 +98,20 @@ class Chunked(nn.Module):
     inputs = ["log_mels", "past", *(f"unused_{number}" for number in range(7))]
     outputs = ["log_probs", *(f"next_{name}" for name in inputs[1:])]
     usage = """\
-import sherpa_onnx, soundfile
+import itertools, numpy, sherpa_onnx, soundfile
 recognizer = sherpa_onnx.OnlineRecognizer.from_zipformer2_ctc(
     model={model!r}, tokens={tokens!r})
-samples, rate = soundfile.read("talk.wav", dtype="float32")  # mono
-stream = recognizer.create_stream()
-stream.accept_waveform(rate, samples)  # or a piece at a time
-stream.accept_waveform(rate, [0.0] * int({silence} * rate))  # only whole chunks are heard
-while recognizer.is_ready(stream):
-    recognizer.decode_stream(stream)
+file, stream = soundfile.SoundFile("talk.wav"), recognizer.create_stream()
+silence = numpy.zeros((int({silence} * file.samplerate), 1))  # only whole chunks are heard
+for samples in itertools.chain(file.blocks(file.samplerate, always_2d=True), [silence]):
+    stream.accept_waveform(file.samplerate, samples.mean(1))
+    while recognizer.is_ready(stream):
+        recognizer.decode_stream(stream)
 print(recognizer.get_result(stream))"""
 
-    def __init__(self, model: Model, encoder: StreamingEncoder) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
+        encoder: Any = model.encoder  # one that streams
         self.head, self.encoder, size = model.head, encoder, encoder.chunk_frames
         self._past = encoder.step(torch.zeros(1, size, MELS), None)[1].shape[1]
         self.example: tuple[Any, ...] = (torch.randn(2, size, MELS), *self._first_states(2))

@@ -1,10 +1,10 @@
 """A form into ONNX files, in float32 and in int8, with nothing of this computer in them."""
 
-import contextlib
 import io
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,12 +17,12 @@ from extras.exporting.forms import Chunked, Whole
 _OPSET = 18
 
 
-@contextlib.contextmanager
+@contextmanager
 def _quietly() -> Iterator[None]:
     """These libraries say much that is no concern of our user's."""
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)
@@ -34,7 +34,6 @@ def _save(model: onnx.ModelProto, form: Whole | Chunked, path: Path) -> None:
     for part in graph, *graph.node, *graph.initializer, *graph.input, *graph.output:
         del part.metadata_props[:]  # tracing leaves the source's paths here
         part.doc_string = ""
-    model.producer_name, model.producer_version = "plainasr", ""
     onnx.helper.set_model_props(model, {key: str(value) for key, value in form.metadata.items()})
     onnx.save(model, path)
 

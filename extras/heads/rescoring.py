@@ -1,25 +1,64 @@
-"""A second head's opinion of the texts that CTC's search has found.
+"""`--mode`: a second head's opinion of the texts that CTC's search has found.
 
 It only chooses among whole texts, so it cannot loop or stop early.
 """
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from extras.heads.decoder import Decoder
-from model import Heard, ctc_losses
-from text import BLANK
+from decode import Hypothesis, Recogniser, Scorer, greedy
+from model import BLANK, Heard, ctc_losses
 
 
-@torch.inference_mode()
-def rescore(decoder: Decoder, heard: Heard, row: int, candidates: list[list[int]]) -> list[float]:
-    """The joint log-probability of each of one row's candidates, as one batch."""
-    lengths = heard.lengths[row].repeat(len(candidates))
-    log_probs, encoded = (
-        x[row, : lengths[0]].expand(len(candidates), -1, -1)
-        for x in (heard.log_probs, heard.encoded)
-    )
-    tokens = pad_sequence([torch.tensor([*each, BLANK]) for each in candidates], batch_first=True)
-    targets = tokens.to(encoded.device), torch.tensor([len(each) for each in candidates])
-    ctc, own = ctc_losses(log_probs, lengths, *targets), decoder.losses(encoded, lengths, *targets)
-    return (-(ctc + own) / 2).tolist()  # weighted as in training
+@dataclass(frozen=True)
+class Rescoring(Recogniser):
+    """With no beam, which only a transducer may have, it is that head's own greedy search."""
+
+    mode: str = "attention"
+
+    def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
+        if self.mode == "transducer":
+            best = self.model.decoder.greedy(heard.encoded, heard.lengths)
+        else:
+            best = greedy(heard.log_probs, heard.lengths)
+        texts = [self.tokenizer.decode(tokens) for tokens in best]
+        if not self.beam:
+            return ([Hypothesis(text)] for text in texts)
+        found = enumerate(Recogniser.search(replace(self, variants=True), heard))
+        return (self._rescored(heard, row, each, texts[row]) for row, each in found)
+
+    @torch.inference_mode()
+    def _rescored(
+        self, heard: Heard, row: int, found: list[Hypothesis], greedy_text: str
+    ) -> list[Hypothesis]:
+        """The same texts, and the greedy one, in the order that both heads together prefer."""
+        if heard.lengths[row] == 0:
+            return found
+        texts = list(dict.fromkeys([*(each.text for each in found), greedy_text]))
+        candidates = [self.tokenizer.for_output.encode(text) for text in texts]
+        lengths = heard.lengths[row].repeat(len(texts))  # they go through as one batch
+        log_probs = heard.log_probs[row, : lengths[0]].expand(len(texts), -1, -1)
+        encoded = heard.encoded[row, : lengths[0]].expand(len(texts), -1, -1)
+        tokens = pad_sequence([torch.tensor([*x, BLANK]) for x in candidates], batch_first=True)
+        targets = tokens.to(encoded.device), torch.tensor(list(map(len, candidates)))
+        ctc = ctc_losses(log_probs, lengths, *targets)
+        own = self.model.decoder.losses(encoded, lengths, *targets)
+        rescored = [
+            Hypothesis(text, text_score(self.scorer, text) - loss / 2)  # weighted as in training
+            for text, loss in zip(texts, (ctc + own).tolist(), strict=True)
+            if loss < math.inf
+        ]
+        return sorted(rescored, key=attrgetter("score"), reverse=True) or found
+
+
+def text_score(scorer: Scorer | None, text: str) -> float:
+    """All that an LM or the hotwords add for a whole text."""
+    if not scorer:
+        return 0.0
+    state, change = scorer.after(scorer.start, text)
+    return change + scorer.ending(state)

@@ -1,1 +1,1 @@
-"""N-gram language models: reading, estimating, and tuning their weights."""
+"""N-gram language models: reading and estimating them, and their part in a search."""

@@ -9,20 +9,20 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import console
 from console import ProgressBar, UserError, warn
 from extras.ngrams import fields
 from extras.ngrams.fields import Fields
-from runtime import files, texts
 from text import Normalizer, split_words
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-_VERSION = 4  # of the cache
+_VERSION = 5  # of the cache, whose spellings are normalised
 _MOST_NGRAMS, _HIGHEST_ORDER = 500_000_000, 20
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _COUNT = re.compile(r"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,18})\s*", re.I)
@@ -54,7 +54,9 @@ def head(spelling: bytes) -> int:
 def _header(path: Path) -> tuple[dict[int, int], int]:
     """The promised counts by order, and the line of the first section's heading, past any prose."""
     counts: dict[int, int] = {}
-    for number, line in texts.lines(path):
+    if path.suffix.lower() in (".bin", ".binary", ".klm", ".trie", ".dmp"):
+        raise UserError(f"{path} is a binary of KenLM or Sphinx. Bring the ARPA file behind it.")
+    for number, line in console.lines(path):
         if line.strip().lower() == "\\data\\":
             counts = {}
         elif count := _COUNT.fullmatch(line):
@@ -106,11 +108,13 @@ def _stretches(path: Path, header_lines: int) -> Iterator[tuple[int, Fields, ran
 
     A line of one field, such as a section's heading, comes alone. An empty one is left out.
     """
-    for number, text in texts.blocks(path):
+    numbered = islice(console.lines(path), header_lines, None)
+    while some := list(islice(numbered, 2000)):
+        number, text = some[0][0], "".join([line for _, line in some])
         block = fields.split(_with_usual_markers(text.encode()))
         short = np.flatnonzero(block.counts < 2)
         for start, end in pairwise(sorted({0, len(block.counts), *short, *(short + 1)})):
-            if block.counts[start] and number + start > header_lines:
+            if block.counts[start]:
                 yield number, block, range(start, end)
 
 
@@ -143,7 +147,7 @@ def _ngrams(path: Path) -> Iterator[_Ngrams]:
         warn(f"{path} has {sum(found.values()):,} n-grams, which is not what its header says.")
 
 
-def _build(path: Path, folder: Path) -> None:
+def _build(path: Path, folder: Path, stamp: str) -> None:
     keys, values, order = array("Q"), array("f"), 1
     lexicon: dict[bytes, tuple[float, int]] = {}  # the likeliest word for each normalised spelling
     normalize = Normalizer()
@@ -177,24 +181,23 @@ def _build(path: Path, folder: Path) -> None:
         "word_hashes": np.array([lexicon[each][1] for each in spellings], "u8"),
     }
     for name, each in arrays.items():
-        with files.replacing(folder / f"{name}.npy") as file:
+        with console.replacing(folder / f"{name}.npy") as file:
             np.save(file, each)
     # A model of Chinese words can only be used where the spaces between them are written.
     several = sum(len(split_words(each.decode())) > 1 for each in spellings if not each.isascii())
     meta = {"order": order, "shift": shift, "by_character": several <= len(spellings) / 20}
-    with files.replacing(folder / "meta.json") as file:
-        file.write(json.dumps(meta).encode())
+    (folder / "meta.json").write_text(json.dumps(meta))
+    (folder / "stamp").write_text(stamp)
 
 
-def cached(path: Path) -> Path:
-    """The folder of this file's arrays, which are made on first use."""
+def cached(path: Path) -> tuple[Path, str]:
+    """The folder of this file's arrays, which are made on first use, and the file's stamp."""
     if not path.is_file():
         raise UserError(f"there is no file {path}. Give an ARPA file, or make one: lm.py train")
-    with path.open("rb") as file:
-        if file.read(24).startswith((b"mmap lm ", b"Trie Language Model")):
-            raise UserError(
-                f"{path} is a binary of KenLM or Sphinx, which only they can read. Bring the ARPA "
-                "file that it was built from, or make one from text: lm.py train TEXT OUT.arpa"
-            )
-    name = ["arpa", _VERSION, str(path.resolve())]
-    return files.cached(name, files.stamp([path]), lambda folder: _build(path, folder))
+    stamp = console.stamp([path.resolve()])
+    folder = console.cached(
+        ["arpa", _VERSION, str(path.resolve())],
+        is_current=lambda folder: (folder / "stamp").read_text() == stamp,
+        build=lambda folder: _build(path, folder, stamp),
+    )
+    return folder, stamp

@@ -4,41 +4,41 @@ It is paid letter by letter, and taken back if the phrase is not finished. Paid 
 would come too late: an unlikely name would have left the beam by then.
 """
 
+import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from console import UserError, warn
-from runtime import files, texts
+from console import UserError, expanded, read_text, warn
+from extras.ngrams.fusion import Fusion
 from text import Tokenizer, is_unspaced
 
 _MOST_BYTES, _MOST_CHARACTERS = 1_000_000, 100  # of the file, and of a phrase
 _LETTER_BONUS, _MOST_BONUS = 1.0, 10.0
-_REACH = 4.0
+_COMMA = re.compile(r"[;，、；،]|,(?!\d{3})")
+_WEIGHT = re.compile(r"(?:(?<!\d):|\t) *[-+]?\d*\.?\d+$")  # as other programs take
 
 
-class _Inner(Protocol):
-    start: Any
-
-    def after(self, state: Any, spelling: str) -> tuple[Any, float]: ...
-    def ending(self, state: Any) -> float: ...
-
-
-def read(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:
-    """The phrases, normalised as the model's text is."""
-    path, phrases, unwritable = files.expanded(path), set(), []
+def read_hotwords(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:
+    """The phrases, between line ends or commas, normalised as the model's text is."""
+    path, phrases, unwritable = expanded(path), set(), []
     if not path.is_file():
         raise UserError(f"there is no file {path}. Give --hotwords a word or phrase on each line.")
-    for number, line in enumerate(texts.whole(path, _MOST_BYTES).split("\n"), 1):
-        if len(phrase := tokenizer.normalize(line)) > _MOST_CHARACTERS:
-            raise UserError(
-                f"{path}:{number}: this is over {_MOST_CHARACTERS} characters. Put each word or "
-                "phrase on a line of its own."
-            )
-        if phrase and not tokenizer.for_output.unknown(phrase):
-            phrases.add(phrase)
-        elif line.strip():
-            unwritable.append(f"{path}:{number}: {line.strip()[:40]}")
+    for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), 1):
+        for written in filter(None, map(str.strip, _COMMA.split(line))):
+            if weight := _WEIGHT.search(written):
+                raise UserError(
+                    f"{path}:{number}: {weight[0].strip()} is a weight, and hotwords have none "
+                    "here. Leave it out."
+                )
+            if len(phrase := tokenizer.normalize(written)) > _MOST_CHARACTERS:
+                raise UserError(
+                    f"{path}:{number}: this is over {_MOST_CHARACTERS} letters. Cut it."
+                )
+            if phrase and not tokenizer.for_output.unknown(phrase):
+                phrases.add(phrase)
+            else:
+                unwritable.append(f"{path}:{number}: {written[:40]}")
     if unwritable:
         warn(
             f"the model cannot write {len(unwritable):,} of the hotwords, such as {unwritable[0]}. "
@@ -62,17 +62,20 @@ def _bonus(letters: str) -> float:
 class Boosted:
     """Its state is the longest end of the text that a phrase begins with, and the LM's state."""
 
-    reach = _REACH
+    reach = 4.0
 
-    def __init__(self, phrases: frozenset[str], inner: _Inner | None = None) -> None:
+    def __init__(self, phrases: frozenset[str], inner: Fusion | None = None) -> None:
         self._listed, self._inner = phrases, inner
         self._phrases = set(map(_bounded, phrases))
         self._beginnings = {each[:size] for each in self._phrases for size in range(len(each))}
         self._matched = lru_cache(2**16)(self._match)
         self.start = self._match("", " ")[0], inner.start if inner else None
 
-    def __reduce__(self) -> tuple[object, tuple[frozenset[str], _Inner | None]]:
+    def __reduce__(self) -> tuple[object, tuple[frozenset[str], Fusion | None]]:
         return _received, (self._listed, self._inner)
+
+    def weighted(self, weight: float, bonus: float) -> "Boosted":
+        return Boosted(self._listed, self._inner and self._inner.weighted(weight, bonus))
 
     def _match(self, begun: str, spelling: str) -> tuple[str, float]:
         change = -_bonus(begun)
@@ -94,12 +97,8 @@ class Boosted:
         begun, change = self._matched(state[0], " ")
         return change - _bonus(begun) + (self._inner.ending(state[1]) if self._inner else 0)
 
-    def score(self, text: str) -> float:
-        state, change = self.after(self.start, text)
-        return change + self.ending(state)
-
 
 @lru_cache(2)
-def _received(phrases: frozenset[str], inner: _Inner | None) -> Boosted:
+def _received(phrases: frozenset[str], inner: Fusion | None) -> Boosted:
     """A searching process is sent its scorer with every row, and builds it only once."""
     return Boosted(phrases, inner)

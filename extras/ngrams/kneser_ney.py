@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+import console
 from console import ProgressBar, UserError
 from extras.ngrams.arpa import END, START, UNKNOWN
-from runtime import files, outputs
 from text import split_words
 
 _MARKERS = (START, END, UNKNOWN)  # the first three words
@@ -102,7 +102,6 @@ def _arpa_lines(orders: list[_Order], vocabulary: list[str]) -> Iterator[str]:
 
 def train(source: Path, sentences: Iterable[str], output: Path, highest: int) -> None:
     """`sentences` are the normalised ones of `source`."""
-    outputs.check(output, outputs.LANGUAGE_MODEL, [source])
     text, numbers = array("i"), {marker: number for number, marker in enumerate(_MARKERS)}
     for sentence in sentences:
         if words := split_words(sentence):
@@ -116,7 +115,7 @@ def train(source: Path, sentences: Iterable[str], output: Path, highest: int) ->
         raise UserError(f"{source} has no words. Give a sentence on each line, or a manifest.")
     orders = _count(np.frombuffer(text, np.intc), len(numbers), highest)
     with (
-        files.replacing(output) as file,
+        console.output(output) as file,
         gzip.GzipFile("", "wb", 6, file) if output.suffix == ".gz" else nullcontext(file) as sink,
         ProgressBar(None, name="writing", unit="B") as bar,
     ):

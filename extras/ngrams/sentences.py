@@ -7,12 +7,14 @@ from itertools import islice
 from pathlib import Path
 
 import checkpoint
-from checkpoint import BEST, LAST, PREVIOUS
-from console import UserError, say, warn
-from corpus import folders, lineage, spelling
-from corpus.transcripts import TIMED, has_times
+import data
+import manifest
+from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
+from console import UserError, lines, say, warn
+from extras.commands.flags import normalizer
+from extras.corpus.annotated import ANNOTATION_NAME
+from extras.corpus.transcripts import TIMED, has_times, is_labels
 from extras.ngrams.arpa import END, START, UNKNOWN
-from runtime.texts import lines
 from text import Normalizer
 
 _MANIFEST_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".tar", ".scp", ".list"}
@@ -21,7 +23,7 @@ _MANIFEST_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".tar", ".scp", ".list"
 def _is_plain_text(path: Path) -> bool:
     if not path.is_file() or _MANIFEST_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
         return False
-    if folders.ANNOTATION_NAME.search(path.name):
+    if ANNOTATION_NAME.search(path.name) or is_labels(path):
         return False
     head = "".join(line for _, line in islice(lines(path), 20))
     if has_times(head):
@@ -35,7 +37,7 @@ def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
         "out, give its folder instead."
     )
     bad, example = 0, ""
-    for row in folders.read(path, None, tiers):
+    for row in manifest.rows(path, None, tiers):
         yield row.text
         if row.problem and not row.text:
             bad, example = bad + 1, example or row.named(row.problem)
@@ -43,19 +45,34 @@ def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
         warn(f"{bad:,} rows gave no text, such as {example}.")
 
 
+def _trained_rows(saved: Checkpoint, source: Path) -> manifest.Selection:
+    """Just those that the run trains on, as it would choose them if it went on."""
+    config = saved.config
+    index = manifest.open_index(config.train, config.data_root, config.tier)
+    kept = checkpoint.kept_split(checkpoint.Start(config, saved), index)
+    is_same = saved.training and index.digests.items() <= saved.training["corpus"].items()
+    if not (is_same and (kept or config.valid)):
+        cause = "its corpus has changed" if saved.training else f"only its {LAST} records them"
+        raise UserError(
+            f"the rows that {source} trained on cannot be known, as {cause}. Put that back, or "
+            "give a text that has none of its validation sentences."
+        )
+    return data.hold_out(config, saved.history, kept).train
+
+
 def of(args: Namespace) -> Iterator[str]:
     """Normalised as the run does it, or as by default, but for the flags that were given."""
     source, normalize = args.text, Normalizer()
     texts: Iterable[str]
-    if folders.is_run(source) or source.suffix == ".pt":
-        saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
-        rows = lineage.trained_rows(saved, lineage.folder_of(source))
-        normalize, texts = saved.tokenizer.normalize, (row.text for row in rows)
+    if source.suffix == ".pt" or any((source / name).exists() for name in (BEST, LAST, PREVIOUS)):
+        run = source.parent if source.name == BEST else source
+        saved = checkpoint.load(run, (LAST, PREVIOUS, BEST), recall=True)
+        normalize, texts = saved.tokenizer.normalize, (x.text for x in _trained_rows(saved, source))
     elif _is_plain_text(source):
         texts = (line for _, line in lines(source))
     else:
-        texts = _of_corpus(source, args.tier or [])
-    normalize = spelling.normalizer_of(args, normalize)
+        texts = _of_corpus(source, args.tier)
+    normalize = normalizer(args, normalize)
     for text in texts:
         words = (word for word in text.split() if word.lower() not in (START, END, UNKNOWN))
         yield normalize(" ".join(words))

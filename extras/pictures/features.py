@@ -4,13 +4,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from audio import FRAME_RATE
-from runtime.plots import drawing
+from extras.pictures.drawing import drawing
+from model import FRAME_RATE
 
 
 def draw(path: Path, by_title: dict[str, Tensor]) -> None:
     """Log-mels (T, 80), one above the other."""
-    with drawing(path, "features", (10, 0.4 + 2 * len(by_title))) as figure:
+    with drawing(path, (10, 0.4 + 2 * len(by_title))) as figure:
         panels = figure.subplots(len(by_title), sharex=True, squeeze=False)[:, 0]
         for axes, (title, mels) in zip(panels, by_title.items(), strict=True):
             extent = (0, len(mels) / FRAME_RATE, 0, mels.shape[1])

@@ -13,33 +13,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from console import UserError
+from console import UserError, say
 
 _WHOLE = ("model.safetensors", "pytorch_model.bin")
+_WEIGHTS = (*_WHOLE, *(f"{name}.index.json" for name in _WHOLE))
 
 
-def find(source: str, *names: str) -> Path | None:
+def find(source: str, *names: str, download: bool = True) -> Path | None:
     """The first of these files that the model has. What is cached needs no network."""
     if Path(source).is_dir():
         return next(filter(Path.is_file, (Path(source, name) for name in names)), None)
     import huggingface_hub as hub
 
-    name = names[0]
     try:
+        # A path, or None if it was never asked for, or a sign that the hub has no such file.
         cached = {name: hub.try_to_load_from_cache(source, name) for name in names}
-        for name in sorted(names, key=lambda name: not isinstance(cached[name], str)):
-            if isinstance(path := cached[name], str):
-                return Path(path)
-            if path is None:  # else the hub has said before that there is no such file
-                try:
-                    return Path(hub.hf_hub_download(source, name))
-                except hub.errors.RemoteEntryNotFoundError:
-                    continue
+        if paths := [path for path in cached.values() if isinstance(path, str)]:
+            return Path(paths[0])
+        for name in (name for name in names if download and cached[name] is None):
+            if name == "config.json":  # the first that is read
+                say(f"there is no folder {source} here, so it is taken for a model on the hub.")
+            with suppress(hub.errors.RemoteEntryNotFoundError):
+                return Path(hub.hf_hub_download(source, name))
     except Exception as error:  # the hub's client has many, from several libraries
         raise UserError(
-            f"{source} is no folder here, and its {name} could not be fetched from the Hugging "
-            f"Face hub ({type(error).__name__}). Check the name and the network, or download the "
-            "model elsewhere and give its folder."
+            f"there is no folder {source} here, and the Hugging Face hub did not give its "
+            f"{names[0]} ({type(error).__name__}). Check the path, or the name and the network."
         ) from None
     return None
 
@@ -70,7 +69,7 @@ def _loaded(path: Path) -> dict[str, Tensor]:
 
 def tensors(source: str) -> dict[str, Tensor]:
     """From one file, or from the several that an index lists."""
-    path = find(source, *_WHOLE, *(f"{name}.index.json" for name in _WHOLE))
+    path = find(source, *_WEIGHTS)
     if not path:
         raise UserError(f"{source} has no {' and no '.join(_WHOLE)}. Download its weights too.")
     if path.suffix != ".json":
@@ -85,8 +84,8 @@ def tensors(source: str) -> dict[str, Tensor]:
 
 def licence(source: str) -> str:
     """As the model's card names it."""
-    with suppress(UserError):  # weights that are cached serve with no network
-        card = find(source, "README.md")
+    with suppress(UserError):  # it is worth no wait for a network, once the weights are here
+        card = find(source, "README.md", download=not find(source, *_WEIGHTS, download=False))
         if card and (named := re.search(rb"(?m)^license: *['\"]?([\w.+-]+)", card.read_bytes())):
             return named[1].decode()
     return "not stated with its files"

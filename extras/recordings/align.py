@@ -6,10 +6,11 @@ the best one is kept, and old frames are settled, so a recording of any length f
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from extras.recordings.confidence import Confidences
 from text import BLANK, TAG, Tokenizer, split_words
@@ -19,8 +20,9 @@ _UNSETTLED_FRAMES = 3000
 _UNWRITTEN_COST = 3.0  # for a frame of speech between words, such as an introduction
 _UNSPOKEN_COST, _UNSPOKEN_STATE_COST = 100.0, 0.01  # for leaping over words, such as a footnote
 
-
-SENTENCE_END = re.compile(r"[.!?…。！？][\"'”’»)」]*$")
+CLOSING = regex.compile(r"[\p{Pe}\p{Pf}\p{Terminal_Punctuation}…]+")
+OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
+_SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…][\p{Pe}\p{Pf}\"']*$")
 
 
 class Word(NamedTuple):
@@ -35,6 +37,24 @@ class _Frame(NamedTuple):
     log_probs: np.ndarray
     first: int  # the state at which the band begins
     moves: np.ndarray  # by how many states the best path into each one advanced
+
+
+def _words_of(written: str) -> list[str]:
+    """A text with no spaces, cut only between grapheme clusters: a letter keeps its marks."""
+    cuts = set(accumulate(map(len, split_words(written))))
+    cuts |= {marks.end() for cut in cuts if (marks := CLOSING.match(written, cut))}
+    cuts &= {cluster.end() for cluster in regex.finditer(r"\X", written)}
+    return [written[start:end] for start, end in pairwise([0, *sorted(cuts)])]
+
+
+def sentence_starts(words: list[Word]) -> list[bool]:
+    """For each word, and for the end, whether a sentence has just ended with all its marks."""
+    starts, ending = [], "."
+    for word in words:
+        is_closing = bool(CLOSING.fullmatch(word.word))
+        starts.append(not is_closing and bool(_SENTENCE_END.search(ending)))
+        ending = ending + word.word if is_closing else word.word
+    return [*starts, bool(_SENTENCE_END.search(ending))]
 
 
 def _traced(frames: list[_Frame], state: int) -> list[tuple[_Frame, int]]:
@@ -107,7 +127,7 @@ def align(
             owners += [len(columns) // 2] * len(spellings[token])
             columns += [token, BLANK] * bool(spellings[token])
         columns[-1] = between_words
-        for word in split_words(written):
+        for word in _words_of(written):
             count = sum(letter in alphabet for letter in tokenizer.normalize(word))
             words.append((word, first, first := min(first + count, len(owners))))
 
@@ -145,11 +165,12 @@ def align(
 def _with_their_sentences(words: list[Word]) -> list[Word]:
     """An untimed word is at the end of the word before, unless a sentence begins between them."""
     waiting: list[int] = []
+    starts = sentence_starts(words)
     for place, word in enumerate(words):
         if word.end > word.start:
             for each in waiting:
                 words[each] = words[each]._replace(start=word.start, end=word.start)
             waiting.clear()
-        elif waiting or place == 0 or SENTENCE_END.search(words[place - 1].word):
+        elif waiting or starts[place] or OPENING.fullmatch(word.word):
             waiting.append(place)
     return words

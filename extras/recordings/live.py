@@ -6,23 +6,22 @@ starts afresh, as it did for each utterance in training. Nothing that is held gr
 
 import signal
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from audio import SAMPLE_RATE
-from console import UserError
-from decode import Search
+from console import UserError, printable, say
+from decode import Recogniser
 from extras.recordings import windows
-from extras.streaming.encoder import StreamingEncoder, hear_in_chunks
 from extras.streaming.listener import Listener
 from model import Heard
-from runtime import flags
 from text import BLANK, join_words
 
 _BLOCK_SAMPLES = 640
+_USUAL_CHUNK_MS = 320
 _LEAD_SAMPLES = SAMPLE_RATE // 2  # of a pause, heard before the sound that ends it
 _PAUSE_SECONDS = 1.0  # with no token, which ends a line even where it is never quiet
 _LINE_SECONDS = 20  # after which a line ends with its word
@@ -76,7 +75,7 @@ def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
         yield None
 
 
-def _pause_by_pause(search: Search, sounds: Iterable[Tensor | None]) -> Iterator[str]:
+def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> Iterator[str]:
     held, longest = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE
     for sound in sounds:
         if sound is None:
@@ -85,8 +84,8 @@ def _pause_by_pause(search: Search, sounds: Iterable[Tensor | None]) -> Iterator
             cut = windows.pause_in(held, longest // 2)
         else:
             continue
-        stretches = windows.stretches(search.trained, iter([held[:cut]]))
-        texts = [next(search(heard))[0].text for _, heard in stretches]
+        stretches = windows.stretches(recogniser.trained, iter([held[:cut]]))
+        texts = [next(recogniser.search(heard))[0].text for _, heard in stretches]
         if text := join_words(filter(None, texts)):
             yield text + "\n"
         held = held[cut:]
@@ -95,15 +94,15 @@ def _pause_by_pause(search: Search, sounds: Iterable[Tensor | None]) -> Iterator
 class _Line:
     """Greedy search never takes a letter back, so it is shown at once. Others wait for the end."""
 
-    def __init__(self, search: Search) -> None:
-        self._search, self._frame_seconds = search, search.trained.frame_seconds
-        self._is_greedy = not search.beam and search.mode == "ctc"
+    def __init__(self, recogniser: Recogniser) -> None:
+        self._recogniser, self._frame_seconds = recogniser, recogniser.trained.frame_seconds
+        self._is_greedy = not recogniser.beam and getattr(recogniser, "mode", "ctc") == "ctc"
         self._states: list[Tensor] = []
         self._last_token, self._quiet_frames, self._gap, self._is_begun = BLANK, 0, "", False
 
     @torch.inference_mode()
     def add(self, states: Tensor) -> str:
-        trained, shown = self._search.trained, ""
+        trained, shown = self._recogniser.trained, ""
         for state, token in zip(states, trained.model.head(states).argmax(1).tolist(), strict=True):
             spelling = trained.tokenizer.spellings[token] if token != self._last_token else ""
             self._last_token, letters = token, spelling.strip()
@@ -131,27 +130,29 @@ class _Line:
         if self._is_greedy:
             return "\n"
         encoded = torch.stack(states)[None]
-        log_probs = self._search.trained.model.head(encoded).log_softmax(-1)
-        text = next(self._search(Heard(log_probs, torch.tensor([len(states)]), encoded)))[0].text
+        log_probs = self._recogniser.model.head(encoded).log_softmax(-1)
+        heard = Heard(log_probs, torch.tensor([len(states)]), encoded)
+        text = next(self._recogniser.search(heard))[0].text
         return text + "\n" if text else ""
 
 
-def _as_it_comes(
-    search: Search, encoder: StreamingEncoder, sounds: Iterable[Tensor | None]
-) -> Iterator[str]:
-    listener, line = Listener(encoder), _Line(search)
-    for sound in sounds:
+def texts(recogniser: Recogniser, pieces: Iterable[Tensor]) -> Iterator[str]:
+    """What to show, as soon as it is known. A model that cannot stream waits for each pause."""
+    encoder: Any = recogniser.model.encoder
+    if "context" not in encoder.domains:
+        yield from _pause_by_pause(recogniser, _sounds(pieces))
+        return
+    if not encoder.chunk_frames:
+        encoder.hear_in_chunks(_USUAL_CHUNK_MS)
+    listener, line = Listener(encoder), _Line(recogniser)
+    for sound in _sounds(pieces):
         yield from map(line.add, listener.end() if sound is None else listener.hear(sound))
         if sound is None:
             yield line.end()
-            listener, line = Listener(encoder), _Line(search)
+            listener, line = Listener(encoder), _Line(recogniser)
 
 
-def texts(search: Search, pieces: Iterable[Tensor]) -> Iterator[str]:
-    """What to show, as soon as it is known. A model that cannot stream waits for each pause."""
-    encoder = search.trained.model.encoder
-    if not isinstance(encoder, StreamingEncoder):
-        return _pause_by_pause(search, _sounds(pieces))
-    if not encoder.chunk_frames:
-        hear_in_chunks(encoder, flags.LIVE_CHUNK_MS)
-    return filter(None, _as_it_comes(search, encoder, _sounds(pieces)))
+def show(recogniser: Recogniser, source: BinaryIO) -> None:
+    say("listening")
+    for said in texts(recogniser, blocks(source)):
+        print(printable(said), end="", flush=True)

@@ -3,22 +3,24 @@
 import html
 import json
 import re
-import textwrap
 from collections.abc import Iterator
 from itertools import groupby, pairwise, starmap
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pysubs2
+
 from console import printable
 from extras.annotations import drafts
-from extras.recordings.align import SENTENCE_END, Word
+from extras.recordings.align import CLOSING, OPENING, Word, sentence_starts
 from text import Normalizer, join_words, split_words
 
 _LINE_CHARACTERS, _CUE_SECONDS, _CUE_PAUSE_SECONDS = 42, 7, 1.0
 _ROW_SECONDS, _ROW_PAUSE_SECONDS = 15, 1.5
 _TURN_PAUSE_SECONDS = 0.7
 _SRT_MARKS = re.compile(r"(<|{|--(?=>)|&(?=#?\w+;))")
+_JOINER = "\u2060"  # invisible, and keeps a player from seeing a tag or a time
 _MARGIN_SECONDS = 0.4  # CTC's peaks are narrower than the words, so cuts reach into the pauses
 
 
@@ -40,8 +42,14 @@ class _Phrase(NamedTuple):
     channel: int | None = None
 
 
+def _may_part(before: Word, after: Word) -> bool:
+    return not (OPENING.fullmatch(before.word) or CLOSING.fullmatch(after.word))
+
+
 def _pause(before: Word, after: Word) -> float:
-    """No cut may part an untimed word from the one that it was put beside."""
+    """No cut may part an untimed word from the one that it was put beside, nor ever a mark."""
+    if not _may_part(before, after):
+        return -99
     is_timed = before.end > before.start and after.end > after.start
     return after.start - before.end if is_timed or after.start > before.end else -9
 
@@ -55,13 +63,14 @@ def _phrases(
     for word in words:
         ends.append(text.index(word.word, ends[-1]) + len(word.word))
     pauses = [0.0, *starmap(_pause, pairwise(words))]  # before each word
-    stops = [False, *(bool(SENTENCE_END.search(word.word)) for word in words)]
+    stops = sentence_starts(words)
     first = 0
     while first < len(words):
         last = first + 1
         while last < len(words) and pauses[last] < longest_pause:
             too_long = words[last].end - words[first].start > most_seconds
-            if too_long or ends[last + 1] - ends[first] > most_characters:
+            too_long |= ends[last + 1] - ends[first] > most_characters
+            if too_long and _may_part(words[last - 1], words[last]):
                 cuts = range(first + 1 + (last - first) // 3, last + 1)
                 last = max(cuts, key=lambda i: (pauses[i] + stops[i], i))
                 break
@@ -83,24 +92,32 @@ def _in_time_order(channels: Channels, *limits: Any) -> list[_Phrase]:
     return sorted(phrases, key=lambda phrase: phrase.words[0].start)
 
 
-def _clock(seconds: float, mark: str) -> str:
-    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}".replace(".", mark)
+def _wrapped(phrase: _Phrase, width: int) -> str:
+    """In lines that end between words, also where a script has no spaces."""
+    lines, rest = [phrase.words[0].word], phrase.text.removeprefix(phrase.words[0].word)
+    for before, word in pairwise(phrase.words):
+        space, _, rest = rest.partition(word.word)
+        if len(lines[-1] + space + word.word) > width and _may_part(before, word):
+            lines.append(word.word)
+        else:
+            lines[-1] += space + word.word
+    return "\n".join(lines)
 
 
-def _cues(channels: Channels, is_vtt: bool) -> Iterator[str]:
+def _subtitles(channels: Channels, kind: str) -> str:
     said = " ".join(transcript.text for transcript in channels.values())
     unspaced = len(split_words(said)) > 2 * len(said.split())
     width = _LINE_CHARACTERS // (1 + unspaced)  # such characters are twice as wide
     phrases = _in_time_order(channels, _CUE_SECONDS, 2 * width - 8, _CUE_PAUSE_SECONDS)
-    for number, (start, end, text, _, channel) in enumerate(sorted(phrases, key=itemgetter(0)), 1):
-        lines = printable("\n".join(textwrap.wrap(text, width, break_on_hyphens=False)))
-        # SRT has no escapes. An invisible joiner keeps a player from seeing a tag or a time.
-        lines = html.escape(lines, False) if is_vtt else _SRT_MARKS.sub("\\1\u2060", lines)
-        if channel is not None:
-            lines = (f"<v channel {channel}>" if is_vtt else f"[channel {channel}] ") + lines
-        times = (_clock(x, "." if is_vtt else ",") for x in (start, max(end, start + 0.001)))
-        yield f"{number}\n{' --> '.join(times)}\n{lines}\n\n"
+    cues, is_vtt = pysubs2.SSAFile(), kind == "vtt"
+    for phrase in sorted(phrases, key=attrgetter("start")):
+        text = printable(_wrapped(phrase, width)).replace("\\", "\\" + _JOINER)
+        text = html.escape(text, False) if is_vtt else _SRT_MARKS.sub(rf"\1{_JOINER}", text)
+        if (channel := phrase.channel) is not None:
+            text = (f"<v channel {channel}>" if is_vtt else f"[channel {channel}] ") + text
+        start, end = round(1000 * phrase.start), round(1000 * phrase.end)
+        cues.append(pysubs2.SSAEvent(start, max(end, start + 1), text))
+    return cues.to_string(kind, keep_ssa_tags=True)
 
 
 def _sentences(channels: Channels) -> list[_Phrase]:
@@ -147,7 +164,7 @@ def formatted(
         lines = [channels[None].text] if None in channels else _turns(channels)
         return printable("\n".join(lines)) + "\n"
     if kind in ("srt", "vtt"):
-        return ("WEBVTT\n\n" if kind == "vtt" else "") + "".join(_cues(channels, kind == "vtt"))
+        return _subtitles(channels, kind)
     if kind in ("eaf", "textgrid"):
         phrases = [
             drafts.Phrase(each[:3], [(w.start, w.end, w.word) for w in each.words], each.channel)

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audio import HOP_SAMPLES, SAMPLE_RATE
 from checkpoint import Trained
-from model import Heard
+from model import HOP_SAMPLES, SAMPLE_RATE, Heard
 
 _OVERLAP_SAMPLES, _PAUSE_HOPS, _WORD_FRAMES = 3 * SAMPLE_RATE // 2, 50, 15
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
@@ -59,10 +58,14 @@ def _between_words(log_probs: Tensor, spellings: list[str], wanted: int) -> int:
     return min(choices)[1]
 
 
+def window_seconds(trained: Trained) -> float:
+    return min(max(1.3 * trained.usual_seconds, 4), 24)
+
+
 def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Heard]]:
     """From the audio, piece by piece, to each stretch's start in seconds and the model's output."""
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
-    window = round(min(max(1.3 * trained.usual_seconds, 4), 24) * SAMPLE_RATE)
+    window = round(window_seconds(trained) * SAMPLE_RATE)
     most = window * 3 // 2  # up to this is heard whole, so one utterance fares as in decode.py
     # A model that does best on single utterances is cut sooner, and hears each stretch again
     # without the broken-off words of the overlap.

@@ -1,4 +1,4 @@
-"""How sure an error rate is, and whether one system is really better than another.
+"""`--against`: whether one system is really better than another.
 
 Two systems' intervals can overlap though one is clearly better, since both do badly on the same
 hard utterances. Drawing the same utterances for both takes that out (Bisani and Ney, 2004).
@@ -10,44 +10,62 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from console import UserError
-from corpus.selection import Selection
-from runtime.texts import lines
+from console import UserError, lines
+from decode import Result, count_errors, interval
+from manifest import Selection
 from text import Normalizer
 
-_RESAMPLINGS = 1000
 _FEWEST_CHANGES = 6  # with fewer, even all of them falling one way is no rarer than 5% by chance
 
 
-def interval(errors: np.ndarray, sizes: np.ndarray, tail: float = 0.025) -> list[float]:
-    """Where 95% of the rates lie when the utterances are drawn again: the bootstrap."""
-    kinds, counts = np.unique([errors, sizes], axis=1, return_counts=True)
-    draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), _RESAMPLINGS)
-    return np.quantile(draws @ kinds[0] / (draws @ kinds[1]).clip(1), [tail, 1 - tail]).tolist()
+class Comparison(NamedTuple):
+    figures: dict[str, Any]
+    lines: list[str]
 
 
-def paired_interval(changes: np.ndarray, sizes: np.ndarray) -> list[float]:
+def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str]) -> list[float]:
     """Of a difference in rates, from each utterance's difference in errors."""
-    changed = int(np.count_nonzero(changes))
-    # From few utterances the bootstrap is too narrow, and is widened by Student's t (Hesterberg,
-    # 2015). Only those that differ say anything here.
-    freedom = max(changed - 1, 1)
+    changed = np.flatnonzero(changes)  # only those that differ say anything here
+    units = {speakers[row] or row for row in changed} if len(set(speakers)) > 1 else changed
+    # From few speakers or utterances the bootstrap is too narrow, and is widened by Student's t
+    # (Hesterberg, 2015).
+    freedom = max(len(units) - 1, 1)
     student = 1.96 + 2.4 / freedom + 3 / freedom**2
     tail = NormalDist().cdf(-student * math.sqrt((freedom + 1) / freedom))
-    low, high = interval(changes, sizes, tail)
-    return [min(low, 0.0), max(high, 0.0)] if changed < _FEWEST_CHANGES else [low, high]
+    low, high = interval(changes, sizes, speakers, tail)
+    return [min(low, 0.0), max(high, 0.0)] if len(changed) < _FEWEST_CHANGES else [low, high]
 
 
-def verdict(changes: np.ndarray, low: float, high: float) -> str:
+def compared(
+    results: list[Result], theirs: list[str], by_character: bool, path: Path
+) -> Comparison:
+    """`theirs` is what the other system wrote for each row."""
+    errors, sizes = np.array([each.errors.tally(by_character) for each in results]).T
+    counts = (count_errors([x.reference], [text]) for x, text in zip(results, theirs, strict=True))
+    their_errors = np.array([each.tally(by_character)[0] for each in counts])
+    changes, size = errors - their_errors, max(sizes.sum(), 1)
+    difference = float(changes.sum() / size)
+    low, high = paired_interval(changes, sizes, [each.row.speaker for each in results])
+    verdict = f"That is unlikely to be chance: this system is {'better' if high < 0 else 'worse'}."
     if not changes.any():
-        return "Both make as many errors in every utterance."
-    if low <= 0 <= high:
-        return "That could be chance: these utterances do not show that either is better."
-    return f"That is unlikely to be chance: this system is {'better' if high < 0 else 'worse'}."
+        verdict = "Both make as many errors in every utterance."
+    elif low <= 0 <= high:
+        verdict = "That could be chance: these utterances do not show that either is better."
+    shown = [
+        f"against {path}, with {'CER' if by_character else 'WER'} {their_errors.sum() / size:.2%}: "
+        f"{100 * difference:+.2f} points, with a 95% interval of {100 * low:+.2f} to "
+        f"{100 * high:+.2f}. {verdict}"
+    ]
+    for row in np.argsort(-abs(changes), kind="stable")[: min(3, np.count_nonzero(changes))]:
+        each, change = results[row], changes[row]
+        shown.append(each.row.named(f"has {abs(change)} {'more' if change > 0 else 'fewer'} wrong"))
+        texts = {"ref:": each.reference, "this:": each.hypothesis, "other:": theirs[row]}
+        shown += (f"  {label:7}{text[:94]}" for label, text in texts.items())
+    return Comparison({"difference": difference, "difference_interval": [low, high]}, shown)
 
 
 def _key(fields: dict[str, Any]) -> tuple[str, float, int]:
@@ -64,9 +82,8 @@ def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
             if line.strip():
                 fields = json.loads(line)
                 key = *_key(fields), normalize(fields["text"])
-                theirs[key].append(
-                    (fields["audio_filepath"], number, as_output(fields["pred_text"]))
-                )
+                said = as_output(fields["pred_text"])
+                theirs[key].append((fields["audio_filepath"], number, said))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise UserError(
                 f"{path}:{number}: this is no row with audio_filepath, text and pred_text. Give "

@@ -22,7 +22,6 @@ from extras.streaming.features import EDGE_SAMPLES
 from model import (
     FRAME_RATE,
     HOP_SAMPLES,
-    AnyEncoder,
     Augment,
     Encoder,
     Framing,
@@ -141,6 +140,14 @@ class StreamingEncoder(Encoder):
             if block == "conformer":
                 each.convolution = _Convolution(each.convolution)
 
+    def hear_in_chunks(self, milliseconds: int) -> None:
+        """--chunk-ms: from now on, it gives what a live listener would get."""
+        frame_ms = 1000 * self.subsampling // FRAME_RATE
+        if milliseconds % frame_ms:
+            above = math.ceil(milliseconds / frame_ms) * frame_ms
+            raise UserError(f"this model's frames are {frame_ms} ms long. Try --chunk-ms {above}.")
+        self.chunk_frames = milliseconds * FRAME_RATE // 1000
+
     def features(  # type: ignore[override]
         self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
     ) -> tuple[Tensor, ...]:
@@ -208,15 +215,3 @@ class StreamingEncoder(Encoder):
         else:
             context.mask = real_mask(lengths, x.shape[1], x.device)[:, None, None]
         return self._blocks(x, context), lengths
-
-
-def hear_in_chunks(encoder: AnyEncoder, milliseconds: int) -> StreamingEncoder:
-    """--chunk-ms: from now on, the encoder gives what a live listener would get."""
-    if not isinstance(encoder, StreamingEncoder):
-        raise UserError("--chunk-ms needs a model that was trained with --streaming. Leave it out.")
-    frame_ms = 1000 * encoder.subsampling // FRAME_RATE
-    if milliseconds % frame_ms:
-        above = math.ceil(milliseconds / frame_ms) * frame_ms
-        raise UserError(f"this model's frames are {frame_ms} ms long. Try --chunk-ms {above}.")
-    encoder.chunk_frames = milliseconds * FRAME_RATE // 1000
-    return encoder

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 
+from config import BONUS_PER_WEIGHT
 from console import say
-from runtime.flags import BONUS_PER_WEIGHT
 
 _WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1, 1.5, 2)
 _BONUSES = (-2, -1, 0, 1, 2, 3, 4.5, 6)

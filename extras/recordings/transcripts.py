@@ -1,0 +1,108 @@
+"""What a `Recogniser` does when it is called: from a recording in any form to its timed words."""
+
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from torch import Tensor
+
+import audio
+from audio import SAMPLE_RATE
+from console import ProgressBar, UserError, escaped, warn
+from decode import Recogniser
+from extras.recordings import windows
+from extras.recordings.align import Word, align
+from extras.recordings.stream import stream
+from extras.recordings.subtitles import Transcript
+from text import join_words
+
+
+def transcribed(
+    recogniser: Recogniser, sound: Any, rate: int | None, text: str | None, channel: int | None
+) -> Transcript:
+    """From a path, a file's bytes, an open file, or an array and its rate.
+
+    With `text`, it times those words, and searches for none. With `channel`, from 0, it hears only
+    that one.
+    """
+    source: str | BinaryIO
+    if isinstance(sound, str | os.PathLike):
+        name, source = escaped(os.fspath(sound)), os.fspath(sound)
+    elif isinstance(sound, bytes | bytearray | memoryview) or hasattr(sound, "read"):
+        name, source = "the recording", _in_memory(sound)
+    else:
+        wave = _from_array(sound, rate, channel)
+        return _timed(recogniser, iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text)
+    try:
+        with audio.opened(audio.Clip(source) if isinstance(source, str) else source) as file:
+            promised = file.frames / file.samplerate
+        transcript = _timed(recogniser, stream(source, channel), promised, text)
+    except audio.BadAudio as error:
+        raise UserError(f"{name} {error}.") from None
+    if transcript.duration < 0.95 * promised - 0.25:
+        warn(f"{name} ends at {transcript.duration:.1f} s of {promised:.1f}. Is it cut short?")
+    return transcript
+
+
+def _from_array(samples: Any, rate: int | None, channel: int | None) -> Tensor:
+    samples = np.asarray(samples.detach().cpu() if isinstance(samples, Tensor) else samples)
+    if not rate or not 1000 <= rate <= 768_000 or samples.ndim not in (1, 2):
+        raise UserError("give samples as (S,) or (S, channels), with their rate: (samples, 16000).")
+    if samples.dtype.kind in "iu":  # a wide type may well hold 16-bit values
+        middle = np.iinfo(samples.dtype).max // 2 + 1 if samples.dtype.kind == "u" else 0
+        samples, narrow = samples.astype("f4") - float(middle), samples.itemsize == 1
+        samples /= 128 if narrow else max(32768, np.abs(samples).max(initial=0))
+    if not np.isfinite(samples).all():
+        raise UserError("some samples are not numbers. Replace them with 0.")
+    samples = samples[:, None] if samples.ndim == 1 else samples
+    if 0 < len(samples) < samples.shape[1] > 32 or not samples.shape[1]:  # as torchaudio has them
+        samples = samples.T
+    if channel is not None:
+        if not 0 <= channel < samples.shape[1]:
+            raise UserError(f"there is no channel {channel}. Count the {samples.shape[1]} from 0.")
+        samples = samples[:, [channel]]
+    return audio.convert(np.array(samples, "f4"), int(rate))
+
+
+def _in_memory(sound: Any) -> BinaryIO:
+    """A decoder goes back and forth in a file, which not every open one can do."""
+    if isinstance(sound, io.TextIOBase):
+        raise UserError('the recording was opened as text. Open it with open(path, "rb").')
+    if isinstance(sound, io.IOBase) and sound.seekable():
+        sound.seek(0)
+    return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
+
+
+def _timed(
+    recogniser: Recogniser, pieces: Iterator[Tensor], seconds: float, text: str | None
+) -> Transcript:
+    samples, tokenizer = 0, recogniser.tokenizer
+    frame_seconds = recogniser.trained.frame_seconds
+
+    def counted() -> Iterator[Tensor]:
+        nonlocal samples
+        for piece in pieces:
+            samples += len(piece)
+            yield piece
+            bar.update(round(samples / SAMPLE_RATE) - bar.n)
+
+    with ProgressBar(round(seconds), name="listening", unit=" s") as bar:
+        stretches = windows.stretches(recogniser.trained, counted())
+        if text is None:
+            texts, words = [], []
+            for start, heard in stretches:
+                texts.append(next(recogniser.search(heard))[0].text)
+                stretch = start, heard.log_probs[0].cpu().numpy()
+                words += align([stretch], frame_seconds, texts[-1], tokenizer.for_output)
+            text = join_words(filter(None, texts))
+        else:
+            text = " ".join(text.split())
+            arrays = ((start, heard.log_probs[0].cpu().numpy()) for start, heard in stretches)
+            words = align(arrays, frame_seconds, text, tokenizer)
+    duration, now = samples / SAMPLE_RATE, 0.0
+    for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio
+        start = min(max(start, now), duration)
+        words[place] = Word(word, start, now := min(max(end, start), duration), confidence)
+    return Transcript(text, words, duration)

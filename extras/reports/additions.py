@@ -1,0 +1,101 @@
+"""What `decode.py` does beyond one score: --tune, --by, --against and --plot."""
+
+import json
+import math
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import decode
+import ranks
+from console import UserError, nearest, printable
+from decode import Errors, Listened, Recogniser, Result
+from extras.ngrams import fusion
+from extras.pictures import search
+from extras.reports import comparison
+from extras.search import options, tuning
+from manifest import Selection
+from text import is_unspaced
+
+_TUNING_HOURS = 3  # of audio, for which --tune keeps the model's output in memory
+_LISTED = 40
+
+
+class Additions:
+    """It is made before the model runs, so that a mistake in its flags costs no waiting."""
+
+    def __init__(self, args: Namespace, rows: Selection, recogniser: Recogniser) -> None:
+        self._args, self._rows, normalize = args, rows, recogniser.tokenizer.normalize
+        self._by_character = is_unspaced(rows.index.characters)
+        self._weights = options.weights(args.lm_weight, args.word_bonus)
+        too_long = rows.where(rows.column("duration") > decode.LONGEST_SECONDS)
+        for row in too_long if args.mode != "ctc" and recogniser.beam else ():
+            problem = f"is over the {decode.LONGEST_SECONDS} s that a second head can rescore"
+            raise UserError(f"{row.named(problem)}. Use --mode ctc, or transcribe.py.")
+        if args.by and not any(args.by in row.fields() for row in rows):
+            known = {name: None for row in rows.sample(100) for name in row.fields()}
+            raise UserError(f"{args.manifest} has no column {args.by}. {nearest(args.by, known)}")
+        self._theirs = comparison.hypotheses(args.against, rows, normalize) if args.against else []
+        if args.lm:
+            texts = (normalize(row.text) for row in rows.sample(10_000))
+            fusion.load(args.lm).report_unknown(texts, args.manifest)
+
+    def tuned(self, recogniser: Recogniser) -> tuple[Recogniser, Iterable[Listened]]:
+        """With the LM's weights that make the fewest errors here, and the batches to score."""
+        rows, scorer = self._rows, recogniser.scorer
+        every = max(1, math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT))
+        kept = list(decode.listen(recogniser.trained, Selection(rows.index, rows.rows[::every])))
+
+        def weighted(weight: float, bonus: float) -> Recogniser:
+            return replace(recogniser, scorer=scorer.weighted(weight, bonus))  # type: ignore[union-attr]
+
+        def error_rate(weight: float, bonus: float) -> float:
+            results = decode.score(kept, weighted(weight, bonus))
+            return decode.total(results).rate(self._by_character)
+
+        self._weights = tuning.tune(error_rate)
+        batches = kept if every == 1 else decode.listen(recogniser.trained, rows)
+        return weighted(*self._weights), batches
+
+    def report(self, results: list[Result], recogniser: Recogniser) -> dict[str, Any]:
+        """Print the lines that follow the usual report. Return their figures."""
+        args, (weight, bonus) = self._args, self._weights
+        figures: dict[str, Any] = {"lm_weight": weight, "word_bonus": bonus} if args.lm else {}
+        lines: list[str] = []
+        if args.plot:
+            search.draw(args.plot, results[0], recogniser)
+        if args.by:
+            figures["by"] = _by_value(results, args.by)
+            lines += _table(figures["by"], args.by, "cer" if self._by_character else "wer")
+        if args.against:
+            compared = comparison.compared(results, self._theirs, self._by_character, args.against)
+            figures |= compared.figures
+            lines += compared.lines
+        if args.tune:
+            lines.append(f"best here: --lm-weight {weight:g} --word-bonus {bonus:g}")
+        for line in lines:
+            print(printable(line.rstrip()))
+        return figures
+
+
+def _by_value(results: list[Result], column: str) -> dict[str, dict[str, Any]]:
+    totals: dict[str, Errors] = defaultdict(Errors)
+    for each in results:
+        value = each.row.fields().get(column)
+        name = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+        totals[name] += each.errors
+    return {
+        name: {"wer": errors.wer, "cer": errors.cer, "utterances": errors.utterances}
+        for name, errors in sorted(totals.items())
+    }
+
+
+def _table(by: dict[str, dict[str, Any]], column: str, leading: str) -> Iterator[str]:
+    yield f"{'WER':>8} {'CER':>8} {'rows':>7}  {column}"
+    for name in sorted(by, key=lambda name: by[name][leading], reverse=True)[:_LISTED]:
+        figures = "{wer:8.2%} {cer:8.2%} {utterances:7,}".format(**by[name])
+        yield f"{figures}  {' '.join(name.split())[:60] or '(none)'}"
+    if len(by) > _LISTED:
+        yield f"and {len(by) - _LISTED:,} with fewer errors, which are in the JSON below"

@@ -1,0 +1,41 @@
+"""From the flags of a search to the `Recogniser` that does it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from config import BONUS_PER_WEIGHT, USUAL_BEAM, USUAL_LM_WEIGHT
+from console import UserError
+from decode import Recogniser, Scorer
+from extras.heads.rescoring import Rescoring
+from extras.ngrams import fusion
+from extras.ngrams.hotwords import Boosted, read_hotwords
+
+
+def weights(lm_weight: float | None, word_bonus: float | None) -> tuple[float, float]:
+    weight = USUAL_LM_WEIGHT if lm_weight is None else lm_weight
+    return weight, BONUS_PER_WEIGHT * weight if word_bonus is None else word_bonus
+
+
+def applied(
+    recogniser: Recogniser, mode: str, lm: str | Path | None, lm_weight: float | None,
+    word_bonus: float | None, hotwords: str | Path | None, chunk_ms: int | None,
+) -> Recogniser:  # fmt: skip
+    trained, tokenizer = recogniser.trained, recogniser.tokenizer
+    if mode not in ("ctc", trained.head):
+        raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
+    if not lm and (lm_weight, word_bonus) != (None, None):
+        raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
+    if chunk_ms and "context" not in trained.model.encoder.domains:
+        raise UserError("--chunk-ms needs a model that was trained with --streaming. Leave it out.")
+    if chunk_ms:
+        trained.model.encoder.hear_in_chunks(chunk_ms)  # type: ignore[operator]
+
+    phrases = read_hotwords(hotwords, tokenizer) if hotwords else frozenset()
+    fused, cased = None, not tokenizer.normalize.enabled
+    if lm:
+        fused = fusion.Fusion(fusion.load(lm), *weights(lm_weight, word_bonus), cased, phrases)
+    scorer: Scorer | None = Boosted(phrases, fused) if phrases else fused
+    beam = recogniser.beam or (USUAL_BEAM if scorer or mode == "attention" else 0)
+    if mode == "ctc":
+        return replace(recogniser, beam=beam, scorer=scorer)
+    return Rescoring(trained, beam, scorer, mode=mode)
