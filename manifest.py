@@ -390,7 +390,8 @@ def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Pa
             characters += counts
             tags += len(TAG.findall(text)) if counts.keys() & "[<" else 0
             if any(map(str.isdecimal, counts)):  # one number of each shape, such as $0.0
-                signs.update(re.sub(r"\d+", "0", each) for each in NUMBER.findall(text))
+                numbers = NUMBER.findall(unicodedata.normalize("NFKC", text))  # wide signs too
+                signs.update(re.sub(r"\d+", "0", each) for each in numbers)
             for row in (row for row in chunk if '"split"' in row.written):
                 splits.setdefault(row.source, set()).add(str(row.columns.get("split")))
             bar.update(len(chunk))

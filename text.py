@@ -68,7 +68,7 @@ def _usual_form(char: str) -> str:
     is_letter = category[0] == "L" or category == "Nd"
     if kind.startswith(("<wide>", "<narrow>")) or (is_letter and not kind.startswith("<su")):
         char = unicodedata.normalize("NFKC", char)
-    return "".join(each for each in char if each not in _DECORATIONS)
+    return "".join(each for each in char if each not in _DECORATIONS and _replacement(each, ""))
 
 
 @cache
@@ -116,13 +116,10 @@ class Normalizer:
         return self.enabled and bracketed[0] not in self.keep
 
     def one_form(self, text: str) -> str:
-        """With each letter written in one way."""
+        """With each character written in one way, and none that is invisible."""
         if text.isascii():
             return text
-        text = "".join(char if char in self.keep else _usual_form(char) for char in text)
-        for parts, whole in _IN_PARTS.items():
-            text = re.sub(parts, whole, text)
-        return text
+        return "".join(char if char in self.keep else _usual_form(char) for char in text)
 
     def marked(self, text: str) -> str:
         """Half-way: in lower case, with no tags, and with one form of each letter and mark."""
@@ -143,7 +140,10 @@ class Normalizer:
         text = re.sub(beside_unspaced, lambda mark: mark[0] if mark[0] in self.keep else _GAP, text)
         parts = re.split(f"({NUMBER.pattern})", text)  # every second one is a number
         parts[::2] = map(self.gapped, parts[::2])
-        return "".join(parts).replace("−", "-")
+        text = "".join(parts).replace("−", "-")
+        for typed, whole in () if text.isascii() else _IN_PARTS.items():  # once gaps are closed
+            text = re.sub(typed, whole, text)
+        return text
 
     def within_word(self, letters: str) -> str:
         """What these letters become in the middle of a word. No accent composes with a q."""

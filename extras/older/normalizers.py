@@ -1,6 +1,7 @@
 """A checkpoint keeps the normalisation of its time, and so do the runs that resume it."""
 
 import unicodedata
+from collections.abc import Iterable
 
 from text import Normalizer
 
@@ -20,6 +21,9 @@ class _First(_Second):
 
     def is_tag(self, bracketed: str) -> bool:
         return False
+
+    def alphabet(self, characters: Iterable[str]) -> set[str]:
+        return {new for old in characters for new in self.within_word(old)} - {" "}
 
     def marked(self, text: str) -> str:
         text = unicodedata.normalize("NFC", self.ruled(text)).replace("İ", "i")
