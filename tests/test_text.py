@@ -37,6 +37,70 @@ def test_normalisation(text, clean):
     assert Normalizer()(text) == clean
 
 
+@pytest.mark.parametrize(
+    "number",
+    "$3.50 -5° 50% 1,000 12:30 1/2 +44 .5 €1.000,50 3,5€ -$3 ₹1,00,000 ٣٫٥٪ ५०% 5‰".split(),
+)
+def test_a_number_stays_whole_with_its_signs(number):
+    assert Normalizer()(f"It was ({number}), or {number}.") == f"it was {number} or {number}"
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ("1, 2, 3.", "1 2 3"),
+        ("COVID-19, pages 3-5", "covid 19 pages 3 5"),
+        ("so...5 - 3", "so 5 3"),
+        ("a $ sign, a % sign", "a sign a sign"),
+    ],
+)
+def test_what_only_stands_beside_a_number_goes(text, clean):
+    assert Normalizer()(text) == clean
+
+
+@pytest.mark.parametrize(
+    ("clean", "other"),
+    [
+        ("wifi 50%", "ｗｉＦｉ　５０％"),
+        ("ガス", "ｶﾞｽ"),
+        ("fine", "ﬁne"),
+        ("ljubav", "ǈubav"),
+        ("bold", "𝐁𝐨𝐥𝐝"),
+        ("他说好了", "他说'好'了"),
+        ("他说好了", "他说‘好’了"),
+        ("ジョンスミス", "ジョン·スミス"),
+        ("ท\u0e33", "ท\u0e4d\u0e32"),
+        ("น\u0e49\u0e33", "น\u0e4d\u0e49\u0e32"),
+        ("น\u0e49\u0e33", "น\u0e49\u0e4d\u0e32"),
+        ("ຄ\u0eb3", "ຄ\u0ecd\u0eb2"),
+        ("അവൻ", "അവന\u0d4d\u200d"),
+        ("হঠাৎ", "হঠাত\u09cd\u200d"),
+        ("كتاب", "كت\u0640\u0640اب"),
+        ("سلام", "\ufeb3\ufefc\ufee1"),
+        ("ש\u05c1לום", "\ufb2aלום"),
+        ("ߒߞߏ", "ߒ\u07faߞߏ"),
+        ("ինչու", "ինչո՞ւ"),
+        ("ահա", "ահա՛"),
+        ("-5", "−5"),
+        ("٥٠٪", "٥٠\u200f٪"),
+    ],
+)
+def test_what_unicode_calls_the_same_letter_is_one_letter(clean, other):
+    assert Normalizer()(other) == Normalizer()(clean) == clean
+
+
+# Characters that the rules treat specially, so that they often meet.
+AWKWARD = (
+    "aIgoİ 19.,:-−+$%°'’ʼʻ·[]<>好ｗ５％ท\u0e4d\u0e49\u0e32ന\u0d4d\u200d\u0640\ufe70\u0301\u00adя՞⁵▁"
+)
+
+
+def test_normalising_awkward_text_twice_changes_nothing():
+    rng, normalize = random.Random(0), Normalizer()
+    texts = ["".join(rng.choices(AWKWARD, k=rng.randint(1, 6))) for _ in range(8000)]
+    assert [text for text in texts if normalize(normalize(text)) != normalize(text)] == []
+
+
 def test_named_characters_are_kept_and_the_removed_are_reported():
     normalize = Normalizer(keep="-'")
     assert normalize("'Tis well-known, OK?!?") == "'tis well-known ok"
