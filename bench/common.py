@@ -20,53 +20,11 @@ def corpus_file(name: str) -> Path:
     return path.resolve()
 
 
-def sample(manifest: Path, count: int) -> list[Any]:
-    """Rows spread evenly over the manifest."""
-    from corpus.index import open_index
-    from corpus.selection import everything
+def sample(path: Path, count: int) -> list[Any]:
+    """Rows spread evenly over a manifest."""
+    import manifest
 
-    return everything(open_index([manifest])).sample(count)
-
-
-def emissions(
-    run: str, rows: Sequence[Any], afresh: bool = False, snr: float = 0
-) -> tuple[Any, list[Any]]:
-    """A model's tokenizer, and its log-probabilities for each row, which are cached.
-
-    With `snr`, white noise is added, that many dB under the speech.
-    """
-    import torch
-
-    import audio
-    import checkpoint
-    from runtime import files
-
-    trained = checkpoint.trained(run, torch.device("cpu"))
-
-    def build(folder: Path) -> None:
-        torch.manual_seed(0)
-        waves = (audio.read(row.clip) for row in rows)
-        if snr:
-            waves = (x + torch.randn_like(x) * x.std() * 10 ** (-snr / 20) for x in waves)
-        heard = (trained.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
-        torch.save([each.log_probs[0] for each in heard], folder / "emissions.pt")
-        (folder / "meta.json").touch()
-
-    stamp = files.stamp([Path(run, checkpoint.BEST), run])
-    name = [run, [row.clip for row in rows]] + [snr] * bool(snr)
-    folder = files.cached(name, stamp, build, lambda _: not afresh)
-    return trained.tokenizer, [each.numpy() for each in torch.load(folder / "emissions.pt")]
-
-
-def halves(rows: Sequence[Any], heard: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Texts with their emissions: of every other speaker to choose on, and the rest to report."""
-    from text import Normalizer
-
-    speakers = sorted({row.speaker for row in rows})
-    found: tuple[list[Any], list[Any]] = [], []
-    for row, log_probs in zip(rows, heard, strict=True):
-        found[speakers.index(row.speaker) % 2].append((Normalizer()(row.text), log_probs))
-    return found
+    return list(manifest.everything(manifest.open_index([path])).sample(count))
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
@@ -85,8 +43,8 @@ def machine() -> str:
 
 def child(*words: object) -> tuple[str, float, float]:
     """Run Python with these arguments: its output, its seconds and its peak resident MiB."""
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, cwd=ROOT)
+    began, env = time.perf_counter(), os.environ | {"PYTHONPATH": str(ROOT)}
+    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, env=env)
     output = process.stdout.read().decode()
     _, status, usage = os.wait4(process.pid, 0)
     if status:

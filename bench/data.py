@@ -1,38 +1,47 @@
-"""Start-up, memory, planning, padding and reading, at one and ten million rows.
+"""Start-up, memory, planning, padding and reading, at one and ten million rows. Linux only.
 
     python bench/data.py [start] [short] [plan] [padding] [loader] [--rows 1000000 10000000]
 
-Durations and sentences are real: LibriSpeech's, repeated. Rows name stretches of one silent file
-through a thousand links. Linux only. `plan` runs Lhotse and SpeechBrain too, where installed.
+`start` is read speech: LibriSpeech's durations and sentences, repeated, and 100 rows to a speaker.
+`short` is the hold-out's hard case: ten commands of 0.5 to 1.5 s, with no speakers. Nearly every
+row then has the text and length of a validation row, and only its sound tells them apart.
+
+The audio is not real. Each row is a stretch of its own in at most 20 hours of white noise (1.2 GB),
+which stays in the page cache, so reading is faster than it would be from a corpus of this size.
+Stretches overlap, and up to about a tenth are set aside for overlapping a validation row.
+
+`plan` runs Lhotse and SpeechBrain too, where installed. `loader` reads real speech.
 """
 
 import argparse
 import importlib.util
 import itertools
-import math
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
 import torch
-from common import ROOT, corpus_file, machine, table
+from common import ROOT, corpus_file, machine, sample, table
 
 import audio
 import augment
 import data
-from config import Config
-from corpus import manifest, overlap, split
-from corpus.index import open_index
-from extras.corpus_tools import shards
+import manifest
+import monitor
+from checkpoint import METRICS
+from model import SAMPLE_RATE, Framing
 from text import Normalizer, train_tokenizer
-from training.summary import _waste
 
 BATCH_SECONDS = 320
+RECORDINGS, RECORDING_SECONDS = 1200, 60
+COMMANDS = "yes no up down left right on off stop go".split()
 
 
 def durations(rows: int) -> np.ndarray:
@@ -40,20 +49,35 @@ def durations(rows: int) -> np.ndarray:
     return real if rows == len(real) else np.random.default_rng(0).choice(real, rows)
 
 
-def corpus(folder: Path, rows: int) -> Path:
-    path = folder / f"{rows}.jsonl"
-    if not (folder / "0.wav").exists():
-        soundfile.write(folder / "0.wav", np.zeros(30 * 16000), 16000)
-        for number in range(1, 1000):
-            os.link(folder / "0.wav", folder / f"{number}.wav")
-    if not path.exists():
-        text = Normalizer()(corpus_file("librispeech/lm_sentences.txt").read_text("utf-8"))
+def sentences(rows: int):
+    """Each row's seconds, and its other fields as JSON."""
+    text = Normalizer()(corpus_file("librispeech/lm_sentences.txt").read_text("utf-8"))
+    for number, seconds in enumerate(durations(rows).tolist()):
+        start = number * 211 % (len(text) - 500)
+        said = text[start : start + int(14 * seconds)]
+        yield seconds, f'"text": "{said}", "speaker": "{number // 100}"'
+
+
+def commands(rows: int):
+    rng = np.random.default_rng(0)
+    lengths, words = rng.integers(50, 151, rows) / 100, rng.integers(len(COMMANDS), size=rows)
+    for seconds, word in zip(lengths.tolist(), words.tolist(), strict=True):
+        yield seconds, f'"text": "{COMMANDS[word]}"'
+
+
+def corpus(folder: Path, rows: int, kind=sentences) -> Path:
+    for number in range(min(rows, RECORDINGS)):
+        if not (recording := folder / f"{number}.wav").exists():
+            size = RECORDING_SECONDS * SAMPLE_RATE
+            noise = np.random.default_rng(number).integers(-8000, 8000, size, np.int16)
+            soundfile.write(recording, noise, SAMPLE_RATE, "PCM_U8")
+    if not (path := folder / f"{kind.__name__}-{rows}.jsonl").exists():
+        places = np.random.default_rng(1).random(rows).tolist()
         with path.open("w", encoding="utf-8") as file:
-            for number, seconds in enumerate(durations(rows).tolist()):
-                start = number * 211 % (len(text) - 500)
-                said = text[start : start + int(14 * seconds)]
-                row = f'"audio_filepath": "{number % 1000}.wav", "offset": 0, "duration": {seconds}'
-                file.write(f'{{{row}, "text": "{said}", "speaker": "{number // 100}"}}\n')
+            for number, (seconds, rest) in enumerate(kind(rows)):
+                offset = places[number] * (RECORDING_SECONDS - seconds)
+                clip = f'"audio_filepath": "{number % RECORDINGS}.wav", "offset": {offset:.3f}'
+                file.write(f'{{{clip}, "duration": {seconds}, {rest}}}\n')
     return path
 
 
@@ -64,9 +88,9 @@ def private_megabytes(pid: int) -> float:
         return 0
 
 
-def watched(words: list, until: Path | None = None) -> tuple[float, float, str]:
-    """Seconds until the file `until` has a line, the largest process's peak RssAnon, the output."""
-    began, peak, seconds = time.perf_counter(), 0.0, 0.0
+def watched(words: list, most_seconds: float, until: Path | None = None) -> tuple[str, float, str]:
+    """Seconds until the file `until` grows, the largest process's peak RssAnon, and the output."""
+    began, peak, seconds = time.perf_counter(), 0.0, ""
     size = until.stat().st_size if until and until.exists() else 0
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, *map(str, words)], stdout=log, stderr=log)
@@ -74,8 +98,12 @@ def watched(words: list, until: Path | None = None) -> tuple[float, float, str]:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
             peak = max(peak, *map(private_megabytes, [process.pid, *children]))
             if not seconds and until and until.exists() and until.stat().st_size > size:
-                seconds = time.perf_counter() - began
+                seconds = f"{time.perf_counter() - began:.1f}"
                 process.terminate()
+            if not seconds and time.perf_counter() > began + most_seconds:
+                process.kill()
+                process.wait()
+                return f"over {most_seconds:g}", peak, ""
             time.sleep(0.02)
         log.seek(0)
         output = log.read()
@@ -84,56 +112,32 @@ def watched(words: list, until: Path | None = None) -> tuple[float, float, str]:
     return seconds, peak, output
 
 
-def start(folder: Path, sizes: list[int]):
+def starts(folder: Path, sizes: list[int], kind, most_seconds: float):
     """From the command to the end of its first step, with the same model and batch at each size."""
     for rows in [1000, *sizes]:
-        out = folder / f"run-{rows}"
-        words = [
-            ROOT / "train.py",
-            "--train",
-            corpus(folder, rows),
-            "--out",
-            out,
-            "--preset",
-            "tiny",
-            "--tokens",
-            "bpe",
-        ]
-        words += ["--vocab-size", 256, "--batch-seconds", 60, "--log-every", 1, "--device", "cpu"]
-        runs = [
-            watched([*words, "--workers", workers], out / "metrics.jsonl") for workers in (1, 1, 4)
-        ]
-        yield [
-            f"{rows:,}",
-            *(f"{run[0]:.1f}" for run in runs[:2]),
-            *(f"{run[1]:,.0f}" for run in runs),
-        ]
-
-
-def short(folder: Path, sizes: list[int]):
-    """A first --dry-run with all defaults on AN4's manifest repeated, and its check for overlap."""
-    source = corpus_file("an4/train.jsonl")
-    text, path = source.read_text("utf-8"), folder / "repeated.jsonl"
-    for times in 1, *(math.ceil(rows / text.count("\n")) for rows in sizes):
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(itertools.repeat(text, times))
-        words = ["--train", path, "--data-root", source.parent, "--out", folder / "dry"]
-        began = time.perf_counter()
-        _, peak, _ = watched([ROOT / "train.py", *words, "--dry-run", "--device", "cpu"])
-        seconds = time.perf_counter() - began
-        config = Config(train=(str(path),), data_root=str(source.parent))
-        corpus = split.select(config, None, check=False)
-        began = time.perf_counter()
-        overlap.shared(corpus.train, corpus.valid)
-        checking = time.perf_counter() - began
-        yield [f"{len(corpus.train.index):,}", f"{seconds:.1f}", f"{checking:.2f}", f"{peak:,.0f}"]
+        out = folder / f"run-{kind.__name__}-{rows}"
+        words = [ROOT / "train.py", "--train", corpus(folder, rows, kind), "--out", out]
+        words += ["--preset", "tiny", "--tokens", "bpe", "--vocab-size", 256]
+        words += ["--batch-seconds", 60, "--log-every", 1, "--device", "cpu"]
+        times, peaks, trained = ["", "", ""], ["", "", ""], ""
+        for turn, workers in enumerate([1, 1, 4]):
+            command = [*words, "--workers", workers]
+            times[turn], peak, output = watched(command, most_seconds, out / METRICS)
+            peaks[turn] = f"{peak:,.0f}"
+            if not output:
+                break
+            trained = json.loads((out / METRICS).read_text().splitlines()[0])["rows_by_rank"][0]
+        yield [f"{rows:,}", *times[:2], *peaks, trained]
 
 
 def our_plan(path: Path, batch_seconds: float = BATCH_SECONDS) -> data.Plan:
-    index = open_index([path])
-    return data.Plan(
-        index, np.arange(len(index), dtype=np.int32), augment.parse(["speed"]), 0, batch_seconds
-    )
+    rows = manifest.everything(manifest.open_index([path]))
+    return data.Plan(rows, augment.parse(["speed"]), 0, batch_seconds)
+
+
+def reader(plan: data.Plan, tokenizer=None) -> data.Training:
+    nothing_held = data.Marks(data.History().heard)
+    return data.Training(plan, tokenizer, Framing(1280), plan.batch_sizes, nothing_held)
 
 
 def plan_in_child(name: str, path: Path, rows: int) -> None:
@@ -176,55 +180,53 @@ def plan_in_child(name: str, path: Path, rows: int) -> None:
     print(time.perf_counter() - began, before, "nan")
 
 
-def plans(folder: Path, sizes: list[int]):
+def plans(folder: Path, sizes: list[int], most_seconds: float):
     peers = [name for name in ("Lhotse", "SpeechBrain") if importlib.util.find_spec(name.lower())]
     for name, rows in [("plainasr", rows) for rows in sizes] + [(name, sizes[0]) for name in peers]:
-        open_index([path := corpus(folder, rows)])
-        _, peak, output = watched([__file__, "child", name, path, rows])
+        manifest.open_index([path := corpus(folder, rows)])
+        late, peak, output = watched([__file__, "child", name, path, rows], most_seconds)
+        if late:
+            yield [name, f"{rows:,}", late, "", ""]
+            continue
         seconds, before, growth = map(float, output.splitlines()[-1].split())
-        yield [
-            name,
-            f"{rows:,}",
-            f"{seconds:.2f}",
-            f"{peak - before:,.0f}",
-            "" if np.isnan(growth) else f"{growth:.0f}",
-        ]
+        grown = "" if np.isnan(growth) else f"{growth:.0f}"
+        yield [name, f"{rows:,}", f"{seconds:.2f}", f"{peak - before:,.0f}", grown]
 
 
 def padding(folder: Path):
     for seconds in 60, BATCH_SECONDS, 670:
         plan = our_plan(corpus(folder, 28_539), seconds)
-        yield [seconds, len(plan.edges), f"{_waste(plan, plan.batch_sizes)[1]:.1%}"]
+        yield [seconds, len(plan.edges), f"{monitor.waste(reader(plan))[1]:.1%}"]
 
 
 def loader(folder: Path):
     """One worker's reading, held to one core, against a loop of `soundfile.read` with no delay."""
-    source = open_index([corpus_file("librispeech/train-clean-5.jsonl")])
-    rows = [source[number] for number in range(0, len(source), 12)]
+    from extras.corpus_tools import shards
+
+    rows = sample(corpus_file("librispeech/train-clean-5.jsonl"), 127)
     for number, row in enumerate(rows):
         wave = audio.read(row.clip)
         soundfile.write(folder / f"s{number}.flac", wave.numpy(), 16000)
         soundfile.write(folder / f"s{number}.mp3", audio.resample(wave, 1, 3).numpy(), 48000)
     for suffix in "flac", "mp3":
-        manifest.write(
-            folder / suffix,
-            (row._replace(path=f"s{n}.{suffix}").fields() for n, row in enumerate(rows)),
-        )
-    shards.write(open_index([folder / "flac"]), folder / "tars")
-    tokenizer = train_tokenizer([row.text for row in rows], "", "bpe", 256, Normalizer())
+        renamed = (row._replace(path=f"s{n}.{suffix}").fields() for n, row in enumerate(rows))
+        manifest.write(folder / f"{suffix}.jsonl", renamed)
+    shards.write(manifest.open_index([folder / "flac.jsonl"]), folder / "tars")
+    tokenizer = train_tokenizer([row.text for row in rows], {}, "bpe", 256, Normalizer())
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    opened = audio._opened
+    opened = audio.opened
 
     def bare(suffix: str) -> None:
         for number in range(len(rows)):
             soundfile.read(folder / f"s{number}.{suffix}", dtype="float32")
 
     def ours(plan: data.Plan, delay: float) -> None:
-        audio._opened = (lambda clip: time.sleep(delay) or opened(clip)) if delay else opened
-        dataset = data.Training(plan, tokenizer, audio.Framing(1280), plan.batch_sizes)
-        for update in itertools.islice(plan.updates(0, 0), len(plan.epoch(0).starts)):
-            dataset[update]
+        dataset, count = reader(plan, tokenizer), len(plan.epoch(0).starts)
+        slowly = (lambda clip: time.sleep(delay) or opened(clip)) if delay else opened
+        with patch.object(audio, "opened", slowly):
+            for update in itertools.islice(plan.updates(0, 0), count):
+                dataset[update]
 
     def speed(job, *arguments) -> float:
         began = time.perf_counter()
@@ -232,8 +234,8 @@ def loader(folder: Path):
         return sum(row.duration for row in rows) / (time.perf_counter() - began)
 
     for name, path, suffix in (
-        ("FLAC", "flac", "flac"),
-        ("MP3, 48 kHz", "mp3", "mp3"),
+        ("FLAC", "flac.jsonl", "flac"),
+        ("MP3, 48 kHz", "mp3.jsonl", "mp3"),
         ("tars", "tars", "flac"),
     ):
         plan = our_plan(folder / path)
@@ -248,29 +250,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["start", "short", "plan", "padding", "loader"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--most-seconds", type=float, default=900, help="to wait for one start")
     args = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         folder, os.environ["PLAINASR_CACHE"] = Path(name), name
-        if "start" in args.parts:
-            table(
-                [
-                    "Rows",
-                    "First start, s",
-                    "Restart, s",
-                    "Peak MiB, first",
-                    "Restart",
-                    "With 4 workers",
-                ],
-                start(folder, args.rows),
-            )
-        if "short" in args.parts:
-            table(["Rows", "Seconds", "Checking overlap", "Peak MiB"], short(folder, args.rows))
+        for part, kind in ("start", sentences), ("short", commands):
+            if part in args.parts:
+                header = [f"Rows of {kind.__name__}", "First start, s", "Restart, s"]
+                header += ["MiB, first start", "Restart", "With 4 workers", "Rows in step 1"]
+                table(header, starts(folder, args.rows, kind, args.most_seconds))
         if "plan" in args.parts:
-            table(
-                ["Planner", "Rows", "An epoch, s", "Peak MiB added", "Growth over 2 more epochs"],
-                plans(folder, args.rows),
-            )
+            header = ["Planner", "Rows", "An epoch, s", "Peak MiB added", "Growth in 2 more epochs"]
+            table(header, plans(folder, args.rows, args.most_seconds))
         if "padding" in args.parts:
             table(["--batch-seconds", "Shapes", "Padding, with filler"], padding(folder))
         if "loader" in args.parts:
@@ -278,6 +270,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    plan_in_child(sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])) if sys.argv[1:2] == [
-        "child"
-    ] else main()
+    if sys.argv[1:2] == ["child"]:
+        plan_in_child(sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]))
+    else:
+        main()

@@ -12,20 +12,36 @@ import itertools
 import logging
 import time
 
-from common import corpus_file, emissions, halves, machine, sample, table
+import torch
+from common import corpus_file, machine, sample, table
 from pyctcdecode import build_ctcdecoder
 
-import lm
-from decode import Scores, beam_search, count_errors
+import audio
+import decode
+from extras.ngrams import fusion
+from text import Normalizer
 
 WEIGHT, BONUS = 0.5, 1.5
 
 
+def emissions(recogniser, rows, snr, half):
+    """Texts and log-probabilities for every other speaker, with white noise `snr` dB under them."""
+    torch.manual_seed(0)
+    speakers = sorted({row.speaker for row in rows})[half::2]
+    for row in rows:
+        wave = audio.read(row.clip)
+        if snr:
+            wave = wave + torch.randn_like(wave) * wave.std() * 10 ** (-snr / 20)
+        if row.speaker in speakers:
+            heard = recogniser.model.hear(wave[None], torch.tensor([len(wave)]))
+            yield Normalizer()(row.text), heard.log_probs[0].numpy()
+
+
 def ours(spellings, arpa):
     def at(beam):
-        lm._opened.cache_clear()  # nothing is remembered from an earlier pass
-        fusion = lm.Fusion(lm.load(arpa), WEIGHT, BONUS)
-        return lambda log_probs: beam_search(log_probs, spellings, beam, fusion, False)[0].text
+        fusion._opened.cache_clear()  # nothing is remembered from an earlier pass
+        scorer = fusion.Fusion(fusion.load(arpa), WEIGHT, BONUS)
+        return lambda heard: decode.beam_search(heard, spellings, beam, scorer, False)[0].text
 
     return at
 
@@ -48,7 +64,7 @@ def measured(decoder, utterances):
     began = time.process_time()
     said = [" ".join(decoder(log_probs).split()) for _, log_probs in utterances]
     seconds = time.process_time() - began
-    wer = Scores(count_errors([text for text, _ in utterances], said)).wer
+    wer = decode.count_errors([text for text, _ in utterances], said).wer
     return f"{100 * wer:.2f}", f"{seconds:.2f}"
 
 
@@ -56,8 +72,9 @@ def lines(args):
     rows = sample(corpus_file("librispeech/dev-clean-2.jsonl"), args.rows)
     cases = [("Strong", args.strong, 0), ("Weak", args.weak, 0), ("Noisy", args.weak, 20)]
     for name, run, snr in cases:
-        tokenizer, heard = emissions(run, rows, snr=snr)
-        utterances, spellings = halves(rows, heard)[args.half], tokenizer.spellings
+        recogniser = decode.load(run, device="cpu")
+        utterances = list(emissions(recogniser, rows, snr, args.half))
+        spellings = recogniser.tokenizer.spellings
         greedy, _ = measured(lambda x, spellings=spellings: greedily(x, spellings), utterances)
         words = sum(len(text.split()) for text, _ in utterances)
         for decoder, make in ("plainasr", ours), ("pyctcdecode", peer):

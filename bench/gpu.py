@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 from common import ROOT, machine
 
-from corpus import synth
+from extras.demo import synth
 
 
 def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
@@ -36,8 +36,8 @@ def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
         toy = ["--preset", "tiny", "--steps", "1", "--batch-seconds", "12", "--no-compile"]
         medium = large = ["bench/step.py", *toy, "--only", "plainasr"]
         sized = ["--layers", "1", "--width", "16"]
-        run = ["--train", corpus, "--batch-seconds", "3", *sized]
-        ranks += [*sized, "--max-steps", "6", "--batch-seconds", "6", "--rows", "8"]
+        run = ["--train", corpus, "--batch-seconds", "3", *sized, "--rounds", "1", "--updates", "3"]
+        ranks += [*sized, "--max-steps", "3", "--batch-seconds", "6", "--rows", "2"]
     whole = ["bench/whole_run.py", *run, "--valid", valid]
     found = [
         ("Tests", 900, ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/test_gpu.py"]),
@@ -88,7 +88,7 @@ def section(title: str, seconds: int, arguments: list[str]) -> tuple[bool, str]:
     )
     if ended == "done":
         return True, text + printed
-    tail = printed.splitlines()[-60:] + messages.splitlines()[-30:]
+    tail = printed.splitlines()[-60:] + messages.splitlines()[-80:]  # torchrun adds about 40
     return False, text + "".join(f"    {line}\n" for line in tail)
 
 

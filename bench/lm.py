@@ -13,7 +13,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from common import child, table
+from common import ROOT, child, table
 
 MAKE_TEXT = """
 import sys, numpy as np
@@ -31,10 +31,11 @@ def main() -> None:
         text, arpa, cache = (Path(name, each) for each in ("text", "lm.arpa", "cache"))
         os.environ["PLAINASR_CACHE"] = str(cache)
         child("-c", MAKE_TEXT, text, parser.parse_args().words)
-        output, seconds, peak = child("lm.py", "train", text, arpa)
+        output, seconds, peak = child(ROOT / "lm.py", "train", text, arpa)
         ngrams = sum(int(x.replace(",", "")) for x in re.findall(r"([\d,]+) \d-grams", output))
         print(f"{ngrams:,} n-grams, estimated in {seconds:.0f} s and {peak:,.0f} MiB")
-        ours = f"import lm; print(lm.load({str(arpa)!r}).score('w1 w2 wabc'))"
+        ours = "from extras.ngrams import fusion; "
+        ours += f"print(fusion.load({str(arpa)!r}).score('w1 w2 wabc'))"
         results = {f"plainasr, {time} time": child("-c", ours) for time in ("first", "second")}
         size = sum(each.stat().st_size for each in cache.rglob("*") if each.is_file())
         print(f"the cache takes {size / ngrams:.1f} bytes an n-gram")

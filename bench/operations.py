@@ -21,11 +21,12 @@ from common import machine, table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
-from corpus import synth
+from extras.demo import synth
 
 ON_GPU = torch.cuda.is_available()
-# `ctc_loss` copies three arrays of lengths to the device, and so does its backward pass.
-WAITS = {"_ctc_loss": 3, "_ctc_loss_backward": 3, "nonzero": 1}
+# `ctc_loss` copies three arrays of lengths to the device, and so does its backward pass. It also
+# reads the targets twice, to decide on another back end.
+WAITS = {"_ctc_loss": 5, "_ctc_loss_backward": 3, "nonzero": 1}
 
 
 class Counted(Exception):
@@ -47,14 +48,15 @@ class Counting(TorchDispatchMode):
 def counted(flags: list[str]) -> list[int]:
     step, found = train._step, []
 
-    def counting_step(settings, state, update, micro_batches, monitor):
-        if state.progress.step < 4:
-            return step(settings, state, update, micro_batches, monitor)
+    def counting_step(*arguments):
+        *_, micro_batches, _, progress = arguments
+        if progress.step < 4:
+            return step(*arguments)
         with warnings.catch_warnings(record=True) as caught, Counting() as mode:
             warnings.simplefilter("always")
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("warn")
-            step(settings, state, update, micro_batches, monitor)
+            step(*arguments)
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("default")
         waits = sum(each * mode.counts[name] for name, each in WAITS.items())

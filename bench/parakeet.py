@@ -1,28 +1,26 @@
-"""Parakeet here and in transformers, a row at a time on one thread, and the same rows joined.
+"""Parakeet here and in transformers, a row at a time on one thread.
 
 python bench/parakeet.py [--rows 200]
 """
 
 import argparse
 import json
-import sys
 import time
 
 import torch
-from common import child, corpus_file, emissions, machine, sample, table
+from common import child, corpus_file, machine, sample, table
 
 import audio
-import transcribe
-from decode import Scores, count_errors, greedy
+import decode
 from text import Normalizer
 
 NAME = "nvidia/parakeet-ctc-0.6b"
 
 
 def ours(rows):
-    tokenizer, heard = emissions(NAME, rows, afresh=True)
-    best = (greedy(torch.from_numpy(x)[None], torch.tensor([len(x)]))[0] for x in heard)
-    return list(map(tokenizer.decode, best))
+    recogniser, waves = decode.load(NAME, device="cpu"), (audio.read(row.clip) for row in rows)
+    heard = (recogniser.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
+    return [next(recogniser.search(each))[0].text for each in heard]
 
 
 def reference(rows):
@@ -36,12 +34,7 @@ def reference(rows):
     return said
 
 
-def joined(rows):
-    wave = torch.cat([audio.read(row.clip) for row in rows])
-    return [transcribe.load(NAME, device="cpu")(wave, 16000).text]
-
-
-WAYS = {"plainasr": ours, "transformers": reference, "plainasr, joined": joined}
+WAYS = {"plainasr": ours, "transformers": reference}
 
 
 def measured(way, count):
@@ -50,13 +43,13 @@ def measured(way, count):
     said = list(map(Normalizer(), WAYS[way](rows)))
     speed = sum(row.duration for row in rows) / (time.process_time() - began)
     texts = [Normalizer()(row.text) for row in rows]
-    scores = Scores(count_errors(texts if len(said) > 1 else [" ".join(texts)], said))
-    return [way, scores.counts["words"], f"{100 * scores.wer:.2f}", f"{speed:.2f}"]
+    errors = decode.count_errors(texts, said)
+    return [way, errors.words, f"{100 * errors.wer:.2f}", f"{speed:.2f}"]
 
 
 def lines(count):
     for way in WAYS:
-        output, _, peak = child(sys.argv[0], "--rows", count, "--way", way)
+        output, _, peak = child(__file__, "--rows", count, "--way", way)
         yield [*json.loads(output.splitlines()[-1]), f"{peak:,.0f}"]
 
 

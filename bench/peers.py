@@ -123,6 +123,12 @@ class NeMo(nn.Module):
         return x.mT[None], -(-lengths // self.subsampling)
 
 
+def on_features(encoder: nn.Module, vocab_size: int) -> ours.Model:
+    """A model that is given log-mels in place of waveforms."""
+    encoder.features = lambda mels, lengths, augment=None: (mels, lengths)
+    return ours.Model(encoder, vocab_size)
+
+
 _ALL = {
     "plainasr": ("torch", partial(ours.Encoder, "conformer")),
     "torchaudio": ("torchaudio", Torchaudio),

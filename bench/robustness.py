@@ -18,9 +18,8 @@ import torchaudio.functional as filters
 from common import machine, sample, table
 
 import audio
-import checkpoint
+import decode
 from audio import SAMPLE_RATE
-from decode import Scores, Search, count_errors
 
 
 def with_noise(x, noise, snr):
@@ -88,14 +87,14 @@ def recorded_changes():
         yield "A measured room", lambda x: filters.fftconvolve(x, response()[: SAMPLE_RATE // 2])
 
 
-def wer(trained, waves, texts):
-    heard = (trained.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
-    said = [next(Search(trained)(each))[0].text for each in heard]
-    return Scores(count_errors(list(map(trained.tokenizer.normalize, texts)), said)).wer
+def wer(recogniser, waves, texts):
+    heard = (recogniser.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
+    said = [next(recogniser.search(each))[0].text for each in heard]
+    return decode.count_errors(list(map(recogniser.tokenizer.normalize, texts)), said).wer
 
 
 def lines(runs, rows):
-    models = [checkpoint.trained(run, torch.device("cpu")) for run in runs]
+    models = [decode.load(run, device="cpu") for run in runs]
     clean, texts = [audio.read(row.clip) for row in rows], [row.text for row in rows]
     for name, change in [*CHANGES.items(), *recorded_changes()]:
         torch.manual_seed(0)

@@ -5,7 +5,7 @@
 The independent processes are the machine's limit: each is the one-rank run, and they share only
 caches and memory. On a CPU each rank has one thread. With GPUs, each has its own card.
 Two costs that a real run hardly feels would swamp so short a one, and are left out: each shape's
-first update, and drawing the curves, which is held to a hundredth of the time.
+first update, and drawing the curves, which is held to a small share of the time.
 """
 
 import argparse
@@ -22,28 +22,31 @@ from pathlib import Path
 import torch
 from common import machine, table
 
+import decode
+import monitor
+import ranks
 import train
-from corpus import synth
-from runtime import plots, ranks
+from extras.demo import synth
 
 
 def timed_run(flags: list[str]) -> None:
     """In a child process: train.py, with a clock on its loop and its validation."""
-    spent, evaluate, step, marks, met = {}, train.evaluate, train._step, [], set()
+    spent, evaluate, step, marks, met = {}, decode.evaluate, train._step, [], set()
 
-    def timed_step(settings, state, update, *rest):
-        step(settings, state, update, *rest)
+    def timed_step(model, weights, optimizers, scaler, update, *rest):
+        figures = step(model, weights, optimizers, scaler, update, *rest)
         marks.append((time.perf_counter(), update.seconds, update.bucket in met))
         met.add(update.bucket)
+        return figures
 
-    def timed_evaluate(trained, valid, **rest):
+    def timed_evaluate(trained, valid, *rest):
         began = time.perf_counter()
-        scores = evaluate(trained, valid, **rest)
+        results = evaluate(trained, valid, *rest)
         spent["validation"] = 3600 * valid.hours / (time.perf_counter() - began)
-        return scores
+        return results
 
-    train._step, train.evaluate = timed_step, timed_evaluate
-    plots.curves = lambda *_: None
+    train._step, decode.evaluate = timed_step, timed_evaluate
+    monitor.curves = lambda *_: None
     train.main(flags)
     usual = [
         (seconds, ended - began)
@@ -65,33 +68,21 @@ def main() -> None:
     everyone = ",".join(map(str, range(torch.cuda.device_count())))
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", everyone).split(",")
     with tempfile.TemporaryDirectory() as folder:
-        corpus, _ = synth.make_corpus(Path(folder), args.rows, 1)
+        corpus, valid = map(str, synth.make_corpus(Path(folder), args.rows, args.rows))
         usual = ["--max-steps", "300" if on_gpu else "80", "--valid-every", "1000"]
         usual += ["--batch-seconds", str(args.ranks * (160 if on_gpu else 32))]
-        usual += ["--train", *[str(corpus)] * 10, "--valid", *[str(corpus)] * (20 if on_gpu else 2)]
+        usual += ["--train", *[corpus] * 10, "--valid", *[valid] * (20 if on_gpu else 2)]
 
         def speeds(jobs: int, count: int) -> dict[str, float]:
             processes = []
             for job in range(jobs):
-                words = [
-                    sys.executable,
-                    "-m",
-                    "torch.distributed.run",
-                    "--standalone",
-                    f"--nproc-per-node={count}",
-                ]
-                words += [__file__, "child", *usual, *flags, "--out", tempfile.mkdtemp(dir=folder)]
+                words = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+                words += [f"--nproc-per-node={count}", __file__, "child", *usual, *flags]
+                words += ["--out", tempfile.mkdtemp(dir=folder)]
                 more = {"OMP_NUM_THREADS": "1", "PLAINASR_CACHE": folder}
                 more |= {"CUDA_VISIBLE_DEVICES": cards[job]} if on_gpu and jobs > 1 else {}
-                processes.append(
-                    subprocess.Popen(
-                        words,
-                        env=os.environ | more,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.PIPE,
-                        text=True,
-                    )
-                )
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+                processes.append(subprocess.Popen(words, env=os.environ | more, **pipes))
             outputs = [process.communicate() for process in processes]
             if any(process.returncode for process in processes):
                 sys.exit("".join(err for _, err in outputs))

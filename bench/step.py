@@ -29,14 +29,14 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
-from config import PRESETS
-from model import MELS, Model
-from runtime.kernels import has_bfloat16
+from config import PRESETS, Config
+from model import MELS
+from ranks import has_bfloat16
 
 VOCABULARY, DROPOUT = 256, 0.1
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-DTYPES = train._DTYPES | {"fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PRECISIONS = ["bf16"] if has_bfloat16(DEVICE) else ["fp16"] if ON_GPU else []
 if not ON_GPU:
     PRECISIONS.append("fp32")
@@ -63,11 +63,13 @@ class Contender:
     def __init__(self, name: str, precision: str, way: str, preset: str) -> None:
         torch.set_flush_denormal(True)
         torch._dynamo.config.recompile_limit = 64
-        self.model = Model(peers.ENCODERS[name](*PRESETS[preset][:3], DROPOUT), VOCABULARY)
+        encoder = peers.ENCODERS[name](*PRESETS[preset][:3], DROPOUT)
+        self.model = peers.on_features(encoder, VOCABULARY)
         self.autocast = torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32")
         self.model.to(DEVICE)
         if name == "plainasr":
-            self.optimizers = train._optimizers(self.model, "muon", precision)
+            settings = Config(optimizer="muon", precision=precision)
+            self.optimizers = train._optimizers(self.model, settings)
         else:
             self.optimizers = [torch.optim.AdamW(self.model.parameters(), fused=True)]
         for optimizer in self.optimizers:
@@ -79,7 +81,8 @@ class Contender:
 
     def losses(self) -> torch.Tensor:
         with self.autocast:
-            return self.model(self.inputs, *self.targets)
+            _, terms = self.model(*self.inputs, *self.targets)
+        return sum(terms.values())
 
     def step(self) -> None:
         self.losses().sum().backward()

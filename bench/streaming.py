@@ -22,9 +22,8 @@ import torch
 from common import machine, sample, table
 
 import audio
-import checkpoint
+import decode
 import export
-from decode import Scores, Search, count_errors
 from extras.recordings import live
 
 BLOCK = 640
@@ -37,8 +36,8 @@ def end_of_speech(wave):
     return (160 * int((levels > middle).nonzero().max()) + 480) / 16000
 
 
-def ours(trained):
-    return lambda blocks: itertools.accumulate(live.texts(Search(trained), blocks))
+def ours(recogniser):
+    return lambda blocks: itertools.accumulate(live.texts(recogniser, blocks))
 
 
 def sherpa(folder, name):
@@ -82,12 +81,9 @@ def measured(listen, waves, texts):
         for wave, text, ours, shown_at in zip(waves, texts, said, times, strict=True)
         if ours.split()[-1:] == text.split()[-1:]
     ]
-    wer = Scores(count_errors(texts, list(said))).wer
-    return (
-        f"{100 * wer:.2f}",
-        f"{speed:.0f}",
-        *(f"{x:.0f}" for x in np.percentile(delays, [50, 90])),
-    )
+    wer = decode.count_errors(texts, list(said)).wer
+    percentiles = np.percentile(delays or [np.nan], [50, 90])
+    return f"{100 * wer:.2f}", f"{speed:.0f}", *(f"{x:.0f}" for x in percentiles)
 
 
 def lines(run, sizes, waves, texts):
@@ -96,7 +92,7 @@ def lines(run, sizes, waves, texts):
             with contextlib.redirect_stdout(sys.stderr):
                 export.main([run, folder, "--chunk-ms", str(size)])
             listeners = {
-                "transcribe.py RUN -": ours(checkpoint.trained(run, torch.device("cpu"), size)),
+                "transcribe.py RUN -": ours(decode.load(run, device="cpu", chunk_ms=size)),
                 "sherpa-onnx, float32": sherpa(Path(folder), "model.onnx"),
                 "sherpa-onnx, int8": sherpa(Path(folder), "model.int8.onnx"),
             }
@@ -104,7 +100,7 @@ def lines(run, sizes, waves, texts):
             yield size, name, *measured(listen, waves, texts)
 
 
-def endurance(trained, waves, hours):
+def endurance(recogniser, waves, hours):
     """The same utterances over and over, with no pause added between them."""
     blocks, peaks = itertools.cycle(torch.cat(waves).split(BLOCK)), []
 
@@ -113,7 +109,7 @@ def endurance(trained, waves, hours):
             yield from itertools.islice(blocks, round(share * hours * 3600 * 16000 / BLOCK))
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
 
-    for _ in live.texts(Search(trained), watched()):
+    for _ in live.texts(recogniser, watched()):
         pass
     table([f"Peak MiB after {6 * hours:g} min", f"After {60 * hours:g} min"], [peaks])
 
@@ -127,15 +123,12 @@ def main() -> None:
     parser.add_argument("--hours", type=float, default=1, help="of listening, for the memory")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    rows, trained = (
-        sample(args.manifest, args.rows),
-        checkpoint.trained(args.run, torch.device("cpu")),
-    )
+    rows, recogniser = sample(args.manifest, args.rows), decode.load(args.run, device="cpu")
     waves = [audio.read(row.clip) for row in rows]
-    texts = [trained.tokenizer.normalize(row.text) for row in rows]
+    texts = [recogniser.tokenizer.normalize(row.text) for row in rows]
     print(machine())
     if args.hours:
-        endurance(trained, waves, args.hours)
+        endurance(recogniser, waves, args.hours)
     header = ["Chunk, ms", "Run by", "WER, %", "Speed", "Median delay, ms", "90th percentile"]
     table(header, list(lines(args.run, args.chunk_ms, waves, texts)))
 

@@ -21,6 +21,7 @@ import jiwer
 import peers
 import torch
 from common import machine, table
+from matplotlib.figure import Figure
 from speechbrain.augment.augmenter import Augmenter
 from speechbrain.augment.time_domain import DropChunk, DropFreq, SpeedPerturb
 from speechbrain.lobes.features import Fbank
@@ -30,57 +31,58 @@ from speechbrain.utils.checkpoints import average_state_dicts
 from torch.nn.utils.rnn import pad_sequence
 
 import audio
+import decode
+import monitor
 import train
+from checkpoint import Progress
+from config import Settings
 from console import say
+from data import Corpus
 from decode import greedy
 from model import Model
-from runtime import plots
-from text import train_tokenizer
-from training import startup
-from training.run import Progress, Run
+from text import Normalizer, train_tokenizer
 
 VALIDATIONS = 10
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Curve = list[tuple[float, float]]  # minutes and WER
 
 
-def ours(manifest: str, folder: str, minutes: float) -> Curve:
+def ours(manifest: str, minutes: float) -> tuple[Curve, Settings, Corpus]:
     """`train.py` as it is, but for a schedule that follows the clock in place of the epochs."""
     curve: Curve = []
-    step, count_step, evaluate = train._step, train._count_step, train.evaluate
+    step, evaluate = train._step, decode.evaluate
     trained, mark = 0.0, None
 
     def timed_step(*arguments):
-        nonlocal mark
-        mark = mark or time.perf_counter()
-        step(*arguments)
-
-    def count_by_clock(settings, progress, update):
         nonlocal trained, mark
+        mark = mark or time.perf_counter()
+        figures, progress = step(*arguments), arguments[-1]
         trained, mark = trained + time.perf_counter() - mark, time.perf_counter()
-        count_step(settings, progress, update)
         progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
+        return figures
 
-    def timed_evaluate(*arguments, **named):
+    def timed_evaluate(*arguments):
         nonlocal mark
-        scores, mark = evaluate(*arguments, **named), None
-        curve.append((trained / 60, scores.wer))
-        return scores
+        results, mark = evaluate(*arguments), None
+        curve.append((trained / 60, decode.total(results).wer))
+        return results
 
     with (
+        tempfile.TemporaryDirectory() as folder,
         patch.object(Progress, "share_done", lambda *_: trained / 60 / minutes),
-        patch.multiple(
-            train, _step=timed_step, _count_step=count_by_clock, evaluate=timed_evaluate
-        ),
+        patch.object(train, "_step", timed_step),
+        patch.object(decode, "evaluate", timed_evaluate),
+        patch.object(monitor, "summarise", wraps=monitor.summarise) as summarise,
     ):
         train.main(["--train", manifest, "--out", folder])
-    return curve
+    settings, corpus, *_ = summarise.call_args.args
+    return curve, settings, corpus
 
 
 def batches(selection, tokenizer, most_seconds: float) -> list[tuple]:
     """Rows of like length, in batches that stay fixed, as the recipe's sampler makes them."""
     groups: list[list] = [[]]
-    for row in sorted(selection.sample(len(selection.rows)), key=lambda row: row.duration):
+    for row in sorted(selection, key=lambda row: row.duration):
         if groups[-1] and (len(groups[-1]) + 1) * row.duration > most_seconds:
             groups.append([])
         groups[-1].append(row)
@@ -96,11 +98,12 @@ def batches(selection, tokenizer, most_seconds: float) -> list[tuple]:
 
 
 class Peer:
-    def __init__(self, run: Run) -> None:
-        self.config, corpus = run.settings, run.corpus
+    def __init__(self, settings: Settings, corpus: Corpus) -> None:
+        self.config = settings
         texts = [row.text for row in corpus.train.sample(50_000)]
-        characters, normalize = corpus.train.index.characters, run.tokenizer.normalize
-        self.tokenizer = train_tokenizer(texts, characters, "char", 0, normalize)
+        self.tokenizer = train_tokenizer(
+            texts, corpus.train.index.characters, "char", 0, Normalizer()
+        )
         # The recipe joins each batch with an augmented copy of itself.
         self.train = batches(corpus.train, self.tokenizer, self.config.batch_seconds / 2)
         self.valid = batches(corpus.valid, self.tokenizer, 60)
@@ -134,7 +137,8 @@ class Peer:
     def run(self, rate: float, warmup: int, minutes: float) -> Curve:
         random.seed(0), torch.manual_seed(0)
         size = self.config.layers, self.config.width, 4, 0.1
-        model = Model(peers.SpeechBrain("RelPosMHAXL", *size), len(self.tokenizer)).to(DEVICE)
+        encoder = peers.SpeechBrain("RelPosMHAXL", *size)
+        model = peers.on_features(encoder, len(self.tokenizer)).to(DEVICE)
         self.normalise = InputNormalization(norm_type="global", update_until_epoch=4)
         optimizer = torch.optim.AdamW(model.parameters(), 0, (0.9, 0.98), 1e-9, 5e-4, fused=True)
         schedule = LinearNoamScheduler(rate, warmup, round(4.8 * warmup))  # the recipe's ratio
@@ -150,8 +154,8 @@ class Peer:
             epoch, (waves, shares, tokens, counts, _) = next(shuffled)
             inputs = self.inputs(*self.augmenter(waves.to(DEVICE), shares.to(DEVICE)), epoch)
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
-                losses = model(inputs, tokens.repeat(2, 1).to(DEVICE), counts.repeat(2))
-            losses.mean().backward()
+                _, losses = model(*inputs, tokens.repeat(2, 1).to(DEVICE), counts.repeat(2))
+            losses["ctc"].mean().backward()
             schedule(optimizer)
             if torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0).isfinite():
                 optimizer.step()
@@ -175,17 +179,14 @@ def main() -> None:
     parser.add_argument(
         "--peer", nargs="+", default=["1e-3,200", "1e-3,800", "3e-3,200", "3e-3,800"]
     )
-    parser.add_argument("--plot", type=Path, default=Path("time_to_wer.png"))
+    parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    curves = {}
-    with tempfile.TemporaryDirectory() as folder:
-        with startup.opened({"train": (args.manifest,), "out": f"{folder}/peer"}) as (run, _):
-            peer = Peer(run)
-        for setting in args.peer:
-            rate, warmup = setting.split(",")
-            name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
-            curves[name] = peer.run(float(rate), int(warmup), args.minutes)
-        curves = {"plainasr": ours(args.manifest, f"{folder}/ours", args.minutes), **curves}
+    curve, settings, corpus = ours(args.manifest, args.minutes)
+    curves, peer = {"plainasr": curve}, Peer(settings, corpus)
+    for setting in args.peer:
+        rate, warmup = setting.split(",")
+        name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
+        curves[name] = peer.run(float(rate), int(warmup), args.minutes)
 
     print(f"{args.minutes:g} minutes, {torch.get_num_threads()} threads; {machine()}")
     table(
@@ -195,12 +196,13 @@ def main() -> None:
     goal = min(curve[-1][1] for name, curve in curves.items() if name != "plainasr")
     reached = [f"by minute {at:.1f}" for at, wer in curves["plainasr"] if wer <= goal]
     print(f"\nThe peer's best is {goal:.1%}. plainasr reaches it {[*reached, 'never'][0]}.")
-    with plots.drawing(args.plot, "a benchmark", (7, 4)) as figure:
-        axes = figure.subplots()
+    if args.plot:
+        axes = Figure(figsize=(7, 4), layout="constrained").subplots()
         for name, curve in curves.items():
             axes.plot(*zip(*((at, 100 * wer) for at, wer in curve), strict=True), ".-", label=name)
         axes.set(xlabel="minutes of training", ylabel="WER on held-out speakers, %", ylim=(0, 102))
         axes.legend()
+        axes.figure.savefig(args.plot)
 
 
 if __name__ == "__main__":

@@ -68,8 +68,7 @@ def main() -> None:
         return print(measure(METHODS[args.only], args.rows, 1600 // args.subsampling))
     print(f"{args.rows} rows, {torch.get_num_threads()} threads; {machine()}")
     found = {
-        name: json.loads(child("bench/transducer.py", *sys.argv[1:], "--only", name)[0])
-        for name in METHODS
+        name: json.loads(child(__file__, *sys.argv[1:], "--only", name)[0]) for name in METHODS
     }
     table(
         ["Method", "Peak MiB added", "Seconds", "Loss"],

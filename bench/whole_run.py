@@ -1,13 +1,13 @@
 """The speed of a real run, as a share of the speed of its bare steps.
 
-    python bench/whole_run.py --train MANIFEST [other flags of train.py]
+    python bench/whole_run.py --train MANIFEST [--rounds 5] [--updates 10] [other flags of train.py]
 
 `train.py` reads, augments and trains as usual. After every few updates the same ones are repeated
 bare: forward, backward and the optimizers, on features that are already on the device.
-Validation is left out of both.
+Validation and drawing the curves are left out of both.
 """
 
-import sys
+import argparse
 import tempfile
 import time
 from functools import partial
@@ -16,9 +16,8 @@ from unittest.mock import patch
 import torch
 from common import machine, table
 
+import monitor
 import train
-
-ROUNDS, UPDATES = 6, 60 if torch.cuda.is_available() else 10  # the first round warms up
 
 
 def now() -> float:
@@ -28,6 +27,11 @@ def now() -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--rounds", type=int, default=5, help="after one that warms up")
+    usual = 60 if torch.cuda.is_available() else 10
+    parser.add_argument("--updates", type=int, default=usual, help="in a round")
+    args, flags = parser.parse_known_args()
     step, features, updates, rounds = train._step, {}, [], []
     began = now()
 
@@ -35,34 +39,36 @@ def main() -> None:
         features[id(lengths)] = make_features(waves, lengths, *augment)
         return features[id(lengths)]
 
-    def bare(state, parts) -> None:
-        with patch.object(state.model.encoder, "features", lambda _, n, __: features[id(n)]):
+    def bare(model, optimizers, parts, settings) -> None:
+        with patch.object(model.encoder, "features", lambda _, n, __: features[id(n)]):
             for part in parts:
-                (train._loss(part, state) / 1000).backward()
-        for optimizer in state.optimizers:
+                sums = train._summed_losses(model, part, settings, model.head.weight.device)
+                (sum(sums.values()) / 1000).backward()
+        for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
-    def step_and_repeat(settings, state, update, parts, monitor) -> None:
+    def step_and_repeat(model, weights, optimizers, scaler, update, parts, settings, progress):
         nonlocal began
-        encoder = state.model.encoder
-        with patch.object(encoder, "features", partial(keeping, encoder.features)):
-            step(settings, state, update, parts, monitor)
+        with patch.object(model.encoder, "features", partial(keeping, model.encoder.features)):
+            figures = step(model, weights, optimizers, scaler, update, parts, settings, progress)
         updates.append((update.seconds, parts))
-        if len(updates) == UPDATES:
+        if len(updates) == args.updates:
             ended = now()
             for _, parts in updates:
-                bare(state, parts)
+                bare(model, optimizers, parts, settings)
             rounds.append([sum(seconds for seconds, _ in updates), ended - began, now() - ended])
             features.clear(), updates.clear()
             began = now()
+        return figures
 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(train, "_step", step_and_repeat),
+        patch.object(monitor, "curves"),
     ):
-        length = ["--max-steps", str(ROUNDS * UPDATES), "--valid-every", "1000000"]
-        train.main([*sys.argv[1:], *length, "--out", folder])
+        length = ["--max-steps", str((1 + args.rounds) * args.updates), "--valid-every", "1000000"]
+        train.main([*flags, *length, "--out", folder])
     audio, whole, alone = torch.tensor(rounds[1:]).sum(0).tolist()
     print(f"{torch.get_num_threads()} threads; {machine()}")
     table(
