@@ -14,12 +14,11 @@ import audio
 import augment
 import checkpoint
 import decode
-from audio import FRAME_RATE, SAMPLE_RATE
-from corpus.index import open_index
+import manifest
 from data import Plan
 from extras.pictures import features
-from model import Encoder
-from runtime import plots
+from extras.pictures.drawing import drawing
+from model import FRAME_RATE, SAMPLE_RATE, Encoder
 
 WORKED = [(0.3, 0.6, 0.1), (0.5, 0.2, 0.3), (0.5, 0.1, 0.4)]  # by frame: the blank, n and o
 _STATES = "_n_o_"
@@ -43,7 +42,7 @@ def lattice() -> np.ndarray:
 def _lattice(path: Path) -> None:
     sums = lattice()
     useful = {(len(WORKED) - 1, 3), (len(WORKED) - 1, 4)}  # on a path that finishes the text
-    with plots.drawing(path, "the manual", (6, 4)) as figure:
+    with drawing(path, (6, 4)) as figure:
         axes = figure.subplots()
         for frame in range(len(WORKED) - 1, 0, -1):
             for state in range(len(_STATES)):
@@ -65,7 +64,7 @@ def _lattice(path: Path) -> None:
 
 
 def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], folder: Path) -> None:
-    with plots.drawing(folder / "waveform.png", "the manual", (10, 2)) as figure:
+    with drawing(folder / "waveform.png", (10, 2)) as figure:
         axes, seconds = figure.subplots(), np.arange(len(wave)) / SAMPLE_RATE
         axes.plot(seconds, wave.numpy(), linewidth=0.3)
         axes.set(title=text, xlabel="seconds", xlim=(0, seconds[-1]))
@@ -80,7 +79,7 @@ def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], fold
 
 
 def _buckets(plan: Plan, path: Path) -> None:
-    with plots.drawing(path, "the manual", (10, 3)) as figure:
+    with drawing(path, (10, 3)) as figure:
         corpus, batches = figure.subplots(1, 2)
         corpus.hist(plan.frames(plan.rows, 0, 0) / FRAME_RATE, 60)
         corpus.vlines(plan.edges / FRAME_RATE, 0, corpus.get_ylim()[1], "black", linewidth=0.7)
@@ -102,21 +101,18 @@ def _buckets(plan: Plan, path: Path) -> None:
 
 def main(run: Path, folder: Path) -> None:
     config = checkpoint.load(run).config
-    valid = str(config.valid[0] if config.valid else run / "valid.jsonl")
-    train = open_index(config.train or [run / "synthetic-speech" / "train.jsonl"])
-    number, row = next(
-        (n, row) for n, row in enumerate(open_index([valid]), 1) if len(row.text) > 14
-    )
+    valid = str(config.valid[0] if config.valid else run / checkpoint.VALID)
+    train = manifest.everything(manifest.open_index(config.train))
+    rows = manifest.everything(manifest.open_index([valid]))
+    number, row = next((n, row) for n, row in enumerate(rows, 1) if len(row.text) > 14)
     entries = augment.parse(config.augment)
     folder.mkdir(exist_ok=True)
     _lattice(folder / "lattice.png")
     _utterance(audio.read(row.clip), row.text, entries, folder)
-    _buckets(
-        Plan(train, np.arange(len(train)), entries, config.seed, config.batch_seconds),
-        folder / "buckets.png",
-    )
-    decode.main([str(run), valid, "--row", str(number), "--plot", str(folder / "search.png")])
-    shutil.copy(run / "curves.png", folder)
+    _buckets(Plan(train, entries, config.seed, config.batch_seconds), folder / "buckets.png")
+    plot = ["--plot", str(folder / "search.png"), "--overwrite"]  # a clone's has no receipt
+    decode.main([str(run), valid, "--row", str(number), *plot])
+    shutil.copy(run / checkpoint.CURVES, folder)
 
 
 if __name__ == "__main__":
