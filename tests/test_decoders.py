@@ -1,15 +1,16 @@
 """Recordings as people have them: all of the audio, at the right times, from the right channel."""
 
+import gc
 import http.server
 import io
 import json
+import multiprocessing
 import os
 import threading
 
 import numpy as np
 import pytest
 import soundfile
-from extras.recordings.stream import stream
 from helpers import SMALL, encode, metric, peak_hz, read_lines, rows_of, tone, train, write_lines
 
 import audio
@@ -17,6 +18,7 @@ import prepare
 import transcribe
 from audio import BadAudio, Clip
 from extras.media import ffmpeg
+from extras.recordings.stream import stream
 from manifest import open_index
 
 KINDS = {
@@ -118,6 +120,20 @@ def test_plain_files_never_need_ffmpeg(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(ffmpeg.FFmpeg, "__init__", None)
     soundfile.write(tmp_path / f"a.{suffix}", tone(), 16000)
     assert len(audio.read(Clip(str(tmp_path / f"a.{suffix}")))) == 16000
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_worker_forked_after_decoding_does_not_hang(tmp_path):
+    path = saved(tmp_path, "a.m4a")
+    gc.disable()  # so that FFmpeg's objects are still there at the fork
+    try:
+        audio.read(Clip(str(path), 1.0, 1.0))
+        (worker := multiprocessing.get_context("fork").Process(target=gc.collect)).start()
+    finally:
+        gc.enable()
+    worker.join(20)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_a_playlist_opens_no_other_file_or_address(tmp_path):
