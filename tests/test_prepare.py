@@ -115,15 +115,14 @@ def test_shards_hold_the_same_samples_and_train_the_same(mixed, tmp_path):
         assert [name.rpartition(".")[2] for name in tar.getnames()[:3]] == ["flac", "txt", "json"]
     tars = sorted(moved.glob("*.tar"))
     assert len(tars) == 4 and len(open_index(tars)) == len(files) - 2  # as WebDataset
-    for name, path in ("files", mixed), ("tars", moved / "manifest.jsonl"):
-        train(*SMALL, "--train", path, "--out", tmp_path / name, "--epochs", 1)
+    runs = {"files": [mixed], "tars": [moved / "manifest.jsonl"]}
+    runs["window"] = [moved, "--shard-window", 2]
+    quick = "--epochs", 1, "--batch-seconds", 40, "--workers", 0, "--valid-every", 100
+    for name, words in runs.items():
+        train(*SMALL, *quick, "--out", tmp_path / name, "--train", *words)
     assert metric(tmp_path / "tars", "loss") == metric(tmp_path / "files", "loss")
-    train(
-        *SMALL, "--train", moved, "--out", tmp_path / "window", "--epochs", 1, "--shard-window", 2
-    )
-    assert sum(map(sum, metric(tmp_path / "window", "rows_by_rank"))) == sum(
-        map(sum, metric(tmp_path / "files", "rows_by_rank"))
-    )
+    counts = {sum(map(sum, metric(tmp_path / name, "rows_by_rank"))) for name in runs}
+    assert len(counts) == 1 and 0 not in counts
 
 
 def test_sharding_goes_on_after_a_failure(mixed, speech, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ _MOST_BYTES = 200_000_000
 _SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"
 _STYLES = re.compile(r"</?(?:[ibus]|font)(?: [^<>]*)?>|\{\\[^{}]*\}", re.I)
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d+);")
+_JOINER = "\u2060"  # invisible: our own drafts break up with it what would look like a style
 _SOUND = re.compile(r"\([^()]*\)|（[^（）]*）")  # such as (a door shuts)
 _SPEAKER = re.compile(r"(?m)^[-–> ]*([^\W\d_][\w.'#-]*(?: [\w.'#-]+){0,2}) *(?::(?!\S)|：)")
 _STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)(?:\s+<[^<>\s]*>)?(?:\s+(.*))?")
@@ -129,8 +130,8 @@ def _subrip(path: Path) -> Annotation:
             raise ValueError(f"the cue after number {cue.index} has times that cannot be read")
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _STYLES.sub("", cue.content))
         times = cue.start.total_seconds(), cue.end.total_seconds()
-        # Our own drafts have an invisible joiner, and may name a channel.
-        label = re.match(r"(?:\[(channel \d\d?)\] )?(.*)", text.replace("\u2060", ""), re.S)
+        # Our own drafts may name a channel.
+        label = re.match(r"(?:\[(channel \d\d?)\] )?(.*)", text.replace(_JOINER, ""), re.S)
         assert label
         cues.append(Stretch(label[1] or "", *times, label[2]))
     return _spoken(_unrolled(cues))
@@ -151,7 +152,7 @@ def _webvtt(path: Path) -> Annotation:
         raise ValueError(f"only {len(captions):,} of its {count:,} cues can be read")
     cues = [
         Stretch(html.unescape(cue.voice or ""), seconds(cue.start_time), seconds(cue.end_time),
-                html.unescape(cue.text))
+                html.unescape(cue.text).replace(_JOINER, ""))
         for cue in captions
     ]  # fmt: skip
     return _spoken(_unrolled(cues))

@@ -157,7 +157,7 @@ def _read(
         return kaldi.fairseq(paths[0], data_root)
     if kind == "tars":
         return tars.webdataset(paths)
-    if len(paths) == 1 and manifest.is_ours(paths[0]):
+    if len(paths) == 1 and paths[0].stem != "metadata" and manifest.is_ours(paths[0]):
         return manifest.json_rows(paths[0], data_root)
     found = listed.rows(paths, data_root)
     if kind == "mls":  # whose files are called SPEAKER_BOOK_NUMBER
