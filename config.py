@@ -339,7 +339,7 @@ def _checked(setting: Field, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     try:
-        typed = kind(float(value)) if kind in (int, float) else value
+        typed = kind(float(str(value))) if kind in (int, float) else value
         if type(typed) is not kind or (kind in (int, float) and typed - float(value) != 0):
             raise ValueError  # such as 2.5 for a whole number, or an infinity
     except (ValueError, TypeError, OverflowError):

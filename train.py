@@ -276,7 +276,8 @@ def main(flags: list[str] | Config) -> None:
 def train(config: Config) -> decode.Recogniser:
     """The same from Python. It gives the trained model, as `decode.load(config.out)` would."""
     main(config)
-    return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
+    with ranks.borrowed(ranks.CPU):  # building a model draws random weights
+        return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
 
 
 def _step(
