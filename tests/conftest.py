@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 from helpers import SEED, SMALL, train
 from hypothesis import HealthCheck, settings
 
+import data
 import monitor
 from extras.demo import synth
 
@@ -19,6 +21,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the models are so small that more threads only get in the way
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects stay, so no collection need walk them
 
 
 def pytest_itemcollected(item):
@@ -38,6 +44,18 @@ def curves():
         real = monitor.curves
         patch.setattr(monitor, "curves", lambda lines, picture, leading: picture.touch())
         yield real
+
+
+@pytest.fixture(scope="module")
+def unforked():
+    """Only training has workers. For a module of many toy runs, which spend their time forking."""
+
+    def loading(dataset, jobs, worker_count, device, real=data.loading):
+        return real(dataset, jobs, worker_count * isinstance(dataset, data.Training), device)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(data, "loading", loading)
+        yield
 
 
 @pytest.fixture(scope="session")

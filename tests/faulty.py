@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -16,34 +15,31 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import console
+import ranks
 import train
-from runtime import ranks
-from training import health
 
 if __name__ == "__main__":
     kind, step, rank = os.environ["FAULT"].split()
     real_step = train._step
 
-    def faulty_step(settings, state, *rest):
+    def faulty_step(model, *rest):
+        settings, progress = rest[-2:]
         hook, struck = None, Path(settings.out, f"struck-{step}")
-        if kind == "slow" and int(rank) == ranks.RANK:
-            time.sleep(0.3)
-        elif (state.progress.step + 1, ranks.RANK) == (
-            int(step),
-            int(rank),
-        ) and not struck.exists():
+        if (progress.step + 1, ranks.RANK) == (int(step), int(rank)) and not struck.exists():
             struck.touch()
             if kind == "inf":
-                hook = state.model.head.weight.register_hook(lambda grad: grad + float("inf"))
+                weight = getattr(model, "module", model).head.weight
+                hook = weight.register_hook(lambda grad: grad + float("inf"))
             elif kind == "worker":
                 multiprocessing.active_children()[0].kill()
             elif kind == "group":  # as torchrun and Slurm do it: the workers get it too
                 os.killpg(0, signal.SIGTERM)
             else:
                 os.kill(os.getpid(), getattr(signal, kind))
-        real_step(settings, state, *rest)
+        figures = real_step(model, *rest)
         if hook:
             hook.remove()
+        return figures
 
     exchanges = []
 
@@ -51,15 +47,15 @@ if __name__ == "__main__":
         exchanges.append(bucket.is_last())
         return allreduce_hook(group, bucket)
 
-    def counted_step(settings, state, update, micro_batches, monitor):
-        if state.progress.step == 0:
-            state.ddp.register_comm_hook(None, counting)
+    def counted_step(model, *rest):
+        micro_batches, _, progress = rest[-3:]
+        if progress.step == 0:
+            model.register_comm_hook(None, counting)
         exchanges.clear()
-        real_step(settings, state, update, micro_batches, monitor)
+        figures = real_step(model, *rest)
         if ranks.RANK == 0:
             print(json.dumps({"micro_batches": len(micro_batches), "exchanges": sum(exchanges)}))
+        return figures
 
-    if kind == "slow":
-        health._WINDOW_SECONDS = 1
     train._step = counted_step if kind == "counted" else faulty_step
     console.command(train.main)

@@ -1,17 +1,21 @@
 """Scripts as real processes that start at once, forked from one that has imported the libraries.
 
 Importing torch takes longer than a toy run. Ranks get the environment that torchrun would set.
+As a script, this file is torchrun.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
 import sys
 
-_LIBRARIES = "torch torch._dynamo torchaudio jiwer sentencepiece soundfile matplotlib.figure"
+_LIBRARIES = "torch torch._dynamo torchaudio jiwer sentencepiece soundfile filelock tqdm"
+_LIBRARIES += " matplotlib.figure matplotlib.backends.backend_agg torch.distributed.run"
 
 
 def _become(script, words, cwd, environment, folder):
+    gc.freeze()  # or each full collection would walk, and so copy, all of the libraries
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -33,3 +37,9 @@ def forked(script, words, cwd, environment, folder):
     process = context.Process(target=_become, args=(script, words, cwd, environment, folder))
     process.start()
     return process
+
+
+if __name__ == "__main__":
+    from torch.distributed.run import main
+
+    main()

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import augment
 from console import UserError
-from extras.augmentation import effects
 from model import Encoder
 
 CPU = torch.device("cpu")
@@ -118,7 +117,7 @@ def test_entries_do_not_share_their_draws():
     assert np.any(chosen, 0).mean() == pytest.approx(1 - 0.9**5, abs=0.015)
 
 
-def test_real_ranges_and_harm_are_announced(capsys):
+def test_real_ranges_are_announced(capsys):
     augment.announce(
         augment.parse(
             ["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec[bitrate=3200]", "add"]
@@ -130,12 +129,7 @@ def test_real_ranges_and_harm_are_announced(capsys):
         "pitch 0.15 to 2.05" in err
         and "decay 9 to 11; at clock 1 p 1, delay 20, decay 1 to 3" in err
     )
-    assert (
-        err.count("warning")
-        == err.count("warning: pitch")
-        == err.count("bitrate can only be 6000")
-        == 1
-    )
+    assert "bitrate 6000" in err
 
 
 @pytest.mark.parametrize("name", BEFORE_THE_MODEL)
@@ -193,11 +187,11 @@ def test_any_draw_is_finite_and_bounded(name, value, source):
 
 
 def test_a_new_effect_is_one_function(monkeypatch):
-    monkeypatch.setitem(effects.EFFECTS, "lift", None)
+    monkeypatch.setitem(EFFECTS, "lift", None)
 
-    @effects._effect("signal", by=effects.Parameter("1", 0, 9))
+    @augment.effect("signal", by=augment.Parameter("1", 0, 9))
     def lift(x, rows, by):
-        return x + effects.on(x, by)[:, None]
+        return x + augment.on(x, by)[:, None]
 
     draws = augment.draw(augment.parse(["lift[by=2]"]), augment.row_keys(0, 0, 0), 0)
     assert augment.apply("signal", torch.zeros(1, 3), torch.tensor([2]), draws)[0].tolist() == [
@@ -209,7 +203,7 @@ def test_peoples_lines_train_and_validation_is_not_augmented(small, source, tmp_
     monkeypatch.chdir(tmp_path)
     (tmp_path / "noise.csv").write_text(f"wav_filename,wav_filesize,transcript\n{source},1,\n")
     for name, entries in ("theirs", PEOPLES_LINES), ("plain", ["none"]):
-        train(*small, "--out", name, "--epochs", 1, "--lr", 1e-12, "--augment", *entries)
+        train(*small, "--out", name, "--max-steps", 6, "--lr", 1e-12, "--augment", *entries)
     assert None not in metric(tmp_path / "theirs", "grad_norm")
     assert metric(tmp_path / "theirs", "valid_loss") == pytest.approx(
         metric(tmp_path / "plain", "valid_loss")
@@ -238,7 +232,7 @@ def test_the_preview_can_be_heard_and_seen(tmp_path, entry, hz, seconds):
 
 
 def test_encoder_mask_hides_its_share_of_frames_and_channels_within_each_row():
-    entries = augment.parse(["encoder_mask[rate=1,size=200,bands=1,band_size=16]"], pretrained=True)
+    entries = augment.parse(["encoder_mask[rate=1,size=200,bands=1,band_size=16]"])
     draws, lengths = (
         augment.draw(entries, augment.row_keys(0, 0, np.arange(200)), 0),
         torch.full((200,), 500),

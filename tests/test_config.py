@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import asdict, fields
 
 import pytest
@@ -50,7 +51,7 @@ def test_flags_override_a_config_file(tmp_path, text, encoding):
     (tmp_path / "c").write_bytes(text.encode(encoding))
     assert parse(["--config", str(tmp_path / "c"), "--max-steps", "5"]) == {
         "lr": 0.1,
-        "train": ("a",),
+        "train": (os.path.abspath("a"),),
         "max_steps": 5,
     }
 
@@ -70,8 +71,10 @@ def test_a_config_files_mistake_names_the_file(tmp_path, text, message):
 
 
 def test_a_written_config_reads_back(tmp_path):
-    config = scheduled(sized(Config(train=("a", "b")), 50, 10**6), 50, 400)
-    (tmp_path / "config.json").write_text(json.dumps({"format": 1} | asdict(config)))
+    config = scheduled(
+        sized(Config(train=(str(tmp_path / "a"), str(tmp_path / "b"))), 50, 10**6), 50, 400
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"format": 3, "code": {}} | asdict(config)))
     assert Config(**parse(["--config", str(tmp_path / "config.json")])) == config
 
 
@@ -139,3 +142,18 @@ def test_patience_with_a_huge_length_keeps_the_usual_schedule():
 )
 def test_dropout_follows_the_size_and_not_the_name_of_the_preset(hours, size, dropout):
     assert sized(Config(**size), hours, 1).dropout == dropout
+
+
+def test_a_preset_wins_over_the_size_in_a_runs_own_config(trained):
+    config = sized(
+        Config(**parse(["--config", str(trained / "config.json"), "--preset", "small"])), 1, 1
+    )
+    usual = sized(Config(preset="small"), 1, 1)
+    for name in "preset", "layers", "width", "subsampling", "lr", "dropout":
+        assert getattr(config, name) == getattr(usual, name)
+    assert config.max_steps == 200
+
+
+def test_a_config_from_python_asks_only_for_what_is_not_the_default(tmp_path):
+    asked = parse(Config(train=tmp_path / "a", out=tmp_path, lr=1, seed=0))
+    assert asked == {"train": (str(tmp_path / "a"),), "out": str(tmp_path), "lr": 1.0}

@@ -19,10 +19,11 @@ from helpers import (
     write_tone,
 )
 
+import audio
 import decode
+import ranks
 from console import UserError
-from corpus.index import open_index
-from runtime import ranks
+from manifest import open_index
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
@@ -58,7 +59,7 @@ def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech,
 
 def test_a_wrong_data_root_stops_the_run_before_it_starts(speech, tmp_path):
     path = write_lines(tmp_path / "m.jsonl", read_lines(speech[0]))
-    with pytest.raises(UserError, match=r"60 of 60 .*m.jsonl:1: .* is missing.*--data-root"):
+    with pytest.raises(UserError, match=r"(?s)60 of 60 .*m.jsonl:1: .* is missing.*--data-root"):
         train(*SMALL, "--train", path, "--out", tmp_path)
     train(
         *SMALL,
@@ -109,13 +110,13 @@ def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):
         "2 rows, 0.05 h: over --max-seconds 60" in err
         and "1 rows, 0.00 h: under --min-seconds" in err
     )
-    assert "Cut it up" in err
-    with pytest.raises(UserError, match="0 rows to train on.*Cut it up"):
+    assert "Give each sentence a row" in err
+    with pytest.raises(UserError, match="0 rows to train on.*Give each sentence a row"):
         train(*flags, "--max-seconds", 0.5)
 
 
 def test_transcripts_that_are_all_empty(speech, tmp_path):
-    rows = [row | {"text": "..."} for row in rows_of(speech[0])]
+    rows = [row | {"text": " "} for row in rows_of(speech[0])]
     with pytest.raises(UserError, match="transcripts .* are empty"):
         train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
 
@@ -128,16 +129,16 @@ def movable(speech, tmp_path):
     return corpus, [*flags, "--out", tmp_path / "run", "--log-every", 10, "--workers", 0]
 
 
-@pytest.mark.parametrize(("steps", "back_at"), [(100, 0), (14, 0), (100, 15)])
-def test_updates_with_no_audio_are_never_saved(movable, tmp_path, monkeypatch, steps, back_at):
+@pytest.mark.parametrize(("steps", "lost_at", "saved_at"), [(100, 13, 18), (14, 3, 12)])
+def test_a_run_stops_unsaved_when_most_rows_of_its_last_updates_are_bad(
+    movable, tmp_path, monkeypatch, steps, lost_at, saved_at
+):
     (corpus, flags), out = movable, tmp_path / "run"
     flags += ["--max-steps", steps, "--save-every", 6]
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="missing.* are not saved"):
-        after_step(patch, 13, lambda _: (corpus / "train").rename(corpus / "away"))
-        after_step(patch, back_at, lambda _: (corpus / "away").rename(corpus / "train"))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="(?s)missing.* not saved"):
+        after_step(patch, lost_at, lambda _: (corpus / "train").rename(corpus / "away"))
         train(*flags)
-    assert step_of(out / "last.pt") == 12 and not (out / "best.pt").exists()
-    assert read_lines(out / "skipped.jsonl") == []
+    assert step_of(out / "last.pt") == saved_at and not (out / "best.pt").exists()
 
 
 def test_a_validation_of_nothing_is_no_result(movable, tmp_path, monkeypatch):
@@ -169,13 +170,76 @@ def test_a_dead_worker_on_one_rank_ends_all_after_a_save(small, tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_dead_search_process_is_an_error(trained, speech, monkeypatch):
-    def killing(heard, batch, real=decode._losses):
-        for child in multiprocessing.active_children()[:1]:
+    def killing(*args, real=decode._listened):
+        children = multiprocessing.active_children()
+        for child in [each for each in children if not each.daemon][:1]:  # readers are daemons
             os.kill(child.pid, signal.SIGKILL)
             child.join()
-        return real(heard, batch)
+        return real(*args)
 
     monkeypatch.setattr(ranks, "cores", lambda: 2)
-    monkeypatch.setattr(decode, "_losses", killing)
+    monkeypatch.setattr(decode, "_listened", killing)
     with pytest.raises(UserError, match="searching has died.*memory"):
         decode.main([str(trained), str(speech[0]), "--beam", "4"])
+
+
+@pytest.mark.parametrize("text", ["...", "[inaudible]", "<unk> ?"])
+def test_a_corpus_whose_texts_mostly_have_no_words_is_refused(speech, tmp_path, text):
+    rows = rows_of(speech[0])
+    rows[20:] = [row | {"text": text} for row in rows[20:]]
+    with pytest.raises(UserError, match="40 of 60 rows.*\n.*m.jsonl:21: .* has no words"):
+        train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
+
+
+def test_a_text_with_no_words_is_set_aside_and_an_empty_one_is_silence(speech, tmp_path, capsys):
+    rows = rows_of(speech[0])[:10]
+    rows[2]["text"], rows[5]["text"] = "[inaudible]", ""
+    path = write_lines(tmp_path / "m.jsonl", rows)
+    train(*SMALL, "--train", path, "--valid", speech[1], "--out", tmp_path, "--epochs", 1)
+    [listed] = read_lines(tmp_path / "skipped.jsonl")
+    assert listed["line"] == 3 and "has no words in '[inaudible]'" in listed["reason"]
+    assert sum(map(sum, metric(tmp_path, "rows_by_rank"))) == 9
+    assert "m.jsonl:3: " in capsys.readouterr().err
+
+
+def test_a_copy_of_the_training_rows_cannot_validate(speech, tmp_path):
+    copy = write_lines(tmp_path / "copy.jsonl", rows_of(speech[1]))
+    with pytest.raises(UserError, match="every row .* is a validation row.*very same path"):
+        train(*SMALL, "--train", speech[1], "--valid", copy, "--out", tmp_path)
+
+
+def crashing_on(patch, name, crash):
+    """The decoder ends its process on the file of this name. Workers inherit that."""
+    if multiprocessing.get_start_method() != "fork":
+        pytest.skip("the worker must inherit the fault")
+    trainer, real = os.getpid(), audio.decode
+
+    def decoding(clip, *rest, **named):
+        if clip.path.endswith(name):
+            assert os.getpid() != trainer
+            crash()
+        return real(clip, *rest, **named)
+
+    patch.setattr(audio, "decode", decoding)
+
+
+CRASHES = [lambda: os._exit(1), lambda: os.kill(os.getpid(), signal.SIGKILL)]
+
+
+@pytest.mark.parametrize("crash", CRASHES)
+def test_a_decoder_that_crashes_in_validation_is_an_error_after_a_save(small, tmp_path, crash):
+    flags = [*small, "--out", tmp_path, "--max-steps", 3]
+    with pytest.MonkeyPatch.context() as patch:
+        after_step(patch, 1, lambda _: crashing_on(patch, "valid/0004.wav", crash))
+        with pytest.raises(UserError, match="has died.*crashes its decoder.*The run is saved"):
+            train(*flags)
+    assert step_of(tmp_path / "last.pt") == 3 and not (tmp_path / "best.pt").exists()
+    train(*flags)
+    assert metric(tmp_path, "step") == [1, 2, 3, 3]
+
+
+def test_a_decoder_that_crashes_at_the_start_is_an_error(small, tmp_path, monkeypatch):
+    crashing_on(monkeypatch, "valid/0004.wav", CRASHES[0])
+    with pytest.raises(UserError, match="has died.*crashes its decoder: prepare.py check.$"):
+        train(*small, "--out", tmp_path)
+    assert not list(tmp_path.glob("*.pt"))

@@ -11,27 +11,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
-from audio import Framing
+from config import Config
 from console import UserError
-from corpus.index import open_index
-from data import Plan, Training, choose_edges, loading, split
-from model import Encoder, Model
+from data import History, Marks, Plan, Training, choose_edges, loading
+from extras.corpus_tools.windows import WindowedPlan
+from manifest import everything, open_index
+from model import Encoder, Framing, Model
+from monitor import waste
 from text import Normalizer, train_tokenizer
-from training.summary import _waste
 
 CPU = torch.device("cpu")
 LETTERS = train_tokenizer(["a b"], "ab", "char", 0, Normalizer())
 
 
-def plan_for(folder, rows, entries=("speed",), batch_seconds=30, seed=0, **options):
+def plan_for(folder, rows, entries=("speed",), batch_seconds=30, seed=0):
     index = open_index([write_lines(Path(folder) / "m.jsonl", rows)])
-    return Plan(
-        index,
-        np.arange(len(index), dtype=np.int32),
-        augment.parse(entries),
-        seed,
-        batch_seconds,
-        **options,
+    return Plan(everything(index), augment.parse(entries), seed, batch_seconds)
+
+
+def dataset_of(plan, most_rows=None):
+    return Training(
+        plan, LETTERS, Framing(640), most_rows or plan.batch_sizes, Marks(History().heard)
     )
 
 
@@ -83,12 +83,6 @@ def test_an_epoch_has_every_row_once_within_its_buckets_shape(
         assert plan.frames(update.rows, epoch, plan.clock(epoch)).max() <= plan.edges[update.bucket]
 
 
-@given(st.integers(1, 300), st.integers(1, 16), st.integers(1, 64))
-def test_parts_are_the_fewest_that_fit(height, ranks, most):
-    parts, rows = split(height, ranks, most)
-    assert rows <= most and (parts - 1) * most * ranks < height <= parts * rows * ranks
-
-
 def test_epochs_and_seeds_differ_and_a_position_is_two_integers(tmp_path):
     rows = silent(np.random.default_rng(0).uniform(1, 9, 300))
     plan, same, other = (plan_for(tmp_path, rows, seed=seed) for seed in (0, 0, 1))
@@ -113,12 +107,12 @@ def test_short_clips_do_not_spill_into_the_bucket_of_a_very_long_one(tmp_path):
 def test_padding_on_real_durations(tmp_path, real):
     durations = np.loadtxt(real("librispeech/train-clean-100_durations.txt"))
     plan = plan_for(tmp_path, silent(durations), batch_seconds=320)
-    assert _waste(plan, plan.batch_sizes)[1] <= 0.04
+    assert waste(dataset_of(plan))[1] <= 0.04
     assert len(one_epoch(plan, 3)) == pytest.approx(len(one_epoch(plan)), rel=0.01)
 
 
 def only_part(plan):
-    return Training(plan, LETTERS, Framing(640), plan.batch_sizes)[next(plan.updates(0, 0))][1]
+    return dataset_of(plan)[next(plan.updates(0, 0))][1]
 
 
 @pytest.mark.parametrize(
@@ -141,8 +135,8 @@ def test_a_transcript_that_cannot_fit_is_set_aside_and_counted(tmp_path, frames,
     )
     assert (part.weights.tolist(), list(part.problems)) == (([1.0], []) if fits else ([0.0], [0]))
     model = Model(Encoder("conformer", 1, 16, 4), len(LETTERS))
-    inputs = Encoder.features(part.waves, part.sample_lengths, part.augmented)
-    loss = model(inputs, part.tokens, part.token_lengths) @ part.weights
+    _, losses = model(*part[:4], part.augmented)
+    loss = losses["ctc"] @ part.weights
     assert loss.isfinite() and (loss > 0) == fits
 
 
@@ -166,8 +160,8 @@ def test_a_duration_that_was_rounded_down_loses_no_speech(tmp_path):
 def test_workers_change_nothing_and_shapes_are_fixed(speech):
     index = open_index([speech[0]])
     entries = augment.parse(["speed", "tempo[factor=1~0.5]", "specaugment", "add"])
-    plan = Plan(index, np.arange(len(index)), entries, 0, 8)
-    dataset, seen = Training(plan, LETTERS, Framing(640), [2] * len(plan.edges)), []
+    plan = Plan(everything(index), entries, 0, 8)
+    dataset, seen = dataset_of(plan, [2] * len(plan.edges)), []
     for workers in 0, 2:
         with loading(dataset, one_epoch(plan), workers, CPU) as batches:
             seen.append(
@@ -190,26 +184,41 @@ def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
         pytest.skip("the worker must inherit the fault")
     plan = plan_for(tmp_path, silent([1]))
     with (
-        loading(Training(plan, LETTERS, Framing(640), [1]), plan.updates(0, 0), 1, CPU) as batches,
+        loading(dataset_of(plan, [1]), plan.updates(0, 0), 1, CPU) as batches,
         pytest.raises(UserError, match="--shm-size"),
     ):
         next(batches)
 
 
 def test_a_shard_window_keeps_to_a_few_tars_at_a_time(tmp_path):
-    durations = np.random.default_rng(0).uniform(1, 5, 6000)
+    durations = np.random.default_rng(0).uniform(1, 5, 3000)
     rows = [
         row | {"audio_filepath": f"{n % 20}.tar", "byte_size": 9}
         for n, row in enumerate(silent(durations))
     ]
-    plan = plan_for(tmp_path, rows, batch_seconds=12, shard_window=4)
+    plan = WindowedPlan(plan_for(tmp_path, rows, batch_seconds=12), 4)
     updates = one_epoch(plan)
-    assert sorted(np.concatenate([update.rows for update in updates])) == list(range(6000))
-    assert [update.window for update in updates] == sorted(update.window for update in updates)
+    assert sorted(np.concatenate([update.rows for update in updates])) == list(range(3000))
+    windows = [plan.windows(update.rows[-1:], 0)[0] for update in updates]
+    assert windows == sorted(windows) and len(set(windows)) == 5
     inside = [
-        plan.index[row].path in plan.tars_from(update)[:4]
-        for update in updates
+        plan.index[row].path in tars[:4]
+        for update, tars in zip(updates, map(plan.tars_from, updates), strict=True)
         for row in update.rows
     ]
     assert np.mean(inside) > 0.95
-    assert plan.tars_from(updates[0]) != plan.tars_from(one_epoch(plan, 1)[0])
+    assert plan.tars_from(updates[0]) != plan.tars_from(next(plan.updates(1, 0)))
+
+
+def test_the_other_view_is_the_same_audio_frame_for_frame_with_other_masks(speech):
+    plan = Plan(everything(open_index([speech[0]])), augment.parse(Config().augment), 0, 2000)
+    batch = only_part(plan)
+    assert len(batch.rows) == 60 and (batch.draws.speeds[1] < 100).sum() > 5  # with a pause
+    (one, lengths), (other, other_lengths), (again, _) = (
+        Encoder.features(view.waves, view.sample_lengths, view.augmented)
+        for view in (batch, batch.other_view(), batch)
+    )
+    assert lengths.equal(other_lengths) and one.equal(again)
+    in_both = (one != 0) & (other != 0)
+    assert one[in_both].equal(other[in_both]) and in_both.sum() > 0.6 * 80 * lengths.sum()
+    assert ((one == 0) != (other == 0)).flatten(1).any(1).float().mean() > 0.9

@@ -15,7 +15,7 @@ from helpers import (
 )
 
 import augment
-import transcribe
+import decode
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -45,7 +45,7 @@ def test_the_demo_learns(tmp_path, capsys, precision):
 def test_an_effect_does_what_it_does_on_a_cpu(name, tmp_path):
     effect, source = EFFECTS[name], write_tone(tmp_path / "noise.wav")
     text = name + f"[source={source}]" * bool(effect.source)
-    [entry] = augment.parse([text], pretrained=effect.domain == "encoder")
+    [entry] = augment.parse([text])
     draws = augment.draw([entry], augment.row_keys(0, 0, torch.arange(3).numpy()), 0)
     torch.manual_seed(0)
     x = torch.rand((3, 9000) if entry.domain in ("signal", "context") else (3, 200, 257))
@@ -73,7 +73,7 @@ def test_heads_and_pretrained_encoders_train_and_transcribe(speech, tmp_path, he
         train(*flags, "--precision", precision, "--device", device, "--out", tmp_path / device)
     expected = metric(tmp_path / "cpu", "loss")
     assert metric(tmp_path / "cuda", "loss") == pytest.approx(expected, rel=0.05)
-    recognise = transcribe.load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")
+    recognise = decode.load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")
     assert recognise(rows_of(speech[1])[0]["audio_filepath"]).duration > 0
 
 

@@ -5,9 +5,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import audio
 import model as model_module
-from model import BLOCKS, Encoder, Model, UtteranceEncoder, ctc_losses, log_mels, spectrogram
+import text
+from extras.older.features import UtteranceEncoder, log_mels
+from model import BLOCKS, Dropout, Encoder, Model, attention, ctc_losses, moved, spectrogram
 
 every_block = pytest.mark.parametrize("encoder", BLOCKS)
 
@@ -25,16 +29,22 @@ def features(waves, lengths, encoder=Encoder):
     return encoder.features(waves, torch.tensor(lengths))
 
 
-def loss_of(model, inputs):
-    return model(inputs, torch.tensor([[2, 3]] * 2), torch.tensor([2, 2])).sum()
+def loss_of(model, waves, lengths):
+    targets = torch.tensor([[2, 3]] * 2), torch.tensor([2, 2])
+    _, losses = model(waves, torch.tensor(lengths), *targets)
+    return sum(losses.values()).sum()
+
+
+def test_the_constants_that_it_repeats_are_those_of_the_other_files():
+    assert (model_module.SAMPLE_RATE, model_module.BLANK) == (audio.SAMPLE_RATE, text.BLANK)
 
 
 @every_block
 @pytest.mark.parametrize("subsampling", [2, 4, 8])
 def test_padding_changes_nothing(encoder, subsampling):
     model = build(encoder, subsampling)  # in training mode, where a BatchNorm would show
-    lengths = [16000, 16001, 16159, 16160, 0, 320_000]
-    waves = torch.randn(len(lengths), 320_000)  # so the padding is noise
+    lengths = [16000, 16001, 16159, 16160, 0, 32_000]
+    waves = torch.randn(len(lengths), 32_000)  # so the padding is noise
     with torch.no_grad():
         together, frames, _ = outputs(model, waves, lengths)
         for row, length in enumerate(lengths[:-1]):
@@ -47,7 +57,7 @@ def test_padding_changes_nothing(encoder, subsampling):
 @every_block
 def test_every_weight_gets_a_gradient(encoder):
     model = build(encoder)
-    loss_of(model, features(torch.randn(2, 8000), [8000, 5000])).backward()
+    loss_of(model, torch.randn(2, 8000), [8000, 5000]).backward()
     assert [
         name
         for name, weight in model.named_parameters()
@@ -60,9 +70,8 @@ def test_every_weight_gets_a_gradient(encoder):
 def test_silence_and_a_square_wave_stay_finite_under_autocast(encoder, dtype):
     model = build(encoder)
     waves = torch.stack([torch.zeros(8000), torch.sin(torch.arange(8000) / 5).sign()])
-    inputs = features(waves, [8000, 8000])
     with torch.autocast("cpu", dtype):
-        loss = loss_of(model, inputs)
+        loss = loss_of(model, waves, [8000, 8000])
     loss.backward()
     assert loss.dtype == torch.float32
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
@@ -71,7 +80,7 @@ def test_silence_and_a_square_wave_stay_finite_under_autocast(encoder, dtype):
 @every_block
 def test_a_block_compiles_whole_and_once_for_all_layers(encoder):
     model, waves, graphs = build(encoder), torch.randn(2, 8000), []
-    expected = loss_of(model, features(waves, [8000, 5000]))
+    expected = loss_of(model, waves, [8000, 5000])
 
     def counting(graph, inputs):
         graphs.append(graph)
@@ -80,8 +89,8 @@ def test_a_block_compiles_whole_and_once_for_all_layers(encoder):
     torch._dynamo.reset()
     for block in model.encoder.blocks:
         block.compile(fullgraph=True, dynamic=False, backend=counting)
-    torch.testing.assert_close(loss_of(model, features(waves, [8000, 5000])), expected)
-    loss_of(model, features(waves, [7000, 300 * 16])).backward()  # other lengths, the same shape
+    torch.testing.assert_close(loss_of(model, waves, [8000, 5000]), expected)
+    loss_of(model, waves, [7000, 300 * 16]).backward()  # other lengths, the same shape
     assert len(graphs) == 1
 
 
@@ -109,7 +118,7 @@ def swelling():
 
 def test_released_features_ignore_digital_silence():
     alone = log_mels(*spectrogram(swelling(), torch.tensor([32_000])))
-    padded = features(torch.nn.functional.pad(swelling(), (16_000, 0)), [48_000], UtteranceEncoder)
+    padded = features(F.pad(swelling(), (16_000, 0)), [48_000], UtteranceEncoder)
     torch.testing.assert_close(padded[0][:, 100:], alone, atol=0.05, rtol=0)
 
 
@@ -132,14 +141,13 @@ def test_a_microphones_colour_is_taken_out_but_an_empty_band_stays_empty():
 
 
 def test_attention_sees_distance_and_not_position():
-    attention, x = model_module._Attention(32), torch.randn(1, 6, 32)
+    attend, x = model_module._Attention(32), torch.randn(1, 6, 32)
     table, real = (
         model_module.rotary_table(torch.arange(50), 32),
         torch.ones(1, 6, dtype=torch.bool),
     )
     early, late, spread = (
-        attention(x, real, table[:, places])
-        for places in (slice(6), slice(40, 46), slice(0, 48, 8))
+        attend(x, real, table[:, places]) for places in (slice(6), slice(40, 46), slice(0, 48, 8))
     )
     torch.testing.assert_close(early, late, atol=1e-5, rtol=0)
     assert (early - spread).abs().max() > 1e-3
@@ -154,3 +162,48 @@ def test_ctc_equals_the_sum_over_all_alignments():
     )
     loss = ctc_losses(log_probs, torch.tensor([5]), torch.tensor([[1, 1, 2]]), torch.tensor([3]))
     torch.testing.assert_close(loss[0], -total.log())
+
+
+def attention_inputs(channels):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 4, 9, channels)
+    return q, k, v, (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
+
+
+def test_attention_written_out_equals_the_fused_kernel():
+    *qkv, mask = attention_inputs(28)
+    found = attention(*(each.bfloat16() for each in qkv), mask)
+    assert torch.allclose(found.float(), F.scaled_dot_product_attention(*qkv, mask), atol=0.03)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_a_head_for_a_gpu_changes_nothing(monkeypatch, causal):
+    *qkv, mask = attention_inputs(28)
+    mask, sizes, fused = None if causal else mask, [], F.scaled_dot_product_attention
+
+    def watched(q, *rest, **named):
+        sizes.append(q.shape[-1])
+        return fused(q, *rest, **named)
+
+    expected = fused(*qkv, mask, is_causal=causal)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert torch.allclose(attention(*qkv, mask), expected, atol=1e-6) and sizes == [32]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    x = torch.ones(50_001, 4, 1, requires_grad=True)  # each column has other bits of a number
+    y = Dropout(share)(x)
+    assert (y == 0).float().mean(0).flatten().tolist() == pytest.approx([share] * 4, abs=0.01)
+    assert y.max().item() == pytest.approx(1 / (1 - share))
+    y.sum().backward()
+    assert x.grad.equal(y) and Dropout(share).eval()(x) is x
+    assert Dropout(share)(torch.ones(3, 7)).shape == (3, 7)
+
+
+@pytest.mark.parametrize("device, waits", [("cuda", False), ("mps", True)])
+def test_only_a_copy_to_mps_is_waited_for(monkeypatch, device, waits):
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device, non_blocking: not non_blocking)
+    assert moved(torch.ones(1), torch.device(device)) is waits

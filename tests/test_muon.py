@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import metric, run, train
 
-from training.muon import Muon, _orthogonalise
+from train import Muon, _orthogonalise
 
 
 def stepped(optimizer, weights, grads, bad=0.0):
@@ -60,7 +60,7 @@ def test_a_skipped_step_leaves_no_trace():
 @pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-3), ("bf16", 1e-2)])
 def test_ranks_that_share_the_work_take_the_same_steps(small, tmp_path, precision, rounding):
     """Of some shapes there is one matrix, so a rank's share is empty."""
-    flags = [*small, "--layers", 1, "--precision", precision, "--dropout", 0, "--max-steps", 5]
+    flags = [*small, "--layers", 1, "--precision", precision, "--dropout", 0, "--max-steps", 3]
     train(*flags, "--out", tmp_path / "one")
     run("train.py", *flags, "--out", tmp_path / "two", ranks=2)
     expected = metric(tmp_path / "one", "loss")

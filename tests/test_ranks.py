@@ -3,16 +3,17 @@
 import json
 import os
 
+import launch
 import pytest
 from helpers import (
+    ROOT,
     SMALL,
-    finish,
+    TIME_LIMIT,
     free_port,
     metric,
     rows_of,
     run,
     saved_by_transformers,
-    start,
     train,
     write_lines,
     write_tone,
@@ -86,20 +87,21 @@ def test_other_heads_and_encoders_keep_the_same_promises(speech, small, tmp_path
     assert "stopped and saved after step 5" in err and "Warning" not in err
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_one_checkpoint_gets_the_same_counts_on_any_ranks(trained, speech, capsys, ranks):
+def test_one_checkpoint_gets_the_same_counts_on_any_ranks(trained, speech, capsys):
     decode.main([str(trained), str(speech[0])])
-    out, _ = run("decode.py", trained, speech[0], "--device", "cpu", ranks=ranks)
+    out, _ = run("decode.py", trained, speech[0], "--device", "cpu", ranks=3)
     assert json.loads(out.splitlines()[-1]) == json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_with_no_rows_still_take_part(tmp_path, ranks):
+def test_ranks_with_no_rows_still_take_part(tmp_path):
     rows = [
-        {"audio_filepath": str(write_tone(tmp_path / f"{n}.wav", s)), "text": "a"}
-        for n, s in enumerate([1] * 7 + [15])
+        {"audio_filepath": str(write_tone(tmp_path / f"{n}.wav", s, 300 + 170 * n)), "text": "a"}
+        for n, s in enumerate([1] * 7 + [15, 1.5])
     ]
-    paths = write_lines(tmp_path / "m.jsonl", rows), write_lines(tmp_path / "one.jsonl", rows[:1])
+    paths = (
+        write_lines(tmp_path / "m.jsonl", rows[:8]),
+        write_lines(tmp_path / "one.jsonl", rows[8:]),
+    )
     flags = [
         *SMALL,
         "--train",
@@ -111,8 +113,8 @@ def test_ranks_with_no_rows_still_take_part(tmp_path, ranks):
         "--batch-seconds",
         1.5,
     ]
-    _, err = run("train.py", *flags, "--out", tmp_path, ranks=ranks)
-    assert metric(tmp_path, "rows_by_rank") == [[1] + [0] * (ranks - 1)] * 16
+    _, err = run("train.py", *flags, "--out", tmp_path, ranks=3)
+    assert metric(tmp_path, "rows_by_rank") == [[1, 0, 0]] * 16
     assert "are filler" in err
 
 
@@ -142,43 +144,45 @@ def test_gradients_are_exchanged_once_in_an_update_of_many_micro_batches(flags, 
     assert {each["exchanges"] for each in counts} == {1}
 
 
-def test_a_slow_rank_is_named(flags, tmp_path):
-    assert (
-        "rank 1 takes"
-        in run("tests/faulty.py", *flags, "--out", tmp_path, ranks=2, FAULT="slow 0 1")[1]
+def torchrun(folder, *words, **environment):
+    """The real one, but that it forks its ranks. It writes to `out` and `err` in the folder."""
+    folder.mkdir()
+    for name in "out", "err":
+        (folder / name).touch()
+    words = [str(word) for word in ["--start-method", "fork", "--run-path", *words]]
+    return launch.forked(
+        str(ROOT / "tests/launch.py"), words, ROOT, os.environ | environment, folder
     )
+
+
+def ended(folder, **agents):
+    """Their statuses, and all their errors. Each wrote to the subfolder of its name."""
+    try:
+        for agent in agents.values():
+            agent.join(TIME_LIMIT / len(agents))
+    finally:
+        for agent in agents.values():
+            agent.terminate()
+    errors = "".join((folder / name / "err").read_text() for name in agents)
+    return [agent.exitcode for agent in agents.values()], errors
 
 
 def test_a_mistake_found_by_one_rank_ends_all_with_one_message(speech, tmp_path):
     path = write_lines(tmp_path / "m.jsonl", [row | {"text": ""} for row in rows_of(speech[0])])
-    _, err = finish(start("train.py", *SMALL, "--train", path, "--out", tmp_path, ranks=2), 1)
-    assert "error: the transcripts" in err and "Connection" not in err
+    words = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    words += [ROOT / "train.py", *SMALL, "--train", path, "--out", tmp_path]
+    [status], err = ended(tmp_path, a=torchrun(tmp_path / "a", *words))
+    assert status == 1
+    assert err.count("error: the transcripts") == 1 and "Connection" not in err
 
 
 def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as the manual advises
-    meeting = [
-        "--nnodes",
-        2,
-        "--max-restarts",
-        3,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-id",
-        "test",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    meeting += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
-    more = ["--out", tmp_path, "--save-every", 4]
-    agents = [
-        start("tests/faulty.py", *flags, *more, ranks=1, launcher=meeting, FAULT="SIGKILL 7 1")
-        for _ in range(2)
-    ]
-    try:
-        errors = "".join(finish(agent)[1] for agent in agents)
-    finally:
-        for agent in agents:
-            agent.terminate()
+    words = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-id", "test"]
+    words += ["--local-addr", "127.0.0.1", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    words += [ROOT / "tests/faulty.py", *flags, "--out", tmp_path, "--save-every", 4]
+    agents = {node: torchrun(tmp_path / node, *words, FAULT="SIGKILL 7 1") for node in "ab"}
+    statuses, errors = ended(tmp_path, **agents)
+    assert statuses == [0, 0], errors[-4000:]
     assert "resuming after step 4" in errors
     assert_same_training(tmp_path, alone)

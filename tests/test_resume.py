@@ -1,7 +1,10 @@
+import json
 import os
+import re
 import shlex
 import shutil
 import signal
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -21,26 +24,26 @@ from helpers import (
 
 import audio
 import checkpoint
+import console
 import decode
 import train as train_module
-from config import FORMAT
+from checkpoint import FORMAT
 from console import UserError
-from runtime import files
+from extras.demo import synth
+
+pytestmark = pytest.mark.usefixtures("unforked")
 
 
 @pytest.fixture(scope="module")
-def flags(small):
-    return [
-        *small,
-        "--epochs",
-        2,
-        "--valid-every",
-        8,
-        "--augment",
-        "speed",
-        "specaugment",
-        "add[stddev=0:1]",
-    ]
+def corpus(tmp_path_factory):
+    return synth.make_corpus(tmp_path_factory.mktemp("corpus"), train_rows=26, valid_rows=3)
+
+
+@pytest.fixture(scope="module")
+def flags(corpus):
+    size = ["--layers", 1, "--batch-seconds", 4, "--epochs", 2, "--valid-every", 8]
+    entries = ["speed", "specaugment", "add[stddev=0:1]"]
+    return ["--train", corpus[0], "--valid", corpus[1], *SMALL, *size, "--augment", *entries]
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +81,8 @@ def test_it_goes_on_exactly_in_bfloat16_too(small, tmp_path):
 
 def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
     stopped_at(20, *flags, "--out", tmp_path)
-    opened, real = [], audio._opened
-    monkeypatch.setattr(audio, "_opened", lambda clip: opened.append(clip.path) or real(clip))
+    opened, real = [], audio.opened
+    monkeypatch.setattr(audio, "opened", lambda clip: opened.append(clip.path) or real(clip))
     train(*flags, "--out", tmp_path)
     from_training = [path for path in opened if os.path.basename(os.path.dirname(path)) == "train"]
     assert len(from_training) == sum(map(sum, metric(alone, "rows_by_rank")[20:]))
@@ -98,13 +101,12 @@ def test_a_run_killed_twice_ends_exactly_as_one_left_alone(flags, alone, tmp_pat
     assert all(ours[name].equal(theirs[name]) for name in theirs)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:60_000] + bytes(300) + b[60_300:]],
-)
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, alone, tmp_path, capsys, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, alone, tmp_path, capsys):
     stopped_at(12, *flags, "--out", tmp_path, "--save-every", 5)
-    (tmp_path / "last.pt").write_bytes(damage((tmp_path / "last.pt").read_bytes()))
+    whole = (tmp_path / "last.pt").read_bytes()
+    for damaged in whole[: len(whole) // 2], b"", whole[:60_000] + bytes(300) + whole[60_300:]:
+        (tmp_path / "last.pt").write_bytes(damaged)
+        assert checkpoint.whole(tmp_path / "last.pt") is None
     train(*flags, "--out", tmp_path)
     assert "last.pt is damaged" in capsys.readouterr().err
     assert figures(tmp_path) == figures(alone) and step_of(tmp_path / "previous.pt") == 10
@@ -125,10 +127,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint_whole(flags, tmp_path, monk
 
 
 def test_too_little_disk_is_refused_and_the_estimate_is_enough(flags, alone, tmp_path, monkeypatch):
-    parameters = sum(weight.numel() for weight in checkpoint.load(alone).weights.values())
     sizes = [(alone / name).stat().st_size for name in ("last.pt", "best.pt")]
-    assert checkpoint.reserve_space(tmp_path, parameters) > 3 * sizes[0] + sizes[1]
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    taken = 3 * sizes[0] + sizes[1]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=taken))
     with pytest.raises(UserError, match="checkpoints need"):
         train(*flags, "--out", tmp_path)
 
@@ -164,7 +165,7 @@ def test_a_finished_run_trains_nothing_until_it_is_extended(flags, alone, finish
         (["--seed", 1], "--seed was 0"),
         (["--epochs", 1], "--epochs was 2"),
         (["--augment", "warp"], "--augment was"),
-        (["--batch-seconds", 9], "--batch-seconds was 8.0"),
+        (["--batch-seconds", 9], "--batch-seconds was 4.0"),
     ],
 )
 def test_a_changed_setting_is_refused_and_named(flags, finished, change, message):
@@ -183,26 +184,26 @@ def test_a_refusal_names_only_a_way_that_works(flags, finished, change, ending):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda rows: rows[1:], "it was 60 rows.* is now 59 rows"),
+        (lambda rows: rows[1:], "it was 26 rows.* is now 25 rows"),
         (lambda rows: [rows[0] | {"text": "no"}, *rows[1:]], "its transcripts differ"),
         (lambda rows: rows[::-1], "its durations differ"),
     ],
 )
-def test_a_changed_corpus_is_refused_and_named(flags, speech, finished, tmp_path, edit, message):
-    path = write_lines(tmp_path / "m.jsonl", edit(rows_of(speech[0])))
+def test_a_changed_corpus_is_refused_and_named(flags, corpus, finished, tmp_path, edit, message):
+    path = write_lines(tmp_path / "m.jsonl", edit(rows_of(corpus[0])))
     with pytest.raises(UserError, match=message):
         train("--train", path, *flags[2:], "--out", finished)
 
 
-def test_a_fresh_copy_of_the_corpus_resumes(flags, speech, alone, tmp_path):
+def test_a_fresh_copy_of_the_corpus_resumes(flags, corpus, alone, tmp_path):
     stopped_at(5, *flags, "--out", tmp_path / "run")
-    moved = shutil.copytree(speech[0].parent, tmp_path / "moved", copy_function=shutil.copyfile)
+    moved = shutil.copytree(corpus[0].parent, tmp_path / "moved", copy_function=shutil.copyfile)
     train("--train", moved / "train.jsonl", *flags[2:], "--out", tmp_path / "run")
     assert figures(tmp_path / "run") == figures(alone)
 
 
 def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
-    with files.locked(tmp_path / ".lock"):
+    with console.locked(tmp_path / ".lock"):
         assert "another live run" in run("train.py", *flags, "--out", tmp_path, status=2)[1]
 
 
@@ -210,9 +211,7 @@ def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
 def test_a_run_that_diverges_prints_a_command_that_works(flags, alone, tmp_path, poison):
     out, more = tmp_path / "run", ["--save-every", 4, "--epochs", 3]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="diverged") as error:
-        after_step(
-            patch, 5, lambda state: state.model.encoder.stem.project.weight.data.mul_(poison)
-        )
+        after_step(patch, 5, lambda model: model.encoder.stem.project.weight.data.mul_(poison))
         train(*flags, "--out", out, *more)
     assert step_of(out / "last.pt") == 4
     command = shlex.split(str(error.value).rpartition(": ")[2])
@@ -230,15 +229,15 @@ def test_non_finite_weights_never_replace_a_checkpoint(finished):
     assert (finished / "last.pt").read_bytes() == before
 
 
-def test_resume_from_keeps_the_optimizer_and_the_place(flags, speech, alone, tmp_path, capsys):
+def test_resume_from_keeps_the_optimizer_and_the_place(flags, corpus, alone, tmp_path, capsys):
     first, place = (
         tmp_path / "first",
         ["--log-every", 1, "--resume-from", tmp_path / "first" / "last.pt"],
     )
-    stopped_at(20, *flags, "--out", first)
+    stopped_at(30, *flags, "--out", first)
     train(*place, "--out", tmp_path / "same")
-    assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[20:]
-    half = write_lines(tmp_path / "half.jsonl", rows_of(speech[0])[:30])
+    assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[30:]
+    half = write_lines(tmp_path / "half.jsonl", rows_of(corpus[0])[:13])
     train(
         *place,
         "--out",
@@ -246,11 +245,11 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, speech, alone, tmp
         "--train",
         half,
         "--valid",
-        speech[1],
+        corpus[1],
         "--precision",
         "bf16",
     )
-    assert metric(tmp_path / "half", "step")[0] == 21 and set(
+    assert metric(tmp_path / "half", "step")[0] == 31 and set(
         metric(tmp_path / "half", "epoch")
     ) == {2}
     with pytest.raises(UserError, match="would be lost"):
@@ -259,7 +258,7 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, speech, alone, tmp
         train(*place, "--out", tmp_path / "wide", "--width", 32)
     for _ in range(2):  # in its own folder; the second time it is the same command again
         train(*place, "--out", first, "--lr", 0.0007)
-    assert metric(first, "lr")[20:] == pytest.approx([lr / 10 for lr in metric(alone, "lr")[20:]])
+    assert metric(first, "lr")[30:] == pytest.approx([lr / 10 for lr in metric(alone, "lr")[30:]])
     assert "trained nothing" in capsys.readouterr().err
 
 
@@ -317,3 +316,59 @@ def test_a_later_format_is_refused(alone, tmp_path):
     torch.save(torch.load(alone / "best.pt") | {"format": FORMAT + 1}, tmp_path / "later.pt")
     with pytest.raises(UserError, match="later plainasr"):
         checkpoint.load(tmp_path / "later.pt")
+
+
+def test_a_run_records_its_code_and_says_when_other_code_resumes_it(
+    flags, finished, capsys, monkeypatch
+):
+    code = json.loads((finished / "config.json").read_text())["code"]
+    assert (
+        code
+        == checkpoint.load(finished / "best.pt").code
+        == checkpoint.load(finished / "last.pt").code
+    )
+    assert code["torch"] == torch.__version__ and re.fullmatch("[0-9a-f]{12}", code["source"])
+    train(*flags, "--out", finished)
+    assert "was saved by" not in capsys.readouterr().err
+    monkeypatch.setattr(checkpoint, "this_code", lambda: code | {"source": "other"})
+    train(*flags, "--out", finished)
+    assert re.search(
+        f"saved by source {code['source']}.*This is source other", capsys.readouterr().err
+    )
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_code_is_known_by_its_commit_and_its_source(tmp_path, monkeypatch):
+    def git(*words):
+        words = ["git", "-c", "user.name=a", "-c", "user.email=a@b", "-C", tmp_path, *words]
+        return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+
+    (tmp_path / "train.py").write_text("one")
+    monkeypatch.setattr(checkpoint, "__file__", str(tmp_path / "checkpoint.py"))
+    this_code = checkpoint.this_code.__wrapped__
+    unpacked = this_code()
+    for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "one"]:
+        git(*words)
+    clean = this_code()
+    (tmp_path / "train.py").write_text("two")
+    edited = this_code()
+    assert [each["changed"] for each in (unpacked, clean, edited)] == [None, False, True]
+    assert unpacked["commit"] is None and clean["commit"] == edited["commit"]
+    assert git("rev-parse", "HEAD").startswith(clean["commit"])
+    assert unpacked["source"] == clean["source"] != edited["source"]
+
+
+def test_a_forks_checkpoint_loads_if_its_weights_fit_and_its_flag_is_named(flags, finished, capsys):
+    contents = torch.load(finished / "last.pt")
+    contents["config"]["view_weight"] = contents["training"]["given"]["view_weight"] = 0.2
+    torch.save(contents, finished / "last.pt")
+    assert decode.load(finished / "last.pt").model.head.weight.equal(
+        contents["weights"]["head.weight"]
+    )
+    assert "fork with the flag --view-weight" in capsys.readouterr().err
+    train(*flags, "--out", finished)
+    assert "trained nothing" in capsys.readouterr().err
+    contents["weights"]["projection.weight"] = torch.ones(2)
+    torch.save(contents, finished / "last.pt")
+    with pytest.raises(UserError, match="(?s)do not fit.*Use the code that trained.*projection"):
+        decode.load(finished / "last.pt")

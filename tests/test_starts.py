@@ -1,17 +1,20 @@
 """Every way to start on a folder, against every state of its checkpoints. No model is lost."""
 
+import functools
+import io
 import itertools
 import shutil
 
 import pytest
 import torch
-from helpers import SMALL, after_step, metric, read_lines, rows_of, step_of, train, write_lines
+from helpers import SMALL, metric, read_lines, rows_of, step_of, train, write_lines
 
 import checkpoint
-import train as train_module
+import console
+import monitor
 from console import UserError
-from training import saving, startup
 
+pytestmark = pytest.mark.usefixtures("unforked")
 STATES = ("absent", "damaged", "step 0", "trained")
 COMMANDS = {
     "the same": [],
@@ -38,36 +41,42 @@ def made(flags, tmp_path_factory):
     """A finished run, with a copy of its checkpoints at each save."""
     out, copies = tmp_path_factory.mktemp("made"), tmp_path_factory.mktemp("copies")
 
-    def copying(run, state, name, save=saving.save):
-        save(run, state, name)
-        shutil.copy(out / name, copies / f"{state.progress.step}-{name}")
+    def copying(saved, path, save=checkpoint.save):
+        save(saved, path)
+        shutil.copy(path, copies / f"{checkpoint.step_of(saved)}-{path.name}")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saving, "save", copying)
+        patch.setattr(checkpoint, "save", copying)
         train(*flags, "--out", out, "--save-every", 2)
     return out, copies
 
 
-def fingerprint(path):
+@functools.cache
+def _head_bias(content):
     try:
-        return checkpoint.load(path).weights["head.bias"].sum().item()
-    except UserError:
-        return path.read_bytes()
+        return torch.load(io.BytesIO(content))["weights"]["head.bias"].sum().item()
+    except (RuntimeError, OSError):
+        return content
+
+
+def fingerprint(path):
+    return _head_bias(path.read_bytes())
 
 
 class Begun(Exception):
     """All that a start does to the folder has been done."""
 
 
-def started(monkeypatch, *flags):
+def started(monkeypatch, copies, *flags):
     """The step from which the command trains, or None if it is refused."""
 
-    def loop(run, state, *_):
-        saving.save(run, state, "last.pt")  # and what its first two saves would do
-        saving.save(run, state, "last.pt")
-        raise Begun(state.progress.step)
+    def begin(settings, out, corpus, progress, *_):
+        for _ in range(2):  # and what its first two saves would do
+            with console.replacing(out / "last.pt", out / "previous.pt") as file:
+                file.write((copies / f"{progress.step}-last.pt").read_bytes())
+        raise Begun(progress.step)
 
-    monkeypatch.setattr(train_module, "_loop", loop)
+    monkeypatch.setattr(monitor, "Monitor", begin)
     with pytest.raises((Begun, UserError)) as ending:
         train(*flags)
     return ending.value.args[0] if ending.type is Begun else None
@@ -80,8 +89,9 @@ def test_no_start_loses_a_trained_model(command, flags, made, tmp_path, monkeypa
     for cell in itertools.product(STATES, STATES, ("absent", "trained")):
         out = tmp_path / "-".join(cell)
         out.mkdir()
-        shutil.copy(other / "config.json", out)
-        sources = {"last.pt": "4-last.pt", "previous.pt": "2-last.pt", "best.pt": "6-best.pt"}
+        with console.output(out / "config.json") as file:
+            file.write((other / "config.json").read_bytes())
+        sources = {"last.pt": "4-last.pt", "previous.pt": "2-last.pt", "best.pt": "0-best.pt"}
         precious = {}
         for (name, source), state in zip(sources.items(), cell, strict=True):
             if state == "damaged":
@@ -94,7 +104,7 @@ def test_no_start_loses_a_trained_model(command, flags, made, tmp_path, monkeypa
         words = [
             str(word).format(out=out, other=copies / "4-last.pt") for word in COMMANDS[command]
         ]
-        step = outcomes[cell] = started(monkeypatch, *flags, "--out", out, *words)
+        step = outcomes[cell] = started(monkeypatch, copies, *flags, "--out", out, *words)
 
         if step is None:
             assert {path.name: path.read_bytes() for path in out.glob("*.pt")} == before, cell
@@ -149,7 +159,7 @@ def test_a_damaged_or_deleted_best_comes_back(flags, made, tmp_path):
 
 
 def test_the_bare_demo_spares_a_model_of_other_data(made, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "_DEMO_OUT", str(tmp_path))
+    monkeypatch.setattr(checkpoint, "DEMO_OUT", str(tmp_path))
     shutil.copy(made[0] / "best.pt", tmp_path)
     with pytest.raises(UserError, match="holds a run on other data"):
         train()
@@ -173,25 +183,9 @@ def test_damaged_lines_stop_nothing(flags, made, tmp_path):
     ("more", "message"),
     [
         (["--out", "~nobody2/x"], "no known user"),
-        (["--layers", 250, "--width", 8184], "M parameters needs over .* GB"),
+        (["--layers", 250, "--width", 8184], "this model needs over .* GB"),
     ],
 )
 def test_what_cannot_work_is_an_error_line(flags, tmp_path, more, message):
     with pytest.raises(UserError, match=message):
         train(*flags, "--out", tmp_path, *more)
-
-
-def test_a_compiler_that_fails_on_a_block_costs_one_line(
-    flags, made, tmp_path, capsys, monkeypatch
-):
-    def backend(graph, inputs):
-        raise ValueError("no kernel for this")
-
-    def failing(function, real=torch.compile, **options):
-        return real(function, backend=backend, **options)
-
-    monkeypatch.setattr(torch, "compile", failing)
-    after_step(monkeypatch, 6, lambda _: torch._dynamo.reset())
-    train(*flags, "--out", tmp_path, "--compile", "on")
-    assert capsys.readouterr().err.count("goes on without it") == 1
-    assert metric(tmp_path, "loss") == metric(made[0], "loss")

@@ -1,12 +1,14 @@
 """Whole runs in one process. Those of several ranks are in test_ranks.py."""
 
-import copy
 import gc
 import json
 import multiprocessing
 import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,28 +17,32 @@ from helpers import (
     EFFECTS,
     SEED,
     SMALL,
+    after_step,
     metric,
     read_lines,
     rows_of,
+    saved_by_transformers,
     settings_of,
     train,
     write_lines,
     write_tone,
 )
+from matplotlib.figure import Figure
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import audio
 import augment
 import checkpoint
 import data
+import decode
+import ranks
 import train as train_module
-from audio import Framing
+from checkpoint import Progress
 from config import PRESETS, Config
 from console import UserError
-from corpus import synth
-from model import BLOCKS
-from training import memory
-from training.run import Progress
+from extras.demo import synth
+from model import BLOCKS, Framing
 
 
 @pytest.mark.learning
@@ -68,6 +74,8 @@ def test_the_run_folder(trained):
         "step",
         "epoch",
         "loss",
+        "ctc_loss",
+        "intermediate_loss",
         "grad_norm",
         "rows_by_rank",
         "lr",
@@ -75,7 +83,7 @@ def test_the_run_folder(trained):
     }
     assert lines[-1].keys() == {"step", "valid_loss", "wer", "cer"}
     assert (lines[0]["step"], lines[-1]["step"]) == (1, 200)
-    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 2
+    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 3
     assert json.loads((trained / "config.json").read_text())["warmup_steps"] == 20
 
 
@@ -90,9 +98,10 @@ def test_the_schedule_rises_holds_and_falls():
 def test_the_average_follows_its_closed_form(small, tmp_path, monkeypatch):
     history, step = [], train_module._step
 
-    def watching(run, state, *rest):
-        step(run, state, *rest)
-        history.append(state.model.head.weight.detach().clone())
+    def watching(model, *rest):
+        figures = step(model, *rest)
+        history.append(model.head.weight.detach().clone())
+        return figures
 
     monkeypatch.setattr(train_module, "_step", watching)
     train(*small, "--out", tmp_path, "--max-steps", 6)
@@ -209,7 +218,8 @@ def test_without_a_compiler_one_line_says_so(small, tmp_path, monkeypatch, capsy
     train(*small, "--out", tmp_path, "--max-steps", 2, "--compile", "on")
     err = capsys.readouterr().err
     assert err.count("the compiler cannot run") == 1 and "long story" not in err
-    assert len(metric(tmp_path, "loss")) == 2
+    train(*small, "--out", tmp_path / "plain", "--max-steps", 2)
+    assert metric(tmp_path, "loss") == metric(tmp_path / "plain", "loss")
 
 
 def test_compiled_blocks_with_accumulation_give_the_same_losses(
@@ -260,8 +270,10 @@ class NoStrayTensors(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-@pytest.mark.parametrize("head", ["ctc", "attention", "transducer"])
-@pytest.mark.parametrize("encoder", BLOCKS)
+@pytest.mark.parametrize(
+    "encoder, head",
+    [*((name, "ctc") for name in BLOCKS), ("conformer", "attention"), ("conformer", "transducer")],
+)
 def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, monkeypatch):
     """A meta tensor has no values, so any wait for one raises. `bench/operations.py` counts all."""
     device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
@@ -270,28 +282,22 @@ def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, 
         for name, effect in EFFECTS.items()
         if effect.domain not in ("encoder", "context")
     ]
-    plan = SimpleNamespace(entries=augment.parse(texts), rows=np.zeros(0))
-    part = memory._worst_batch(plan, 4, 96, Framing(640))
-    part = part._replace(draws=part.draws._replace(entries=plan.entries))
-    config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, subsampling=4)
-    model = checkpoint.build_model(config, range(10), None)
-    assert train_module._optimizers(model, "muon", "fp32")[0].defaults["fused"]
+    entries = augment.parse(texts)
+    part = data.worst_batch(entries, 4, 96, Framing(640))
+    part = part._replace(draws=part.draws._replace(entries=entries))
+    config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, layers=1, subsampling=4)
+    model = checkpoint.build_model(config, 10)
+    assert train_module._optimizers(model, config)[0].defaults["fused"]
     monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
-    _, muon = train_module._optimizers(model.to(device), "muon", "bf16")
-    monkeypatch.setattr(
-        torch.nn.functional, "ctc_loss", lambda log_probs, *_, **__: log_probs.sum((0, 2))
-    )
-    scaler = torch.GradScaler("cpu", enabled=False)
-    state = train_module.State(
-        model, copy.deepcopy(model), [muon], scaler, Progress(), device, "fp32", 0
-    )
-    recorded, meter = [], SimpleNamespace(worked_alone=bool)
-    monitor = SimpleNamespace(meter=meter, stepped=lambda *figures: recorded.append(figures))
-    update = data.Update(0, 0, 9, 0, plan.rows, 4.0, 0)
-    train_module._step(config, state, update, [part], monitor)  # fills the caches of filters
+    _, muon = train_module._optimizers(model.to(device), config)
+    monkeypatch.setattr(torch.nn.functional, "ctc_loss", lambda x, *_, **__: x.sum((0, 2)))
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # nor has meta this
+    fixed = model, model.trained_weights(), [muon], torch.GradScaler("cpu", enabled=False)
+    update = data.Update(0, 0, 9, 0, part.rows, 4.0)
+    train_module._step(*fixed, update, [part], config, Progress())  # fills the caches of filters
     with NoStrayTensors():
-        train_module._step(config, state, update, [part, part._replace()], monitor)
-    assert recorded[1][3].is_meta and recorded[1][4].is_meta
+        figures = train_module._step(*fixed, update, [part, part._replace()], config, Progress())
+    assert {"loss", "grad_norm"} < figures.keys() and all(x.is_meta for x in figures.values())
 
 
 class PlannedShapes(TorchFunctionMode):
@@ -314,29 +320,58 @@ class PlannedShapes(TorchFunctionMode):
 )
 def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, monkeypatch):
     config = settings_of(preset=preset, head=head, layers=1, subsampling=4)
-    model = checkpoint.build_model(config, range(10), None).to("meta")
-    state = SimpleNamespace(model=model, ddp=None, device=torch.device("meta"), precision="fp32")
+    model = checkpoint.build_model(config, 10).to("meta")
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch.nn.functional, "ctc_loss", lambda x, *_, **__: x.sum((0, 2)))
     entries, found = augment.parse(config.augment), []
     for samples, tokens in (9000, 3), (12000, 11):
         rows = [data.Utterance(torch.rand(samples), [1] * tokens)] * 2
         draws = augment.draw(entries, augment.row_keys(0, tokens, np.arange(2)), 0)
+        batch = data.collate(rows, np.arange(2))._replace(draws=draws, edge=192)
         with PlannedShapes() as mode:
-            train_module._loss(
-                data.collate(rows, np.arange(2))._replace(draws=draws, edge=192), state
-            )
+            train_module._summed_losses(model, batch, config, torch.device("meta"))
         found.append(mode.seen)
     sizes = {q[-1] for name, q, *_ in found[0] if name == "scaled_dot_product_attention"}
     assert found[0] == found[1] and sizes and all(size % 8 == 0 for size in sizes)
 
 
-def test_validation_starts_no_process(small, tmp_path, monkeypatch):
-    started, start = [], multiprocessing.process.BaseProcess.start
-    monkeypatch.setattr(
-        multiprocessing.process.BaseProcess, "start", lambda each: started.append(start(each))
-    )
-    train(*small, "--out", tmp_path, "--max-steps", 3, "--valid-every", 1, "--workers", 1)
-    assert len(started) == 1 and len(metric(tmp_path, "wer")) == 3
+class Chosen(Exception):
+    """Whether it compiles."""
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "compiles"),
+    [
+        (["--max-steps", 100_000], "cuda", True),
+        (["--max-steps", 2_000], "cuda", False),  # there are several buckets
+        (["--max-steps", 100_000], "cpu", False),
+        (["--max-steps", 100_000, "--compile", "off"], "cuda", False),
+        (["--max-steps", 100_000, "--pretrained", "wav2vec2"], "cuda", False),
+        (["--max-steps", 2, "--compile", "on"], "cpu", True),
+    ],
+)
+def test_only_a_long_run_on_a_gpu_compiles(small, tmp_path, monkeypatch, flags, kind, compiles):
+    class Device(str):
+        """The CPU, which passes for another kind once the run has been set up."""
+
+        type = "cpu"
+
+    def set_up(*args, real=checkpoint.set_up):
+        real(*args)
+        Device.type = kind
+
+    def choose(choice):
+        raise Chosen(choice)
+
+    monkeypatch.chdir(tmp_path)
+    if "--pretrained" in flags:
+        saved_by_transformers(tmp_path / "wav2vec2")
+    monkeypatch.setattr(ranks, "device_named", lambda _: Device("cpu"))
+    monkeypatch.setattr(checkpoint, "set_up", set_up)
+    monkeypatch.setattr(ranks, "compiled", lambda *_: choose(True))
+    monkeypatch.setattr(ranks, "catching_signals", lambda: choose(False))
+    with pytest.raises(Chosen, match=str(compiles)):
+        train(*small[:4], *small[8:], "--out", "run", *flags)
 
 
 @pytest.mark.parametrize(
@@ -349,7 +384,7 @@ def test_validation_starts_no_process(small, tmp_path, monkeypatch):
     ],
 )
 def test_a_cpu_uses_bfloat16_only_where_that_is_faster(monkeypatch, has_bf16, asked, expected):
-    monkeypatch.setattr(train_module, "has_bfloat16", lambda device: has_bf16)
+    monkeypatch.setattr(ranks, "has_bfloat16", lambda device: has_bf16)
     assert train_module._precision(Config(**asked), torch.device("cpu")) == expected
 
 
@@ -357,8 +392,8 @@ def test_a_cpu_uses_bfloat16_only_where_that_is_faster(monkeypatch, has_bf16, as
 def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
     seen, step = [], train_module._step
 
-    def watching(run, state, update, *rest):
-        if update.number == 0 and update.epoch in (15, 49):
+    def watching(*args):
+        if args[-1].number == 0 and args[-1].epoch in (8, 29):
             gc.collect()
             kilobytes = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
             seen.append(
@@ -368,7 +403,7 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
                     len(multiprocessing.active_children()),
                 )
             )
-        step(run, state, update, *rest)
+        return step(*args)
 
     monkeypatch.setattr(train_module, "_step", watching)
     path, before = (
@@ -384,12 +419,99 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
         "--out",
         tmp_path,
         "--epochs",
-        50,
+        30,
         "--valid-every",
-        1,
+        4,
         "--workers",
         1,
     )
     early, late = seen
-    assert late[0] - early[0] < 30_000 and late[1] <= early[1] + 12 and late[2] == early[2]
+    assert late[0] - early[0] < 18_000 and late[1] <= early[1] + 12 and late[2] == early[2]
     assert multiprocessing.active_children() == before
+
+
+def test_a_forks_loss_is_trained_on_logged_and_drawn(small, tmp_path, monkeypatch, curves):
+    def losses(model, batch, settings, real=train_module.losses):
+        pull = (model.head.bias - 5).square().mean().expand(len(batch.waves))
+        return real(model, batch, settings) | {"mine": 100 * pull}
+
+    monkeypatch.setattr(train_module, "losses", losses)
+    train(*small, "--out", tmp_path, "--max-steps", 4, "--micro-seconds", 4, "--head", "attention")
+    names = [f"{name}_loss" for name in ("ctc", "intermediate", "decoder", "mine")]
+    parts = np.array([metric(tmp_path, name) for name in names])
+    assert parts.min() > 0 and metric(tmp_path, "loss") == pytest.approx(parts.sum(0), rel=1e-5)
+    biases = [
+        checkpoint.load(tmp_path / x).weights["head.bias"] for x in ("previous.pt", "last.pt")
+    ]
+    assert (biases[1] > biases[0]).all()
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    curves(read_lines(tmp_path / "metrics.jsonl"), tmp_path / "curves.png")
+    drawn = {line.get_label(): line.get_ydata() for line in figures[0].axes[0].lines}
+    assert drawn.keys() == {"loss", "validation", *names}
+    assert np.array([drawn[name] for name in names]) == pytest.approx(parts)
+
+
+def test_with_no_intermediate_weight_the_loss_is_plain_ctc(small, tmp_path, monkeypatch):
+    expected, step = [], train_module._step
+
+    def watching(model, *rest):
+        update, [batch] = rest[-4:-2]
+        with torch.no_grad():
+            heard, _ = model(*batch[:4], batch.augmented)
+        inputs = heard.log_probs.transpose(0, 1), batch.tokens, heard.lengths, batch.token_lengths
+        by_row = torch.nn.functional.ctc_loss(*inputs, reduction="none")
+        expected.append((by_row @ batch.weights).item() / update.seconds)
+        return step(model, *rest)
+
+    monkeypatch.setattr(train_module, "_step", watching)
+    train(*small, "--out", tmp_path, "--max-steps", 3, "--intermediate-weight", 0)
+    assert metric(tmp_path, "loss") == metric(tmp_path, "ctc_loss") == pytest.approx(expected)
+    assert metric(tmp_path, "intermediate_loss") == []
+
+
+def state_of_the_process():
+    return {
+        "generators": (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()),
+        "denormals": (sys.float_info.min / 2, (torch.tensor(1e-38) / 100).item()),
+        "handlers": [signal.getsignal(number) for number in signal.Signals],
+        "blocked": os.name == "posix" and signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "children": multiprocessing.active_children(),
+        "torch": (torch.get_num_threads(), torch.is_grad_enabled()),
+        "environment": dict(os.environ),
+    }
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_from_python_it_gives_the_model_and_leaves_the_process_as_it_was(
+    speech, tmp_path, monkeypatch, in_a_thread, fails
+):
+    size = {"layers": 1, "width": 8, "max_steps": 3, "workers": 1, "device": "cpu"}
+    config = Config(train=(speech[0],), valid=(speech[1],), out=tmp_path, **size)
+
+    def call():
+        before = state_of_the_process()
+        with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+            weights = train_module.train(config).model.state_dict()
+        assert state_of_the_process() == before
+        if not fails:
+            saved = checkpoint.load(tmp_path / "best.pt").weights
+            assert all(weights[name].equal(saved[name]) for name in saved)
+
+    after_step(monkeypatch, 2 if fails else 0, lambda _: 1 / 0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call).result() if in_a_thread else call()
+
+
+def test_a_path_is_read_and_a_tensor_is_searched(trained, speech):
+    recogniser, path = decode.load(trained, device="cpu"), rows_of(speech[0])[0]["audio_filepath"]
+    wave = audio.read(Path(path))
+    assert wave.equal(audio.read(path)) and wave.equal(audio.read(audio.Clip(path)))
+    log_probs = recogniser.model.hear(wave[None], torch.tensor([len(wave)])).log_probs[0]
+    found, expected = (
+        decode.beam_search(each, recogniser.tokenizer.spellings, 4)
+        for each in (log_probs.clone().requires_grad_(), log_probs.numpy())
+    )
+    assert found == expected and found[0].text
