@@ -72,7 +72,7 @@ def main(argv: list[str]) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
-    options = {name: getattr(args, name) for name in load.__kwdefaults__}
+    options = {name: getattr(args, name) for name in load.__kwdefaults__ or ()}
     if args.live:
         return live.show(load(args.run, **options), sys.stdin.buffer)
     planned, text = jobs.planned(args), jobs.known_text(args.align, args.tier)

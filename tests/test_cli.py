@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT, SOURCES, TIME_LIMIT, copy_source, free_port, metric, rows_of
 
 import cli
+import lm
 from docs import reference
 
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
@@ -27,10 +28,17 @@ def call(*words, status=0, **options):
 USERS_PROGRAM = """
 import importlib, pickle, pkgutil, sys
 import config, data, plainasr
-from plainasr.transcribe import load
+assert 'torch' not in sys.modules
+from plainasr import Config, train, load
 
 for module in pkgutil.walk_packages(plainasr.__path__, "plainasr."):
     importlib.import_module(module.name)
+from plainasr.train import main
+from plainasr.transcribe import load as the_same
+
+assert the_same is load and plainasr.train.main is main
+settings = dict(layers=1, width=16, max_steps=1, workers=0, device="cpu", out="python")
+assert train(Config(train=(sys.argv[2],), **settings))(sys.argv[1]).duration > 0
 recognise = pickle.loads(pickle.dumps(load("run", lm="lm.arpa", beam=2)))
 with open(sys.argv[1], "rb") as file:
     assert recognise(file.read()) == recognise(file) == recognise(sys.argv[1])
@@ -65,12 +73,12 @@ def test_a_wheel_trains_on_two_ranks_decodes_and_can_be_imported(small, speech, 
         assert call(*command, "--version", **there)[0] == f"plainasr {cli.VERSION}\n"
 
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "plainasr.cli"]
+    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "plainasr"]
     call(*launch, "train", *small, "--out", "run", "--max-steps", 3, "--workers", 1, **there)
     assert [len(rows) for rows in metric(home / "run", "rows_by_rank")] == [2] * 3
-    call(plainasr, "lm", "train", speech[0], "lm.arpa", **there)
+    lm.main(["train", str(speech[0]), str(home / "lm.arpa")])
     search = ["--lm", "lm.arpa", "--beam", 2]
-    out, _ = call(sys.executable, "-m", "plainasr", "decode", "run", speech[1], *search, **there)
+    out, _ = call(plainasr, "decode", "run", speech[1], *search, **there)
     assert json.loads(out.splitlines()[-1])["utterances"] == 11
     _, err = call(plainasr, "lm", "score", "config.py", status=2, **there)
     assert "plainasr lm train TEXT" in err
@@ -78,11 +86,22 @@ def test_a_wheel_trains_on_two_ranks_decodes_and_can_be_imported(small, speech, 
     for name in "config", "data":
         (home / f"{name}.py").write_text("WHOSE = 'mine'")
     sound = rows_of(speech[1])[0]["audio_filepath"]
-    out, _ = call(sys.executable, "-c", USERS_PROGRAM, sound, **there)
+    out, _ = call(sys.executable, "-c", USERS_PROGRAM, sound, speech[1], **there)
     assert out == f"mine mine {cli.VERSION}\n"
 
 
-@pytest.mark.parametrize("name", reference.COMMANDS)
+def test_the_flag_reference_has_every_command():
+    assert tuple(reference.COMMANDS) == cli.COMMANDS
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
+@pytest.mark.parametrize("words", ["transcribe.py run -", "lm.py score lm.arpa"])
+def test_a_closed_standard_input_is_an_error_line(words):
+    _, err = call("sh", "-c", f'"$0" {words} <&-', sys.executable, status=2, cwd=ROOT)
+    assert re.fullmatch("error: .*closed.*\n", err)
+
+
+@pytest.mark.parametrize("name", [name for name in cli.COMMANDS if name != "augment"])
 def test_help_and_mistakes_never_import_torch(name, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import decoded, read_lines, rows_of, run, write_lines
+from helpers import decoded, metric, read_lines, rows_of, run, train, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
 import decode
 import lm
 from console import UserError
-from corpus import synth
-from decode import Scores, beam_search, count_errors, greedy
-from extras.ngrams import tuning
+from decode import beam_search, count_errors, greedy
+from extras.demo import synth
+from extras.heads.rescoring import text_score
+from extras.ngrams.fusion import Fusion, load
+from extras.search import tuning
+from model import Model
 from text import Normalizer
 
 
@@ -30,25 +33,20 @@ def test_a_frame_that_is_not_a_number_is_passed_over():
 
 
 def test_an_empty_reference_counts_insertions():
-    assert Scores(count_errors(["", "a b"], ["x", "a b"])).wer == 0.5
-    assert Scores(count_errors([""], ["x y"])).counts["insertions"] == 2
-    assert Scores(count_errors([""], [""])).wer == 0
+    assert count_errors(["", "a b"], ["x", "a b"]).wer == 0.5
+    assert count_errors([""], ["x y"]).insertions == 2
+    assert count_errors([""], [""]).wer == 0
 
 
 def test_counts_are_summed_not_rates_averaged():
-    total = Scores(count_errors(["a"], ["b"]))
-    total.add(Scores(count_errors(["a b c d", "e f g"], ["a b d", "e f g h"])))
-    assert [total.counts[kind] for kind in ("substitutions", "deletions", "insertions")] == [
-        1,
-        1,
-        1,
-    ]
+    total = count_errors(["a"], ["b"]) + count_errors(["a b c d", "e f g"], ["a b d", "e f g h"])
+    assert (total.substitutions, total.deletions, total.insertions) == (1, 1, 1)
     assert (total.wer, total.cer) == (3 / 8, 5 / 13)
 
 
 def test_normalised_references_score_no_errors():
     references = [Normalizer()(text) for text in ("Hi, Bob.", "a\u00a0b")]
-    assert Scores(count_errors(references, ["hi bob", "a b"])).wer == 0
+    assert count_errors(references, ["hi bob", "a b"]).wer == 0
 
 
 def test_it_needs_only_a_checkpoint_and_agrees_with_validation(trained, speech, tmp_path, capsys):
@@ -62,8 +60,7 @@ def test_it_needs_only_a_checkpoint_and_agrees_with_validation(trained, speech, 
     said = read_lines(tmp_path / "said.jsonl")
     assert [row["text"] for row in said] == [row["text"] for row in read_lines(speech[1])]
     assert (
-        Scores(count_errors([r["text"] for r in said], [r["pred_text"] for r in said])).wer
-        == result["wer"]
+        count_errors([r["text"] for r in said], [r["pred_text"] for r in said]).wer == result["wer"]
     )
 
 
@@ -84,7 +81,24 @@ def test_every_row_is_scored_however_short_or_broken(trained, speech, tmp_path, 
         said[-1]["pred_text"] == "" and len(said[1]["pred_text"]) > 5 and result["deletions"] >= 3
     )
     assert "m.jsonl:7" in err and "gone.wav is missing" in err and "m.jsonl:2" in err
-    assert "cannot write ñ" in err
+    assert "has ñ, which the model cannot write" in err
+
+
+def test_a_batch_that_does_not_fit_is_halved(trained, small, speech, tmp_path, capsys, monkeypatch):
+    roomy, hear, most = decoded(capsys, trained, speech[1])[0], Model.hear, 2
+
+    def tight(model, waves, lengths):
+        if len(waves) > most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return hear(model, waves, lengths)
+
+    monkeypatch.setattr(Model, "hear", tight)
+    assert decoded(capsys, trained, speech[1])[0] == roomy
+    train(*small, "--out", tmp_path, "--max-steps", 1)
+    assert len(metric(tmp_path, "wer")) == 1
+    most = 0
+    with pytest.raises(UserError, match="valid.jsonl:.* does not fit in memory"):
+        decoded(capsys, trained, speech[1])
 
 
 def test_cer_leads_for_chinese(trained, speech, tmp_path, capsys):
@@ -94,7 +108,7 @@ def test_cer_leads_for_chinese(trained, speech, tmp_path, capsys):
 
 
 def test_the_output_cannot_erase_the_manifest(trained, speech):
-    with pytest.raises(UserError, match="overwrite an input"):
+    with pytest.raises(UserError, match="also an input"):
         decode.main([str(trained), str(speech[1]), "--output", str(speech[1])])
 
 
@@ -114,13 +128,13 @@ def arpa_of(folder, *sentences):
 
 @pytest.fixture(scope="module")
 def small_lm(tmp_path_factory):
-    return lm.load(arpa_of(tmp_path_factory.mktemp("lm"), "a b", "ab a", "b b ab", "ba a b", "a"))
+    return load(arpa_of(tmp_path_factory.mktemp("lm"), "a b", "ab a", "b b ab", "ba a b", "a"))
 
 
 def fused(model, text, weight, bonus):
     """By the LM's own sentence scores, where it knows every word."""
     if not set(text.split()) <= {"a", "b", "ab", "ba"}:
-        return lm.Fusion(model, weight, bonus).score(text)
+        return text_score(Fusion(model, weight, bonus), text)
     return weight * math.log(10) * model.score(text) + bonus * len(text.split())
 
 
@@ -137,16 +151,16 @@ def test_a_wide_beam_equals_brute_force(small_lm, spellings, weight, seed, frame
         text: math.log(total) + (fused(small_lm, text, weight, 1) if weight else 0)
         for text, total in totals.items()
     }
-    found = beam_search(log_probs, spellings, 10**30, weight and lm.Fusion(small_lm, weight, 1))
+    found = beam_search(log_probs, spellings, 10**30, weight and Fusion(small_lm, weight, 1))
     assert dict(found) == pytest.approx(scores, abs=1e-5)
     assert found[0].text == max(scores, key=scores.get)
-    fusion = weight and lm.Fusion(small_lm, weight, 1)
+    fusion = weight and Fusion(small_lm, weight, 1)
     assert beam_search(log_probs, spellings, 10**30, fusion, variants=False)[0] == found[0]
 
 
 def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
     """Both first words stay in a beam of two, and leave no room for a later doubt."""
-    fusion = lm.Fusion(lm.load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), 1, 0)
+    fusion = Fusion(load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), 1, 0)
     space, a, b, blank = {1: 1}, {2: 1}, {3: 1}, {0: 1}
     doubts = {2: 0.5, 3: 0.5}, {2: 0.12, 3: 0.88}
     heard = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
@@ -177,10 +191,10 @@ def test_a_long_uncertain_row_does_not_underflow():
 
 
 def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
-    model = lm.load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
+    model = load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
     log_probs, spellings = spelt({1: 1}, {2: 0.4, 3: 0.6}, {4: 1}), ["", " ", "他", "它", "们好"]
     assert beam_search(log_probs, spellings, 4)[0].text == "它们好"
-    assert beam_search(log_probs, spellings, 4, lm.Fusion(model, 1, 0))[0].text == "他们好"
+    assert beam_search(log_probs, spellings, 4, Fusion(model, 1, 0))[0].text == "他们好"
 
 
 def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path, capsys):
@@ -221,8 +235,8 @@ def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
         ],
         [],
     )
-    hear = decode.checkpoint.Model.hear
-    monkeypatch.setattr(decode.checkpoint.Model, "hear", lambda *a: calls.append(1) or hear(*a))
+    hear = Model.hear
+    monkeypatch.setattr(Model, "hear", lambda *a: calls.append(1) or hear(*a))
     usual, passes = decoded(capsys, *flags)[0], len(calls)
     tuned, _ = decoded(capsys, *flags, "--tune")
     assert len(calls) == 2 * passes and tuned["wer"] <= usual["wer"]
@@ -246,7 +260,7 @@ def test_spaces_beside_a_script_with_none_are_no_errors():
     counts = count_errors(
         ["我 用 iPhone 打 电话", "go 你 好 now then"], ["我用iPhone打电话", "go你好nowthen"]
     )
-    assert (counts["character_errors"], counts["characters"]) == (1, 11 + 12)
+    assert (counts.character_errors, counts.characters) == (1, 11 + 12)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +273,7 @@ def test_spaces_beside_a_script_with_none_are_no_errors():
         ("--nbest 3", "--output"),
         ("--nbest 3 --beam 2 --output o", "Raise"),
         ("--lm gone", "no file gone"),
-        ("--row 12", "has 11 rows"),
+        ("--row 12", "are 11 rows"),
     ],
 )
 def test_flags_that_make_no_sense_are_refused(trained, speech, flags, message):

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import itertools
+import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ import checkpoint
 import decode
 import export
 from console import UserError
+from extras.exporting import folder as exporting
 from extras.exporting import forms, writing
 
 CPU = torch.device("cpu")
@@ -52,7 +55,7 @@ def chunked(model, tokens, waves):
 
 def by_pytorch(model, wave):
     """The text, and when each token begins."""
-    best = export._heard(model, wave).argmax(1).tolist()
+    best = exporting._heard(model, wave).argmax(1).tolist()
     runs = [next(run) for token, run in itertools.groupby(enumerate(best), lambda x: x[1]) if token]
     times = [frame * model.frame_seconds for frame, _ in runs]
     return model.tokenizer.decode([token for _, token in runs]), times
@@ -68,8 +71,8 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
     for name, place in itertools.product(FILES, [ROOT, sys.prefix, tmp_path.parent]):
         assert str(place).encode() not in (folder / name).read_bytes()
 
-    model, rows = checkpoint.trained(run, CPU, chunk_ms), rows_of(speech[0])
-    waves = [audio.read(audio.Clip(row["audio_filepath"])) for row in rows]
+    model, rows = decode.load(run, device="cpu", chunk_ms=chunk_ms).trained, rows_of(speech[0])
+    waves = [audio.read(row["audio_filepath"]) for row in rows]
     in_silence = [torch.nn.functional.pad(wave + 0.002, (16_000, 24_000)) for wave in waves[:20]]
     waves += [*in_silence, waves[0][5000:5003], waves[0][5000:5500]]
     texts = [row["text"] for row in rows + rows[:20]] + ["", ""]
@@ -83,14 +86,31 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
 
     small = runtime(str(folder / "model.int8.onnx"), tokens, waves)
     said = ([" ".join(text.split()) for text, _ in each] for each in (expected, small))
-    in_float, in_int8 = (decode.Scores(decode.count_errors(texts, each)).cer for each in said)
+    in_float, in_int8 = (decode.count_errors(texts, each).cer for each in said)
     assert in_float < 0.5 and in_int8 < in_float + 0.01
 
+    # The same model, as if its alphabet ended in a letter that the runtime could take for a byte.
+    pieces = [piece.replace("o", "ƙ") for piece in model.tokenizer.pieces()]
+    hausa = tmp_path / "hausa.txt"
+    hausa.write_text(exporting._token_list(SimpleNamespace(pieces=lambda: pieces)), "utf-8")
+    respelt = [text for text, _ in runtime(str(folder / "model.onnx"), str(hausa), waves[:8])]
+    assert respelt == [text.replace("o", "ƙ") for text, _ in found[:8]] and "ƙ" in "".join(respelt)
+
+    def by_the_printed_lines(wave):
+        soundfile.write("talk.wav", wave.numpy(), 16000, "FLOAT")
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            exec(report[report.index("\nimport ") :].replace(".int8", ""), {})
+        return " ".join(out.getvalue().split())
+
     monkeypatch.chdir(tmp_path)
-    soundfile.write("talk.wav", waves[0].numpy(), 16000, "FLOAT")
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        exec(report[report.index("import sherpa_onnx") :].replace(".int8", ""), {})
-    assert out.getvalue().split() == found[0][0].split()
+    assert by_the_printed_lines(waves[0]).split() == found[0][0].split()
+    kind = sherpa_onnx.OnlineStream if chunk_ms else sherpa_onnx.OfflineStream
+    sizes, accept = [], kind.accept_waveform
+    monkeypatch.setattr(kind, "accept_waveform", lambda *a: sizes.append(len(a[2])) or accept(*a))
+    long = torch.cat(waves[:30])
+    said = by_the_printed_lines(long)
+    assert max(sizes) <= 8 * 16000 < len(long) / 4 and 0 <= sum(sizes) - len(long) < 16000
+    assert decode.count_errors([" ".join(texts[:30])], [said]).cer < in_float + 0.3
 
 
 def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_not_kept(
@@ -99,7 +119,7 @@ def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_no
     kept = ROOT / "tests" / "kept" / "1"
     assert "only on noise" in exported(kept / "pretrained.pt", tmp_path)
     model, tokens = str(tmp_path / "model.onnx"), str(tmp_path / "tokens.txt")
-    [(text, _)] = whole(model, tokens, [audio.read(audio.Clip(str(kept / "speech.flac")))])
+    [(text, _)] = whole(model, tokens, [audio.read(str(kept / "speech.flac"))])
     assert text.strip() == "red red"
 
     def the_other_model(form, *paths):
@@ -111,6 +131,11 @@ def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_no
     with pytest.raises(UserError, match="does not compute what PyTorch does"):
         exported(kept / "run", tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+    (tmp_path / "tokens.txt").write_text("corrected")
+    with pytest.raises(UserError, match="would overwrite"):
+        exported(kept / "pretrained.pt", tmp_path)
+    exported(kept / "pretrained.pt", tmp_path, "--overwrite")
+    assert (tmp_path / "tokens.txt").read_bytes() == before["tokens.txt"]
 
 
 @pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming"])
@@ -118,6 +143,9 @@ def test_other_encoders_export_at_any_length(family, small, tmp_path):
     source, flags = tmp_path / "source", [*small, "--layers", 1, "--streaming", "--subsampling", 8]
     if family != "streaming":
         saved_with_mels(source, family)  # Whisper's window is 2 s
+        config = json.loads((source / "config.json").read_text()) | {"encoder_layers": 1}
+        config.get("encoder_config", {})["num_hidden_layers"] = 1  # tracing is slow
+        (source / "config.json").write_text(json.dumps(config))
         flags = [*small, "--layers", 1, "--pretrained", source]
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
@@ -125,7 +153,7 @@ def test_other_encoders_export_at_any_length(family, small, tmp_path):
     model, session = checkpoint.trained(source, CPU), InferenceSession(tmp_path / "x" / FILES[1])
     for samples in 1, 700, 32_000, 100_001:
         wave = torch.rand(samples) - 0.3
-        expected = export._heard(model, wave)
+        expected = exporting._heard(model, wave)
         found = forms.Whole(model.model).run(session, wave, False)
         found = found[:: round(model.frame_seconds / 0.02)]
         np.testing.assert_allclose(np.exp(found), expected.exp(), atol=0.01)
@@ -143,7 +171,7 @@ def test_what_cannot_be_exported_is_refused_at_once(tmp_path, monkeypatch):
         (theirs / name).write_text("<blank> 0\nmine 1\n")
         with pytest.raises(UserError, match="would overwrite"):
             exported(source, theirs)
-    monkeypatch.setattr(export, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(exporting, "_MOST_BYTES", 1000)
     with pytest.raises(UserError, match="an ONNX file holds"):
         exported(source, folder)
     monkeypatch.setattr(export, "find_spec", lambda name: None)

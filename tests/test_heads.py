@@ -9,10 +9,11 @@ from helpers import SEED, rows_of, train
 import checkpoint
 import decode
 import transcribe
-from audio import Clip, read
+from audio import read
 from console import UserError
 from extras.heads import transducer as heads
 from extras.heads.attention import AttentionDecoder
+from extras.heads.rescoring import Rescoring
 from extras.heads.transducer import Transducer
 from model import Heard
 
@@ -152,7 +153,7 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     model, tokenizer, *_ = checkpoint.trained(tmp_path / "last.pt", torch.device("cpu"))
     rows, alone = rows_of(speech[1]), []
     for row in rows:
-        wave = read(Clip(row["audio_filepath"]))
+        wave = read(row["audio_filepath"])
         heard = model.hear(wave[None], torch.tensor([len(wave)]))
         tokens = (
             greedy_attention(model.decoder, heard)
@@ -163,7 +164,7 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     recognise = transcribe.load(tmp_path / "last.pt", mode=head, beam=4)
     rescored = [recognise(row["audio_filepath"]) for row in rows]
     for said in alone, [each.text for each in rescored]:
-        assert decode.Scores(decode.count_errors([row["text"] for row in rows], said)).cer < 0.15
+        assert decode.count_errors([row["text"] for row in rows], said).cer < 0.15
     assert all(word.end > word.start for each in rescored for word in each.words)
 
 
@@ -182,11 +183,20 @@ def test_rescoring_lets_the_second_head_overrule_ctc(trained, head):
             return [tokenizer.encode("far too long")]
 
     model = torch.nn.ModuleDict({"decoder": Decoder()})
-    search = decode.searching(checkpoint.Trained(model, tokenizer, head), head, 4, None, None, None)
+    search = Rescoring(checkpoint.Trained(model, tokenizer, head), 4, mode=head).search
     (found,) = search(Heard(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
     assert [each.text for each in found] == ["no", "go"]
     expected = [0.5 * math.log(0.4), 0.5 * math.log(0.6) - 1.5]
     assert [each.score for each in found] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_row_too_long_to_rescore_is_refused_at_once(small, speech, tmp_path, monkeypatch):
+    train(*small, "--head", "transducer", "--max-steps", 1, "--out", tmp_path)
+    monkeypatch.setattr(decode, "LONGEST_SECONDS", 1)
+    words = [str(tmp_path), str(speech[1]), "--mode", "transducer"]
+    decode.main(words)  # its own greedy search has no such limit
+    with pytest.raises(UserError, match="valid.jsonl:.* a second head can rescore"):
+        decode.main([*words, "--beam", "2"])
 
 
 def test_a_missing_head_is_named(trained):

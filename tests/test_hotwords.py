@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_decode import CHARACTERS, arpa_of, spelt
 
-import lm
 import transcribe
 from console import UserError
 from decode import beam_search
+from extras.heads.rescoring import text_score
 from extras.ngrams import hotwords
-from extras.ngrams.hotwords import Boosted
+from extras.ngrams.fusion import Fusion, load
+from extras.ngrams.hotwords import Boosted, read_hotwords
 from text import Normalizer, train_tokenizer
 
 TEXTS = st.lists(st.text("ab", min_size=1, max_size=3), min_size=1, max_size=3).map(" ".join)
@@ -31,37 +32,48 @@ def test_only_whole_phrases_keep_their_bonus_however_a_text_is_spelt(phrases, te
         state, change = boosted.after(state, text[start : start + size])
         total += change
     expected = sum(max(each, default=0) for each in ending)
-    assert total + boosted.ending(state) == pytest.approx(expected) == boosted.score(text)
+    assert total + boosted.ending(state) == pytest.approx(expected) == text_score(boosted, text)
 
 
 def test_a_name_wins_where_it_was_nearly_heard_though_the_lm_lacks_it(tmp_path):
-    model, names = lm.load(arpa_of(tmp_path, "aba", "aba b", "b aba")), frozenset(["abab"])
+    model, names = load(arpa_of(tmp_path, "aba", "aba b", "b aba")), frozenset(["abab"])
     for chance, expected in (0.02, "abab"), (1e-6, "aba"):
         heard = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})
-        for fusion in None, lm.Fusion(model, 0.01, 0, hotwords=names):
+        for fusion in None, Fusion(model, 0.01, 0, hotwords=names):
             assert beam_search(heard, CHARACTERS, 4, fusion)[0].text == "aba"
             assert beam_search(heard, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
-    listed, unlisted = (lm.Fusion(model, 1, 0, hotwords=each) for each in (names, frozenset()))
-    assert listed.score("abab") > unlisted.score("abab")
-    assert listed.score("abb") == unlisted.score("abb")
+    listed, unlisted = (Fusion(model, 1, 0, hotwords=each) for each in (names, frozenset()))
+    assert text_score(listed, "abab") > text_score(unlisted, "abab")
+    assert text_score(listed, "abb") == text_score(unlisted, "abb")
 
 
 def test_a_script_with_no_spaces_needs_none_around_a_name():
-    assert Boosted(frozenset(["北京"])).score("我在北京住") == 2
+    assert text_score(Boosted(frozenset(["北京"])), "我在北京住") == 2
 
 
 def test_the_file_is_normalised_and_what_cannot_be_written_is_named(tmp_path, capsys):
     tokenizer, path = train_tokenizer(["new york ann"], "", "char", 0, Normalizer()), tmp_path / "h"
     path.write_bytes("New  York!\r\n\r\nZoë\r\n Ann".encode("utf-16"))
-    assert hotwords.read(path, tokenizer) == {"new york", "ann"}
+    assert read_hotwords(path, tokenizer) == {"new york", "ann"}
     assert "cannot write 1 of the hotwords, such as" in (err := capsys.readouterr().err)
     assert "h:3: Zoë" in err
-    for text, message in ("\n", "no hotword"), ("ann\n" + "ann, " * 50, "h:2: this is over"):
+    for text, message in ("\n", "no hotword"), ("ann\n" + "ann " * 50, "h:2: this is over"):
         path.write_text(text)
         with pytest.raises(UserError, match=message):
-            hotwords.read(path, tokenizer)
+            read_hotwords(path, tokenizer)
     with pytest.raises(UserError, match="there is no file"):
-        hotwords.read(tmp_path / "gone", tokenizer)
+        read_hotwords(tmp_path / "gone", tokenizer)
+
+
+def test_commas_part_phrases_and_a_weight_is_named(tmp_path):
+    tokenizer = train_tokenizer(["ann bob 1,000 10:30 你好"], "", "char", 0, Normalizer())
+    path = tmp_path / "h"
+    path.write_text("Ann, Bob,\n你、好；1,000\n10:30", "utf-8")
+    assert read_hotwords(path, tokenizer) == {"ann", "bob", "你", "好", "1,000", "10:30"}
+    for line, weight in ("Ann :2.0", ":2.0"), ("Bob, Ann:5", ":5"), ("Ann\t-1.5", "-1.5"):
+        path.write_text(line)
+        with pytest.raises(UserError, match=f"h:1: {weight} is a weight"):
+            read_hotwords(path, tokenizer)
 
 
 def test_the_commands_and_load_take_them(trained, speech, tmp_path, capsys):
@@ -70,5 +82,12 @@ def test_the_commands_and_load_take_them(trained, speech, tmp_path, capsys):
     plain, _ = decoded(capsys, trained, speech[1], "--beam", 16)
     boosted, _ = decoded(capsys, trained, speech[1], "--hotwords", path, "--output", tmp_path / "o")
     assert boosted["wer"] < plain["wer"] or boosted["wer"] == 0
+    arpa = arpa_of(tmp_path, "one two")
+    assert (
+        "best here"
+        in decoded(
+            capsys, trained, speech[1], "--hotwords", path, "--lm", arpa, "--tune", "--row", 1
+        )[1]
+    )
     said = transcribe.load(trained, hotwords=path)(rows[0]["audio_filepath"]).text
     assert said == read_lines(tmp_path / "o")[0]["pred_text"]

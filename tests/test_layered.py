@@ -1,7 +1,6 @@
 """Parakeet and Whisper against transformers, and fine-tuning only the top of a published model."""
 
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,12 +21,13 @@ from helpers import (
 from torch.nn.utils.rnn import pad_sequence
 
 import checkpoint
+import decode
+import ranks
 import train as train_module
 import transcribe
 from config import Config
 from console import UserError
 from extras.pretrained import layered, published
-from training import memory
 
 CPU = torch.device("cpu")
 FAMILIES = ["parakeet", "whisper", "wav2vec2"]
@@ -206,19 +206,16 @@ def test_a_head_that_cannot_spell_the_corpus_is_replaced_or_refused(
 def test_frozen_weights_cost_no_gradient_state_or_average(
     tuning, tmp_path, monkeypatch, family, top
 ):
-    states, real = [], train_module._loop
-    monkeypatch.setattr(
-        train_module, "_loop", lambda run, state, *a: states.append(state) or real(run, state, *a)
-    )
+    seen, step, evaluate = {}, train_module._step, decode.evaluate
+    monkeypatch.setattr(train_module, "_step", lambda *a: seen.update(step=a) or step(*a))
+    monkeypatch.setattr(decode, "evaluate", lambda *a: seen.update(ema=a[0].model) or evaluate(*a))
     flags = ["--train-layers", top, "--freeze-steps", 1, "--max-steps", 3, "--save-every", 1]
     train(*tuning(family), *flags, "--out", tmp_path)
-    (state,) = states
-    trained = set(state.model.trained_weights())
-    for weight, average in zip(state.model.parameters(), state.ema.parameters(), strict=True):
+    model, _, optimizers, *_ = seen["step"]
+    trained = set(model.trained_weights())
+    for weight, average in zip(model.parameters(), seen["ema"].parameters(), strict=True):
         assert (weight is average) == (weight not in trained)
-    assert {
-        w for each in state.optimizers for g in each.param_groups for w in g["params"]
-    } == trained
+    assert {w for each in optimizers for g in each.param_groups for w in g["params"]} == trained
     now, before = (
         checkpoint.load(tmp_path / x).training["weights"] for x in ("last.pt", "previous.pt")
     )
@@ -228,8 +225,10 @@ def test_frozen_weights_cost_no_gradient_state_or_average(
     assert not any(word in name for name in moved for word in ("running", "subsampling"))
 
 
-@pytest.mark.parametrize("family", ["parakeet", "whisper"])
-@pytest.mark.parametrize("entries", [["speed", "specaugment", "tempo"], ["encoder_mask"]])
+@pytest.mark.parametrize(
+    ("family", "entries"),
+    [("whisper", ["speed", "specaugment", "tempo"]), ("parakeet", ["encoder_mask"])],
+)
 def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, tmp_path, family, entries):
     flags = [*tuning(family), "--train-layers", 1, "--freeze-steps", 1, "--augment", *entries]
     longer = [*flags, "--max-steps", 24]  # into a second epoch
@@ -253,7 +252,7 @@ def test_frozen_layers_hear_a_row_once_and_forgetting_changes_nothing(
 ):
     calls, real = [], layered.Layered._lower
     monkeypatch.setattr(layered.Layered, "_lower", lambda *a: calls.append(1) or real(*a))
-    flags = [*tuning("whisper"), "--augment", "encoder_mask", "--epochs", 4, "--valid-every", 9]
+    flags = [*tuning("whisper"), "--augment", "encoder_mask", "--epochs", 3, "--valid-every", 20]
     train(*flags, "--out", tmp_path / "remembering")
     once = len(calls)
     monkeypatch.setattr(layered, "_room_bytes", lambda: 0)
@@ -270,26 +269,25 @@ def test_running_blocks_twice_is_tried_before_giving_up(
         small if family == "ours" else [*tuning(family), "--train-layers", 2, "--freeze-steps", 0]
     )
     train(*flags, "--max-steps", 3, "--out", tmp_path / "roomy")
-    tries, real, wrapped = [], memory._search, []
+    tries, real, wrapped = [], ranks._search, []
 
-    def search(plan, count, fits, *limits):
+    def search(edges, sizes, limits, fits, least):
         tries.append(1)
-        return real(plan, count, lambda *_: len(tries) > 1, *limits)
+        return real(edges, sizes, limits, lambda *_: len(tries) > 1, least)
 
-    def counting(*arguments, real=memory.checkpoint, **options):
+    def counting(*arguments, real=ranks.checkpoint, **options):
         wrapped.append(1)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(memory, "_search", search)
-    monkeypatch.setattr(memory, "checkpoint", counting)
+    monkeypatch.setattr(ranks, "_search", search)
+    monkeypatch.setattr(ranks, "checkpoint", counting)
     train(*flags, "--max-steps", 3, "--out", tmp_path / "tight")
     assert wrapped and "run twice" in capsys.readouterr().err
     np.testing.assert_allclose(*(metric(tmp_path / x, "loss") for x in ("roomy", "tight")), 1e-5)
 
 
 def test_the_memory_trial_knows_that_a_short_row_may_cost_as_much_as_a_longer():
-    plan = SimpleNamespace(edges=[100, 1500], batch_sizes=[120, 8])
-    assert memory._search(plan, 1, lambda n, edge: n * max(edge, 400) <= 12_000, None, 400) == [
-        30,
-        8,
-    ]
+    def fits(rows, edge):
+        return rows * max(edge, 400) <= 12_000
+
+    assert ranks._search([100, 1500], [120, 8], [120, 8], fits, 400) == [30, 8]

@@ -7,14 +7,16 @@ import re
 from collections import Counter
 
 import pytest
-from helpers import write_lines
+from helpers import SMALL, read_lines, rows_of, train, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
+import console
 import lm
 from console import UserError
+from extras.heads.rescoring import text_score
 from extras.ngrams import arpa, fields
-from runtime import texts
+from extras.ngrams.fusion import Fusion, load
 
 ARPA = """\\data\\
 ngram 1=6
@@ -64,9 +66,9 @@ sentences = st.lists(
 )
 
 
-def loaded(folder, data):
-    (folder / "lm").write_bytes(data.encode() if isinstance(data, str) else data)
-    return lm.load(folder / "lm")
+def loaded(folder, data, name="lm"):
+    (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return load(folder / name)
 
 
 def estimated(folder, lines, order):
@@ -77,7 +79,7 @@ def estimated(folder, lines, order):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_scores_are_those_worked_by_hand(tmp_path, variant, capsys):
-    model = loaded(tmp_path, VARIANTS[variant](ARPA))
+    model = loaded(tmp_path, VARIANTS[variant](ARPA), "lm.gz" if variant == "gzip" else "lm")
     assert {text: model.score(text) for text in BY_HAND} == pytest.approx(BY_HAND, abs=1e-6)
     assert capsys.readouterr().err == ""
 
@@ -91,7 +93,6 @@ def test_the_defaults_for_no_unk_and_no_end(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"mmap lm http://kheafield.com/code format version 5\n\0\xff", "binary.*Bring the ARPA"),
         (b"", "not an ARPA"),
         ("one two three", "not an ARPA.*lm.py train"),
         (ARPA[:130], "ends before|:1.:"),
@@ -101,11 +102,16 @@ def test_the_defaults_for_no_unk_and_no_end(tmp_path, capsys):
         (ARPA.replace("1=6", "1=600000000"), "past the limits"),
         (ARPA.encode("latin-1"), "UTF-8"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, data, message):
     with pytest.raises(UserError, match=message):
         loaded(tmp_path, data)
+
+
+def test_a_binary_is_refused_with_the_way_on(tmp_path):
+    with pytest.raises(UserError, match="binary.*Bring the ARPA"):
+        loaded(tmp_path, b"mmap lm http://kheafield.com/code format version 5\n\0\xff", "lm.binary")
 
 
 @given(st.integers(0, len(ARPA)), st.integers(0, 9), st.text("\\-09.=e\t\n <>agrms:", max_size=6))
@@ -115,31 +121,31 @@ def test_any_damage_gives_a_model_or_a_message(tmp_path_factory, place, cut, jun
     except UserError as error:
         assert "lm" in str(error)
     else:
-        assert math.isfinite(lm.Fusion(model, 1, 0).score("café noir x"))
+        assert math.isfinite(text_score(Fusion(model, 1, 0), "café noir x"))
 
 
 def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
     first = loaded(tmp_path, ARPA)
     with monkeypatch.context() as patch:
         patch.setattr(arpa, "_build", None)
-        assert lm.load(tmp_path / "lm").score("") == first.score("")
-    assert len(pickle.dumps(lm.Fusion(first, 1, 0))) < 500
+        assert load(tmp_path / "lm").score("") == first.score("")
+    assert len(pickle.dumps(Fusion(first, 1, 0))) < 500
     assert loaded(tmp_path, ARPA.replace("-1.0\t", "-3.0\t")).score("") == -3.5
 
 
 def test_a_stray_lower_case_word_does_not_hide_the_usual_one(tmp_path):
     (tmp_path / "text").write_text("I like Paris\n" * 50 + "part i is paris\n")
     lm.main(["train", str(tmp_path / "text"), str(tmp_path / "lm.arpa"), "--normalize", "off"])
-    model = lm.load(tmp_path / "lm.arpa")
+    model = load(tmp_path / "lm.arpa")
     for cased, written in (False, "I like Paris"), (True, "i like paris"):
-        fused = lm.Fusion(model, 1 / math.log(10), 0, cased).score("i like paris")
+        fused = text_score(Fusion(model, 1 / math.log(10), 0, cased), "i like paris")
         assert fused == pytest.approx(model.score(written))
 
 
 def test_a_models_words_are_matched_in_any_case_and_punctuation(tmp_path):
-    fusion = lm.Fusion(loaded(tmp_path, ARPA.replace("café", "CAFE\u0301")), 1 / math.log(10), 0)
+    fusion = Fusion(loaded(tmp_path, ARPA.replace("café", "CAFE\u0301")), 1 / math.log(10), 0)
     for text in "café noir", "Café, — noir!", "café-noir":
-        assert fusion.score(text) == pytest.approx(BY_HAND["café noir"], abs=1e-6)
+        assert text_score(fusion, text) == pytest.approx(BY_HAND["café noir"], abs=1e-6)
 
 
 def test_score_prints_a_line_for_each(tmp_path, monkeypatch, capsys):
@@ -153,7 +159,7 @@ def test_score_prints_a_line_for_each(tmp_path, monkeypatch, capsys):
 
 @given(sentences, st.integers(1, 5), st.lists(st.sampled_from("abcz"), max_size=4))
 def test_after_any_context_the_probabilities_sum_to_1(tmp_path_factory, lines, order, history):
-    model = lm.load(estimated(tmp_path_factory.mktemp("lm"), lines, order))
+    model = load(estimated(tmp_path_factory.mktemp("lm"), lines, order))
     context = model.start
     for word in history:
         _, context = model.log10(context, arpa.word_hash(word))
@@ -185,7 +191,7 @@ def test_it_is_the_textbooks_formula(tmp_path):
         lower = probability(ngram[1:])
         return (own - discount[min(own, 3)] + freed * lower) / sum(after) if after else lower
 
-    model = lm.load(estimated(tmp_path, map(" ".join, lines), 3))
+    model = load(estimated(tmp_path, map(" ".join, lines), 3))
     for line in [*padded[:3], ("<s>", "w9", "w8", "w7", "w1", "</s>")]:
         expected = sum(
             math.log10(probability(line[max(i - 2, 0) : i + 1])) for i in range(1, len(line))
@@ -203,7 +209,7 @@ def test_fields_are_those_of_split(lines):
 
 
 def assert_scores_as_kenlm(path):
-    reference, model = pytest.importorskip("kenlm").Model(str(path)), lm.load(path)
+    reference, model = pytest.importorskip("kenlm").Model(str(path)), load(path)
     ngrams, rng = (
         [b" ".join(map(x.block.text, w)).decode() for x in arpa._ngrams(path) for w in x.words],
         random.Random(0),
@@ -232,16 +238,33 @@ def test_kenlms_own_models(real, name):
 @pytest.mark.parametrize("name", ["arpa/cmu/100.lm.gz", "arpa/cmu/turtle.lm", "an4/an4.lm"])
 def test_cmus_models_score_as_kenlm_does_once_they_are_tidied(real, name, tmp_path):
     """KenLM refuses their prose and their spaces."""
-    text = "".join(line for _, line in texts.lines(real(name)))
+    text = "".join(line for _, line in console.lines(real(name)))
     lines, order = [], 0
     for line in text[text.rindex("\\data\\") :].splitlines():
         order = int(line[1]) if "-grams:" in line else order
         if order and len(fields := line.split()) > 1:
             line = "\t".join([fields[0], " ".join(fields[1 : order + 1]), *fields[order + 1 :]])
         lines.append(line + "\n")
-    tidy, original = loaded(tmp_path, "".join(lines)), lm.load(real(name))
+    tidy, original = loaded(tmp_path, "".join(lines)), load(real(name))
     assert tidy._keys == original._keys and tidy._log10s == original._log10s
     assert_scores_as_kenlm(tmp_path / "lm")
+
+
+@pytest.mark.parametrize("has_valid", [False, True])
+def test_a_run_gives_just_the_rows_that_it_trains_on(speech, tmp_path, has_valid):
+    rows = [row | {"text": f"w{n}"} for n, row in enumerate(rows_of(speech[0])[:20])]
+    corpus, run = write_lines(tmp_path / "m.jsonl", rows), tmp_path / "run"
+    valid = ["--valid", write_lines(tmp_path / "v.jsonl", rows[:3])] if has_valid else []
+    train(*SMALL, "--train", corpus, *valid, "--out", run, "--max-steps", 1)
+    held = {row["text"] for row in read_lines(run / "valid.jsonl")}
+    for source in run, run / "best.pt", run / "last.pt":
+        lm.main(["train", str(source), str(tmp_path / "lm.arpa")])
+        words = set(re.findall(r"w\d+", (tmp_path / "lm.arpa").read_text()))
+        assert held and words == {row["text"] for row in rows} - held
+    write_lines(corpus, rows[::-1])
+    for source in run, (run / "best.pt").rename(tmp_path / "alone.pt"):
+        with pytest.raises(UserError, match="cannot be known"):
+            lm.main(["train", str(source), str(tmp_path / "lm.arpa")])
 
 
 def test_text_and_manifests_give_the_same_file(tmp_path):
@@ -254,7 +277,7 @@ def test_text_and_manifests_give_the_same_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("output", "message"), [("lm.arpa", "has no words"), ("text", "overwrite")]
+    ("output", "message"), [("lm.arpa", "has no words"), ("text", "also an input")]
 )
 def test_training_refuses_no_text_and_its_own_input(tmp_path, output, message):
     (tmp_path / "text").write_text("...\n")

@@ -1,4 +1,4 @@
-"""Every flag that writes, against the one rule: an output may replace only its own kind."""
+"""Every flag that writes, against the one rule: an output replaces only what we wrote there."""
 
 import errno
 import os
@@ -6,11 +6,9 @@ import shutil
 import subprocess
 import sys
 import threading
-from functools import partial
 
 import pytest
-from helpers import ROOT, SMALL, read_lines, rows_of, run, train, write_lines, write_tone
-from matplotlib.figure import Figure
+from helpers import ROOT, SMALL, read_lines, rows_of, run, train, write_lines
 
 import augment
 import decode
@@ -18,9 +16,8 @@ import lm
 import prepare
 import transcribe
 from console import UserError
-from corpus import synth
-from corpus.index import open_index
-from runtime import files
+from extras.demo import synth
+from manifest import open_index
 
 WRITERS = {
     "decode --output": (decode, "{run} {valid} --row 1 --output {out}"),
@@ -34,48 +31,30 @@ WRITERS = {
 
 @pytest.fixture(scope="module")
 def write(trained, speech):
-    def written(writer, out):
+    def written(writer, out, *more):
         module, words = WRITERS[writer]
         known = {
             "run": trained,
             "valid": speech[1],
             "sound": rows_of(speech[1])[0]["audio_filepath"],
         }
-        module.main([word.format(out=out, **known) for word in words.split()])
+        module.main([word.format(out=out, **known) for word in [*words.split(), *more]])
         return out
 
     return written
 
 
-@pytest.fixture(scope="module")
-def kinds(write, trained, speech, tmp_path_factory):
-    """A file of each kind that a command writes, and of those that people have."""
-    folder = tmp_path_factory.mktemp("kinds")
-    (folder / "notes").write_text("one two\n")
-    (folder / "arpa").write_text("\\data\\\nngram 1=1\n\n\\1-grams:\n-1\ta\n\n\\end\\\n")
-    Figure().savefig(folder / "figure.png")
-    theirs = [
-        folder / "notes",
-        folder / "arpa",
-        folder / "figure.png",
-        write_tone(folder / "a.wav"),
-    ]
-    theirs += [write_lines(folder / "rows", rows_of(speech[1])), trained / "best.pt"]
-    ours = {writer: write(writer, folder / str(n)) for n, writer in enumerate(WRITERS)}
-    return ours | {path.name: path for path in [*theirs, trained / "held_out.jsonl"]}
-
-
 @pytest.mark.parametrize("writer", WRITERS)
-def test_an_output_replaces_its_own_kind_and_no_other(writer, write, kinds, tmp_path):
-    for kind, path in kinds.items():
-        out = shutil.copy(path, tmp_path / "out")
-        if kind == writer:
-            out.write_bytes(path.read_bytes() + b"\nmore\n")
-            assert b"\nmore\n" not in write(writer, out).read_bytes()
-            continue
-        with pytest.raises(UserError, match="would overwrite .*out, which is not"):
-            write(writer, out)
-        assert out.read_bytes() == path.read_bytes()
+def test_an_output_replaces_only_what_was_written_there(writer, write, tmp_path):
+    out = write(writer, write(writer, tmp_path / "out"))
+    copy = shutil.copy(out, tmp_path / "copy")
+    out.write_bytes(out.read_bytes() + b"\ncorrected\n")
+    for path in out, copy:
+        before = path.read_bytes()
+        with pytest.raises(UserError, match="would overwrite .*--overwrite"):
+            write(writer, path)
+        assert path.read_bytes() == before
+    assert b"corrected" not in write(writer, out, "--overwrite").read_bytes()
 
 
 def test_a_gzipped_lm_is_replaced_too_and_so_is_an_empty_file(write, tmp_path):
@@ -85,7 +64,7 @@ def test_a_gzipped_lm_is_replaced_too_and_so_is_an_empty_file(write, tmp_path):
 
 
 def test_two_outputs_cannot_be_one_file(trained, speech, tmp_path):
-    with pytest.raises(UserError, match="two outputs"):
+    with pytest.raises(UserError, match="another output"):
         decode.main(
             [str(trained), str(speech[1]), *f"--output {tmp_path}/o --plot {tmp_path}/o".split()]
         )
@@ -108,20 +87,19 @@ def test_links_pipes_and_devices_are_written_through(write, trained, speech, tmp
 
 
 @pytest.mark.parametrize(
-    "name", ["valid.jsonl", "held_out.jsonl", "config.json", "metrics.jsonl", "curves.png"]
+    "name", ["valid.jsonl", "skipped.jsonl", "config.json", "metrics.jsonl", "curves.png"]
 )
-def test_a_run_leaves_the_users_files_alone(small, trained, kinds, tmp_path, name):
-    shutil.copy(trained / "config.json", tmp_path)
-    shutil.copy(kinds["figure.png" if name == "curves.png" else "rows"], tmp_path / name)
+def test_a_run_leaves_the_users_files_alone(small, tmp_path, name):
+    (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match=f"would overwrite .*{name}"):
         train(*small[:2], *SMALL, "--out", tmp_path)
 
 
-def test_a_valid_flag_may_name_the_folders_own_valid_jsonl(small, kinds, tmp_path):
-    mine = shutil.copy(kinds["rows"], tmp_path / "valid.jsonl")
+def test_a_valid_flag_may_name_the_folders_own_valid_jsonl(small, speech, tmp_path):
+    mine = write_lines(tmp_path / "valid.jsonl", rows_of(speech[1]))
     for steps in 1, 2:
         train(*small[:2], *SMALL, "--valid", mine, "--out", tmp_path, "--max-steps", steps)
-    assert mine.read_bytes() == kinds["rows"].read_bytes()
+    assert read_lines(mine) == rows_of(speech[1])
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "train/0000.wav"])
@@ -135,11 +113,32 @@ def test_the_synthetic_corpus_replaces_only_itself(tmp_path, name):
 
 def test_transcribing_a_folder_goes_on_and_keeps_what_is_there(trained, speech, tmp_path, capsys):
     words = [str(trained), str(speech[1].parent / "valid"), "--output", str(tmp_path)]
-    (tmp_path / "0003.txt").write_text("typed by hand")
+    theirs = tmp_path / "0003.txt"
+    theirs.write_text("typed")
+    with pytest.raises(UserError, match="would overwrite .*0003.txt"):
+        transcribe.main(words)
+    transcribe.main([*words, "--overwrite"])
+    theirs.write_text("corrected")
+    (tmp_path / "0005.txt").unlink()
     transcribe.main(words)
-    assert "1 of the 11 outputs are already there" in capsys.readouterr().err
-    assert len(list(tmp_path.iterdir())) == 11
-    assert (tmp_path / "0003.txt").read_text() == "typed by hand"
+    assert "10 of the 11 are done already" in capsys.readouterr().err
+    with pytest.raises(UserError, match="would overwrite .*0003.txt"):
+        transcribe.main([*words, "--beam", "2"])
+    assert len(list(tmp_path.iterdir())) == 11 and theirs.read_text() == "corrected"
+
+
+def test_another_recording_is_never_passed_over_for_its_name(trained, speech, tmp_path):
+    def said(day, row, *more):
+        (tmp_path / day).mkdir(exist_ok=True)
+        sound = shutil.copy(rows_of(speech[1])[row]["audio_filepath"], tmp_path / day / "A.wav")
+        flags = [trained, sound, "--format", "json", "--output", tmp_path, *more]
+        transcribe.main(list(map(str, flags)))
+        return (tmp_path / "A.json").read_text()
+
+    assert said("day1", 0) != said("day1", 1)  # it was recorded again
+    with pytest.raises(UserError, match="day1.A.wav and .*day2.A.wav would share"):
+        said("day2", 2)
+    assert "day2" in said("day2", 2, "--overwrite")
 
 
 @pytest.mark.parametrize("layout", ["manifest", "beside"])
@@ -167,14 +166,13 @@ def test_a_full_disk_under_the_cache_is_named(speech, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_device_is_named(write):
-    for fill in partial(write, "lm train"), partial(files.append, lines=[b"x"]):
-        with pytest.raises(UserError, match="/dev/full could not be written.* is full"):
-            fill(ROOT / "/dev/full")
+    with pytest.raises(UserError, match="/dev/full could not be written.* is full"):
+        write("lm train", "/dev/full")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pipe that can break")
-def test_a_closed_pipe_is_a_quiet_end(kinds):
-    words = [sys.executable, ROOT / "lm.py", "score", kinds["lm train"]]
+def test_a_closed_pipe_is_a_quiet_end(write, tmp_path):
+    words = [sys.executable, ROOT / "lm.py", "score", write("lm train", tmp_path / "lm")]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(words, **pipes) as process:
         process.stdout.close()

@@ -67,7 +67,7 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
     assert_hears_alike(name, reference, waves, range(32), scale=torch.exp)
     assert_hears_alike(name, reference, waves, range(32), torch.float64)
     said = transcribe.load(name)(rows[41]["audio_filepath"]).text
-    assert decode.Scores(decode.count_errors([rows[41]["text"].lower()], [said])).cer < 0.1
+    assert decode.count_errors([rows[41]["text"].lower()], [said]).cer < 0.1
 
 
 def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
@@ -88,6 +88,13 @@ def test_a_cached_bin_file_needs_no_network(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name: cache.get(name))
     assert hub.find("a/b", "model.safetensors", "pytorch_model.bin").name == "cached.bin"
+
+
+def test_cached_weights_never_wait_for_a_licence(monkeypatch):
+    cache = {"model.safetensors": "cached.safetensors"}
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name: cache.get(name))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("it asked"))
+    assert hub.licence("a/b") == "not stated with its files"
 
 
 def test_old_names_in_a_bin_file_give_the_same_model(tmp_path):
@@ -144,12 +151,13 @@ def test_a_pickle_is_never_run(tmp_path):
 
 
 def test_no_network_is_a_clear_error_and_a_mistyped_run_is_not_sent_to_the_hub(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="runs/typo is no folder here.*name and the network"):
+    with pytest.raises(UserError, match="^there is no folder runs/typo here.*the network"):
         checkpoint.trained("runs/typo", CPU)
+    assert capsys.readouterr().err.startswith("there is no folder runs/typo here")
     (tmp_path / "runs").mkdir()
     assert not checkpoint.is_published("runs/typo")
 
@@ -215,9 +223,10 @@ def test_patience_and_warnings_wait_out_the_plateau(tuning, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--augment", "specaugment"], "specaugment works on the features"),
-        (["--augment", "speed", "tempo"], "tempo works on the spectrogram"),
-        (["--augment", "dropout"], "Add domain=signal"),
+        (["--augment", "specaugment"], "specaugment.*domain is features"),
+        (["--augment", "speed", "tempo"], "tempo.*domain is spectrogram"),
+        (["--augment", "dropout"], "dropout.*has only encoder, signal"),
+        (["--streaming"], "hears whole utterances"),
         (["--layers", 3], "Leave --layers out"),
         (["--pretrained", "nowhere"], "neither a folder"),
     ],
@@ -229,7 +238,7 @@ def test_what_cannot_apply_is_refused_by_name(tuning, tmp_path, flags, message):
 
 @pytest.mark.parametrize("flags", [["--augment", "encoder_mask"], ["--freeze-steps", 5]])
 def test_its_settings_need_a_pretrained_encoder(small, tmp_path, flags):
-    with pytest.raises(UserError, match="--pretrained"):
+    with pytest.raises(UserError, match="--pretrained|domain is encoder"):
         train(*small, *flags, "--out", tmp_path)
 
 

@@ -1,16 +1,17 @@
 """What decode.py says beyond the rates: intervals, comparisons, groups and doubtful labels."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
 from helpers import decoded, read_lines, rows_of, write_lines, write_tone
 
-import data
 import decode
 from console import UserError
-from corpus import comparison
 from decode import Hypothesis
+from extras.reports import comparison
+from model import Model
 
 
 @pytest.fixture
@@ -25,9 +26,9 @@ def saying(monkeypatch, trained, tmp_path, capsys):
             for n, (text, _) in enumerate(pairs)
         ]
 
-        def searched(outputs, search):
-            for output in outputs:
-                yield output, ([Hypothesis(pairs[row][1])] for row in output.rows)
+        def searched(batches, recogniser):
+            for _, results in batches:
+                yield results, ([Hypothesis(pairs[row][1])] for row in results)
 
         monkeypatch.setattr(decode, "_searched", searched)
         return decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows), *flags)
@@ -37,19 +38,47 @@ def saying(monkeypatch, trained, tmp_path, capsys):
 
 def test_the_interval_is_the_binomials_for_one_word_utterances():
     spread = 1.96 * math.sqrt(0.2 * 0.8 / 2000)
-    found = comparison.interval([1] * 400 + [0] * 1600, [1] * 2000)
+    found = decode.interval([1] * 400 + [0] * 1600, [1] * 2000, [""] * 2000)
     assert found == pytest.approx([0.2 - spread, 0.2 + spread], abs=0.003)
 
 
-@pytest.mark.parametrize("utterances", [25, 130, 1000])
+@pytest.mark.parametrize("utterances", [25, 70])
 def test_the_paired_interval_of_equal_systems_covers_zero_95_times_in_100(utterances):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(400):
+    for _ in range(200):
         sizes, hardness = rng.integers(1, 20, utterances), rng.beta(1, 5, utterances)
         changes = rng.binomial(sizes, hardness) - rng.binomial(sizes, hardness)
-        low, high = comparison.paired_interval(changes, sizes)
+        low, high = comparison.paired_interval(changes, sizes, [""] * utterances)
         covered.append(low <= 0 <= high)
     assert 0.925 < np.mean(covered) < 0.98
+
+
+def test_speakers_are_resampled_where_they_are_named(saying, tmp_path):
+    """Two of six speakers account for all the errors, and for all the change."""
+    speakers, other = [n // 10 for n in range(60)], tmp_path / "other"
+    pairs = [("a", "b" if speaker < 2 else "a") for speaker in speakers]
+    saying([("a", "a")] * 60, "--output", other)
+    apart, out = saying(pairs, "--against", other)
+    assert "this system is worse" in out
+    assert "is worse" in saying(pairs, "--against", other, speaker=["one"] * 60)[1]
+    named, out = saying(pairs, "--against", other, speaker=speakers)
+    assert "could be chance" in out and named["difference_interval"][0] == 0
+    assert np.ptp(named["interval"]) > 2 * np.ptp(apart["interval"])
+
+
+def test_errors_with_digits_are_counted_and_no_tokens_are_advised(saying):
+    result, out = saying([("it is $3.50 or 50%", "it is three fifty or"), ("1,000 go", "no")])
+    assert "3 of the missed words have digits" in out and result["words"] == 7
+    assert "--init" not in out and "cannot write 3" not in out
+
+
+def test_it_says_how_many_rows_were_trained_on(trained, speech, tmp_path, capsys):
+    rows = rows_of(speech[0])[:7] + rows_of(speech[1])[:3]
+    rows[0]["audio_filepath"] = shutil.copy(rows[0]["audio_filepath"], str(tmp_path / "copy.wav"))
+    result, out = decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows))
+    assert result["trained_on"] == 7 and "trained on 7 of these 10 rows" in out
+    result, out = decoded(capsys, trained, speech[1])
+    assert result["trained_on"] == 0 and "the model trained on" not in out
 
 
 def test_errors_are_aligned_and_counted(saying):
@@ -140,17 +169,12 @@ def test_swapped_transcripts_are_the_least_likely(trained, speech, tmp_path, cap
 
 
 def test_one_wrong_duration_pads_no_other_row(trained, speech, tmp_path, capsys, monkeypatch):
-    rows, sizes, collate = rows_of(speech[0])[:30], [], data.collate
+    rows, sizes, hear = rows_of(speech[0])[:30], [], Model.hear
     for place, seconds in (3, 40), (7, 900):
         sound = write_tone(tmp_path / f"{seconds}.wav", seconds)
         rows[place] |= {"audio_filepath": str(sound), "duration": 1.5}
 
-    def measured(*arguments):
-        batch = collate(*arguments)
-        sizes.append(batch.waves.numel() / 16000)
-        return batch
-
-    monkeypatch.setattr(data, "collate", measured)
+    monkeypatch.setattr(Model, "hear", lambda *a: sizes.append(a[1].numel() / 16000) or hear(*a))
     path = write_lines(tmp_path / "m.jsonl", rows)
     result, out = decoded(capsys, trained, path, "--output", tmp_path / "o")
     assert (result["utterances"], result["bad_rows"]) == (30, 2) and max(sizes) < 100

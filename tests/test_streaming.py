@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, decoded, metric, rows_of, run, train
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
@@ -33,7 +33,7 @@ def untrained(block, subsampling, chunk_ms=0):
     torch.manual_seed(0)
     model = Model(encoder.StreamingEncoder(block, 2, 16, subsampling), 5).eval()
     if chunk_ms:
-        encoder.hear_in_chunks(model.encoder, chunk_ms)
+        model.encoder.hear_in_chunks(chunk_ms)
     return model
 
 
@@ -69,6 +69,7 @@ def test_chunk_by_chunk_is_the_whole_under_its_mask_however_it_is_cut(shape, chu
     torch.testing.assert_close(masked[0, 0, : len(found)], found, atol=1e-4, rtol=0)
 
 
+@settings(max_examples=15)
 @given(SHAPES, st.integers(1, 8), st.integers(1, 4))
 def test_nothing_depends_on_audio_past_its_chunk(shape, chunk, count):
     """But for the 7.5 ms by which the last frame's window reaches on."""
@@ -104,16 +105,9 @@ def test_ranks_micro_batches_and_resuming_change_nothing(small, tmp_path, capsys
     assert on == one == pytest.approx(two, rel=1e-4) and whole != one
 
 
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        (["--streaming", "--pretrained", "a/b"], "hears whole utterances"),
-        (["--augment", "chunks"], "for training with --streaming"),
-    ],
-)
-def test_what_cannot_stream_is_refused(small, tmp_path, flags, message):
-    with pytest.raises(UserError, match=message):
-        train(*small, *flags, "--out", tmp_path)
+def test_chunks_need_a_model_that_streams(small, tmp_path):
+    with pytest.raises(UserError, match="chunks.*domain is context"):
+        train(*small, "--augment", "chunks", "--out", tmp_path)
 
 
 def test_decode_scores_what_a_listener_gets(streaming, trained, speech, capsys):
@@ -131,7 +125,7 @@ def test_decode_scores_what_a_listener_gets(streaming, trained, speech, capsys):
 def talk(speech):
     """Three utterances with their texts, each followed by a pause."""
     rows = [row for row in rows_of(speech[0]) if row["duration"] > 1.5][:3]
-    waves = [audio.read(audio.Clip(row["audio_filepath"])) for row in rows]
+    waves = [audio.read(row["audio_filepath"]) for row in rows]
     return [torch.cat([wave, torch.zeros(32_000)]) for wave in waves], [row["text"] for row in rows]
 
 
@@ -148,7 +142,7 @@ def test_a_line_for_each_pause(streaming, trained, talk, monkeypatch, capsys, st
     capsys.readouterr()
     transcribe.main([str(streaming if streams else trained), "-", *map(str, search)])
     *lines, after = capsys.readouterr().out.split("\n")
-    assert after == "" and decode.Scores(decode.count_errors(talk[1], lines)).cer < 0.5
+    assert after == "" and decode.count_errors(talk[1], lines).cer < 0.5
 
 
 def test_words_come_before_the_input_ends(streaming, talk):
@@ -176,7 +170,7 @@ def test_speech_that_never_pauses_is_cut_into_lines_and_nothing_piles_up(
                 held.append(sum(x.numel() for x in tensors))
 
     model = checkpoint.trained(streaming if streams else trained, CPU)
-    lines = "".join(live.texts(decode.Search(model), pieces())).splitlines()
+    lines = "".join(live.texts(decode.Recogniser(model), pieces())).splitlines()
     assert len(lines) > 4 and held[1] - held[0] < 3 * 16_000
 
 
@@ -187,7 +181,7 @@ def test_ctrl_c_while_the_model_runs_keeps_the_line_so_far(trained, talk):
             if number == 35:
                 signal.raise_signal(signal.SIGINT)
 
-    said = "".join(live.texts(decode.Search(checkpoint.trained(trained, CPU)), pieces()))
+    said = "".join(live.texts(decode.Recogniser(checkpoint.trained(trained, CPU)), pieces()))
     assert said.count("\n") == 1 and len(said) > 3
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import regex
 import soundfile
 import torch
 from helpers import read_lines, rows_of, run, tone
@@ -19,10 +20,11 @@ import checkpoint
 import decode
 import transcribe
 from console import UserError
-from extras.recordings import align
+from extras.recordings import align, windows
 from extras.recordings.align import Word
+from extras.recordings.stream import stream
 from extras.recordings.subtitles import Transcript, formatted
-from model import Heard
+from model import Framing, Heard
 from text import Normalizer, train_tokenizer
 
 LETTERS = train_tokenizer(["a b 你好"], "", "char", 0, Normalizer())
@@ -37,7 +39,7 @@ def recognise(trained):
 def joined(speech, tmp_path_factory):
     """A recording of twenty utterances, and each one's start, end and text."""
     rows = rows_of(speech[0])[:20]
-    waves = [audio.read(audio.Clip(row["audio_filepath"])) for row in rows]
+    waves = [audio.read(row["audio_filepath"]) for row in rows]
     waves[9] = torch.cat([waves[9], torch.zeros(5 * 16000)])
     starts = np.cumsum([0, *map(len, waves)]) / 16000
     path = tmp_path_factory.mktemp("joined") / "talk.flac"
@@ -54,7 +56,7 @@ def printed(capsys, *flags):
 
 
 def cer(references, said):
-    return decode.Scores(decode.count_errors([" ".join(references)], [said])).cer
+    return decode.count_errors([" ".join(references)], [said]).cer
 
 
 def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):
@@ -63,14 +65,16 @@ def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, t
         assert recognise(row["audio_filepath"]).text == row["pred_text"]
 
 
-def test_arrays_of_any_layout_give_what_their_file_gives(recognise, joined):
-    expected, (samples, rate) = recognise(joined[0]), soundfile.read(joined[0])
+def test_arrays_of_any_layout_give_what_their_file_gives(recognise, joined, tmp_path):
+    samples, rate = soundfile.read(joined[0], 8 * 44_100)
+    soundfile.write(path := tmp_path / "a.flac", samples, rate)
+    expected = recognise(path)
     for array in (
         samples,
         torch.tensor(samples.T),
-        soundfile.read(joined[0], dtype="int16")[0][:, 1],
-        soundfile.read(joined[0], dtype="int16")[0].astype("i8"),
-        soundfile.read(joined[0], dtype="int32")[0],
+        soundfile.read(path, dtype="int16")[0][:, 1],
+        soundfile.read(path, dtype="int16")[0].astype("i8"),
+        soundfile.read(path, dtype="int32")[0],
     ):
         assert recognise(array, rate)[:1] == expected[:1]
     with pytest.raises(UserError, match="rate"):
@@ -97,7 +101,7 @@ def test_bytes_and_open_files_give_what_their_path_gives(recognise, speech):
 
 
 def test_a_device_is_named_as_in_torch(trained):
-    assert transcribe.load(trained, device=torch.device("cpu"))._trained.device.type == "cpu"
+    assert transcribe.load(trained, device=torch.device("cpu")).trained.device.type == "cpu"
     for name in "gpu", "cuda:x", "cuda:99":
         with pytest.raises(UserError, match="device"):
             transcribe.load(trained, device=name)
@@ -120,10 +124,10 @@ def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fr
         pause = rng.choice([0.15, 0.3, 0.8, 3], p=[0.6, 0.2, 0.15, 0.05])
         sound = tone({"a": 1000, "b": 2000}[word], 0.3) * np.hanning(4800)  # a level one is a hum
         pieces += [sound, np.zeros(int(16000 * pause))]
-    encoder = SimpleNamespace(framing=audio.Framing(640), takes_fragments=takes_fragments)
+    encoder = SimpleNamespace(framing=Framing(640), takes_fragments=takes_fragments)
     model = SimpleNamespace(encoder=encoder, decoder=None, hear=hear)
-    search = decode.Search(checkpoint.Trained(model, LETTERS, usual_seconds=3))
-    assert transcribe._Recogniser(search)(np.concatenate(pieces), 16000).text.split() == words
+    recognise = decode.Recogniser(checkpoint.Trained(model, LETTERS, usual_seconds=3))
+    assert recognise(np.concatenate(pieces), 16000).text.split() == words
 
 
 def test_a_long_recording_scores_about_as_its_utterances_do(recognise, joined, speech):
@@ -138,9 +142,9 @@ def test_a_long_recording_scores_about_as_its_utterances_do(recognise, joined, s
 
 
 def test_only_a_few_windows_are_ever_held(recognise, speech):
-    wave, given, sizes = audio.read(audio.Clip(rows_of(speech[0])[0]["audio_filepath"])), [], []
+    wave, given, sizes = audio.read(rows_of(speech[0])[0]["audio_filepath"]), [], []
     pieces = (given.append(len(wave)) or wave for _ in range(40))
-    for start, _ in transcribe.windows.stretches(recognise._trained, pieces):
+    for start, _ in windows.stretches(recognise.trained, pieces):
         sizes.append(sum(given) / 16000 - start)
     assert len(given) == 40 and max(sizes) < 10
 
@@ -158,9 +162,9 @@ def test_silence_gives_no_words(recognise, seconds, kind):
 def test_speech_in_steady_noise_is_not_taken_for_silence(real, decibels):
     torch.manual_seed(0)
     for row in rows_of(real("librispeech/dev-clean-2.jsonl"))[::50]:
-        wave = audio.read(audio.Clip(row["audio_filepath"]))
+        wave = audio.read(row["audio_filepath"])
         noise = torch.randn_like(wave) * wave.std() * 10 ** (-decibels / 20)
-        still = transcribe.windows.still_spans(wave + noise)
+        still = windows.still_spans(wave + noise)
         energy = wave[: len(wave) // 800 * 800].view(-1, 800).square().sum(1)
         assert not (energy.unfold(0, 21, 1).sum(1)[still] > 0.02 * energy.sum()).any()
 
@@ -172,9 +176,7 @@ def test_speech_in_steady_noise_is_not_taken_for_silence(real, decibels):
 def test_streaming_gives_what_reading_gives(tmp_path, suffix, rate, seconds):
     path = str(tmp_path / f"a.{suffix}")
     soundfile.write(path, np.random.default_rng(0).uniform(-0.3, 0.3, int(rate * seconds)), rate)
-    torch.testing.assert_close(
-        torch.cat([*audio.stream(path)]), audio.read(audio.Clip(path)), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(torch.cat([*stream(path)]), audio.read(path), atol=1e-4, rtol=0)
 
 
 def peaked(*tokens):
@@ -266,6 +268,44 @@ def test_an_unspoken_word_stays_with_its_sentence():
     assert cues[2::4] == ["a [door a slams] 1984.", "320 b"] and words[2].confidence == 0
 
 
+def cues_of(text, kind="srt"):
+    """Each letter that the model knows is heard, with a pause after it."""
+    known = [LETTERS.spellings.index(x) for x in text.lower() if x in "ab你好"]
+    frames = peaked(0, *(token for each in known for token in (each, *[0] * 12)))
+    words = align.align([(0.0, frames)], 0.1, text, LETTERS)
+    written = formatted({None: Transcript(text, words, len(frames) / 10)}, Path("a.wav"), kind)
+    return words, [cue.split("\n")[2:] for cue in written.split("\n\n")[kind == "vtt" : -1]]
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+@pytest.mark.parametrize("phrase", ["น้ำที่นี่ดื่มได้", "ສະບາຍດີນ້ຳ", "ខ្ញុំស្រឡាញ់", "か\u3099き\u3099く"])
+def test_no_word_line_or_cue_begins_inside_a_grapheme_cluster(phrase, kind):
+    words, cues = cues_of(phrase * 20, kind)
+    lines = [line for cue in cues for line in cue]
+    assert len(lines) > len(cues) > 1
+    for pieces in [word.word for word in words], lines:
+        clusters = [cluster for piece in pieces for cluster in regex.findall(r"\X", piece)]
+        assert clusters == regex.findall(r"\X", phrase * 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("« A ? » B", ["« A ? »", "B"]),
+        ("a : « b ! » ( a . ) b", ["a :", "« b ! »", "( a . )", "b"]),
+        ("你：B。」好", ["你：", "B。」", "好"]),
+        ("你：“好。”你", ["你：", "“好。”", "你"]),
+    ],
+)
+def test_a_closing_mark_stays_with_its_sentence(text, expected):
+    assert [" ".join(cue) for cue in cues_of(text)[1]] == expected
+
+
+def test_no_line_opens_with_a_closing_mark_where_nothing_was_heard():
+    lines = [line for cue in cues_of("他说：我们走吧，" * 30)[1] for line in cue]
+    assert len(lines) > 10 and not [line for line in lines if line[0] in "：，"]
+
+
 def test_a_row_is_as_sure_as_its_least_sure_word():
     words = [Word("a", 0, 1, 0.9), Word("—", 1, 1, 0), Word("b", 1, 2, 0.8), Word("7", 2, 2, 0)]
     for count, expected in (3, 0.8), (4, 0):
@@ -309,7 +349,9 @@ def test_a_text_too_long_for_its_recording_is_reported(trained, speech, tmp_path
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(["a", "-->", "<b>", "{\\an8}", "&", "end.", "x" * 60, "\x1b"]),
+            st.sampled_from(
+                ["a", "-->", "<b>", "{\\an8}", "\\N\\N", "\\h", "»", "&", "end.", "x" * 60, "\x1b"]
+            ),
             st.floats(0, 4000),
             st.floats(0, 2),
         ),
