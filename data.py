@@ -89,10 +89,13 @@ class Corpus(NamedTuple):
 
 
 def hold_out(
-    config: Config, history: History, kept: Split | None = None, spare: Selection | None = None
-) -> Corpus:
-    """Decide which rows train and which validate. `spare` are an ancestor's validation rows."""
-    index = manifest.open_index(config.train, config.data_root, config.tier)
+    index: Index, config: Config, history: History, kept: Split | None = None,
+    spare: Selection | None = None,
+) -> Corpus:  # fmt: skip
+    """Decide which rows of --train, whose `index` this is, train and which validate.
+
+    A resumed run has `kept` its split. `spare` are the validation rows of the run before this one.
+    """
     usable, left_out = usable_rows(index, config)
     if kept:
         is_held, inherited = np.isin(usable.rows, kept.held), Selection(index, kept.valid)
@@ -103,19 +106,19 @@ def hold_out(
         if is_held.mean() > 0.9:
             say("held     an earlier run held nearly all these rows out. Now they are trained on.")
             history = replace(history, held=history.held[:0], speakers=history.speakers[:0])
-            is_held[:], inherited = False, Selection(index, usable.rows[:0])
+            is_held[:], inherited = False, inherited.sample(0)
 
     if set(config.valid) == set(config.train):
         warn("--valid is --train, so its scores say nothing of new speech.")
         history, valid = replace(history, held=history.held[:0]), manifest.everything(index)
         is_held &= bool(kept)
     else:
-        valid, history = _validation(
-            config, history, usable.where(~is_held), inherited, kept, spare
-        )
+        rest = None if kept else usable.where(~is_held)
+        valid, history = _validation(config, history, inherited, rest, spare)
         if not kept:
             is_held |= is_copy(usable, history.held)
             is_held |= np.isin(usable.column("speaker"), history.speakers)
+            is_held |= np.isin(usable.rows, valid.rows) & (valid.index is index)
     if is_held.all():
         raise UserError(
             f"every row of {index.sources[0]} is a validation row. Give more, or to score the "
@@ -163,16 +166,19 @@ def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Sele
 
 
 def _validation(
-    config: Config, history: History, rest: Selection, inherited: Selection, kept: Split | None,
+    config: Config, history: History, inherited: Selection, rest: Selection | None,
     spare: Selection | None,
 ) -> tuple[Selection, History]:  # fmt: skip
-    """The validation rows, none of which the model has heard, and the history with them added."""
+    """The validation rows, none of which the model has heard, and the history with them added.
+
+    They are those of --valid, or the `inherited` ones, with more from the `rest` if those are few.
+    """
     valid, fresh, is_by_speaker = inherited, inherited.sample(0), False
     if config.valid:
         index = manifest.open_index(config.valid, config.data_root, config.tier)
         manifest.probe(index)
         valid = manifest.everything(index)
-    elif not kept:
+    elif rest:
         fresh, is_by_speaker = afresh(_distinct(rest))
         if len(inherited.rows) < len(fresh.rows) / 4:  # at a first start there are none
             valid = Selection(rest.index, np.union1d(inherited.rows, fresh.rows))
@@ -184,6 +190,7 @@ def _validation(
         if spare_marks.any():
             valid, marks, is_new = spare, spare_marks, ~heard.have(spare_marks)
     if not marks[is_new].any():
+        manifest.probe(rest.index)  # which names the cause, if that is a wrong --data-root
         raise UserError(
             "no rows are left to validate on, as the model has trained on them or their audio is "
             "gone. Give --valid speech that is new to it, such as an earlier run's valid.jsonl."
@@ -660,7 +667,8 @@ def loading(
 # recording, a hash of that recording and the start in it; and 96 bits from the sound.
 
 _BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
-_SLACK_CENTISECONDS = 6  # durations get rounded, and codecs pad
+_MOST_LISTENED_ROWS = 20_000  # before step 1, in search of copies
+_SLACK_CENTISECONDS = 10  # durations get rounded, and codecs pad
 
 
 def _no_marks(count: int) -> np.ndarray:
@@ -777,18 +785,22 @@ def held_records(rows: Selection, marks: np.ndarray) -> np.ndarray:
 
 
 def is_copy(rows: Selection, held: np.ndarray) -> np.ndarray:
-    """Which rows are among `History.held`? Only those of the same text and length are heard."""
+    """Which rows are among `History.held`? It listens to those of the same text and length.
 
-    def is_near(some: Selection, held: np.ndarray) -> np.ndarray:
-        theirs = np.sort(held[:, 0].astype("u4").astype(int) << 24 | held[:, 1])
+    That only saves work, as `Training` sets aside any that this misses.
+    """
+
+    def near(held: np.ndarray, slack: int) -> np.ndarray:
+        places = np.flatnonzero(np.isin(rows.column("text"), held[:, 0].astype("u4")))
+        some = rows.where(places)
         ours = some.column("text").astype(int) << 24 | _centiseconds(some)
-        last = theirs.searchsorted(ours + _SLACK_CENTISECONDS, "right")
-        return theirs.searchsorted(ours - _SLACK_CENTISECONDS) < last
+        theirs = np.sort(held[:, 0].astype("u4").astype(int) << 24 | held[:, 1])
+        return places[
+            theirs.searchsorted(ours - slack) < theirs.searchsorted(ours + slack, "right")
+        ]
 
-    found = is_near(rows, held) if len(held) else np.zeros(len(rows.rows), bool)
-    doubtful = rows.where(found)
-    # Where a held row's audio could not be read, its text and its length must do.
-    is_unheard = is_near(doubtful, held[held[:, 2] == 0])
-    marks, same_as = np.unique(marks_of(doubtful), axis=0, return_inverse=True)
-    found[found] = is_unheard | Marks(held[:, 2:]).have(marks)[same_as]
+    found = np.zeros(len(rows.rows), bool)
+    doubtful = near(held, _SLACK_CENTISECONDS)[:_MOST_LISTENED_ROWS]
+    found[doubtful] = Marks(held[:, 2:]).have(marks_of(rows.where(doubtful)))
+    found[near(held[held[:, 2] == 0], slack=0)] = True  # for a row whose audio was gone
     return found
