@@ -51,7 +51,7 @@ def unforked():
     """Only training has workers. For a module of many toy runs, which spend their time forking."""
 
     def loading(dataset, jobs, worker_count, device, real=data.loading):
-        return real(dataset, jobs, worker_count * isinstance(dataset, data.Training), device)
+        return real(dataset, jobs, worker_count * hasattr(dataset, "plan"), device)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(data, "loading", loading)

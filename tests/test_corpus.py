@@ -27,7 +27,7 @@ from manifest import open_index
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
-    rows, flags = rows_of(speech[0]), [*SMALL, "--valid", speech[1], "--epochs", 2]
+    rows, flags = rows_of(speech[0])[:24], [*SMALL, "--valid", speech[1], "--epochs", 2]
     train(
         *flags, "--train", write_lines(tmp_path / "clean.jsonl", rows), "--out", tmp_path / "clean"
     )
@@ -44,7 +44,7 @@ def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech,
     path.write_text(path.read_text() + '{"audio_filepath": "cut off\n')
     train(*flags, "--train", path, "--out", tmp_path / "run")
     listed = read_lines(tmp_path / "run" / "skipped.jsonl")
-    assert sorted(entry["line"] for entry in listed) == [1, 2, 3, 4, 5, 6, 61]
+    assert sorted(entry["line"] for entry in listed) == [1, 2, 3, 4, 5, 6, 25]
     assert all(entry["file"] == str(path) and entry["reason"] for entry in listed)
     clean, broken = (metric(tmp_path / name, "rows_by_rank") for name in ("clean", "run"))
     assert metric(tmp_path / "run", "lr") == metric(tmp_path / "clean", "lr")
@@ -72,9 +72,9 @@ def test_a_wrong_data_root_stops_the_run_before_it_starts(speech, tmp_path):
         "--max-steps",
         1,
     )
-    with pytest.raises(UserError, match="is missing"):  # found while training, as a lost disk is
+    with pytest.raises(UserError, match="is missing"):  # on resuming too
         train(*SMALL, "--train", path, "--out", tmp_path, "--max-steps", 500)
-    assert max(metric(tmp_path, "step")) < 100
+    assert max(metric(tmp_path, "step")) == 1
 
 
 @pytest.mark.parametrize(

@@ -191,14 +191,14 @@ def test_a_lack_of_shared_memory_is_an_error_not_a_hang(tmp_path, monkeypatch):
 
 
 def test_a_shard_window_keeps_to_a_few_tars_at_a_time(tmp_path):
-    durations = np.random.default_rng(0).uniform(1, 5, 3000)
+    durations = np.random.default_rng(0).uniform(1, 5, 6000)
     rows = [
         row | {"audio_filepath": f"{n % 20}.tar", "byte_size": 9}
         for n, row in enumerate(silent(durations))
     ]
     plan = WindowedPlan(plan_for(tmp_path, rows, batch_seconds=12), 4)
     updates = one_epoch(plan)
-    assert sorted(np.concatenate([update.rows for update in updates])) == list(range(3000))
+    assert sorted(np.concatenate([update.rows for update in updates])) == list(range(6000))
     windows = [plan.windows(update.rows[-1:], 0)[0] for update in updates]
     assert windows == sorted(windows) and len(set(windows)) == 5
     inside = [

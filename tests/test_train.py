@@ -407,7 +407,9 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
 
     monkeypatch.setattr(train_module, "_step", watching)
     path, before = (
-        write_lines(tmp_path / "m.jsonl", rows_of(speech[0])[:3]),
+        write_lines(
+            tmp_path / "m.jsonl", sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:3]
+        ),
         multiprocessing.active_children(),
     )
     train(
@@ -418,6 +420,12 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
         path,
         "--out",
         tmp_path,
+        "--layers",
+        1,
+        "--augment",
+        "speed",
+        "--batch-seconds",
+        4,
         "--epochs",
         30,
         "--valid-every",
