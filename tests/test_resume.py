@@ -36,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("unforked")
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    return synth.make_corpus(tmp_path_factory.mktemp("corpus"), train_rows=26, valid_rows=3)
+    return synth.make_corpus(tmp_path_factory.mktemp("corpus"), train_rows=17, valid_rows=3)
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_a_refusal_names_only_a_way_that_works(flags, finished, change, ending):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda rows: rows[1:], "it was 26 rows.* is now 25 rows"),
+        (lambda rows: rows[1:], "it was 17 rows.* is now 16 rows"),
         (lambda rows: [rows[0] | {"text": "no"}, *rows[1:]], "its transcripts differ"),
         (lambda rows: rows[::-1], "its durations differ"),
     ],
@@ -234,10 +234,10 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, corpus, alone, tmp
         tmp_path / "first",
         ["--log-every", 1, "--resume-from", tmp_path / "first" / "last.pt"],
     )
-    stopped_at(30, *flags, "--out", first)
+    stopped_at(22, *flags, "--out", first)
     train(*place, "--out", tmp_path / "same")
-    assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[30:]
-    half = write_lines(tmp_path / "half.jsonl", rows_of(corpus[0])[:13])
+    assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[22:]
+    half = write_lines(tmp_path / "half.jsonl", rows_of(corpus[0])[:9])
     train(
         *place,
         "--out",
@@ -249,7 +249,7 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, corpus, alone, tmp
         "--precision",
         "bf16",
     )
-    assert metric(tmp_path / "half", "step")[0] == 31 and set(
+    assert metric(tmp_path / "half", "step")[0] == 23 and set(
         metric(tmp_path / "half", "epoch")
     ) == {2}
     with pytest.raises(UserError, match="would be lost"):
@@ -258,7 +258,7 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, corpus, alone, tmp
         train(*place, "--out", tmp_path / "wide", "--width", 32)
     for _ in range(2):  # in its own folder; the second time it is the same command again
         train(*place, "--out", first, "--lr", 0.0007)
-    assert metric(first, "lr")[30:] == pytest.approx([lr / 10 for lr in metric(alone, "lr")[30:]])
+    assert metric(first, "lr")[22:] == pytest.approx([lr / 10 for lr in metric(alone, "lr")[22:]])
     assert "trained nothing" in capsys.readouterr().err
 
 

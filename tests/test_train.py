@@ -179,7 +179,8 @@ def test_other_ways_to_train_learn(speech, tmp_path, capsys, flags):
     """On three rows, which need no time on CTC's plateau, and give losses that can be compared."""
     rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:3]
     path = write_lines(tmp_path / "m.jsonl", rows)
-    more = ["--max-steps", 70, "--micro-seconds", 2, "--augment", "none", "--lr", 0.02]
+    more = ["--max-steps", 45, "--micro-seconds", 3, "--augment", "none", "--lr", 0.02]
+    more += ["--layers", 1]
     train(*SMALL, *SEED, "--train", path, "--valid", speech[1], "--out", tmp_path, *more, *flags)
     losses = metric(tmp_path, "loss")
     assert losses[-1] < 0.3 * losses[0]
