@@ -21,7 +21,7 @@ docs: .venv/requirements.done
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py runtime corpus training $(wildcard extras) tools
+	$(BIN)/mypy *.py $(wildcard extras) tools
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: plainasr needs Python 3.11 or later. Try: make PYTHON=python3.11")'

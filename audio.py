@@ -28,7 +28,7 @@ from console import needs
 
 SAMPLE_RATE = 16_000  # as in model.py
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
-_OPENINGS = {"FLAC": b"fLaC", "OGG": b"OggS\0\2"}  # which come again where files were joined
+_OPENINGS = {"FLAC": b"fLaC\0\0\0", "OGG": b"OggS\0\2"}  # which come again in joined files
 _ZERO_CROSSINGS, _ROLLOFF = 12, 0.97  # of the resampling filter, on each side
 
 
@@ -87,7 +87,7 @@ def _is_trusted(file: soundfile.SoundFile, source: str | BinaryIO, size: int) ->
     if opening := _OPENINGS.get(file.format):
         if isinstance(source, str):
             return not _comes_again(source, opening, size)
-        return isinstance(source, io.BytesIO) and source.getvalue().count(opening) == 1
+        return isinstance(source, io.BytesIO) and source.getvalue().count(opening) < 2
     log = file.extra_info  # in which libsndfile only notes a WAV of another size than it claims
     return "RIFF :" not in log or (f"RIFF : {size - 8}\n" in log and "should be" not in log)
 

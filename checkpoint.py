@@ -169,7 +169,8 @@ def _named(code: dict[str, Any]) -> str:
     if not code:
         return "an earlier release"
     commit = f" of commit {code['commit']}" if code["commit"] else ""
-    return f"source {code['source']}{commit}{', changed' * bool(code['changed'])}, on torch {code['torch']}"
+    changes = ", with changes" if code["changed"] else ""
+    return f"source {code['source']}{commit}{changes}, on torch {code['torch']}"
 
 
 def save(saved: Checkpoint, path: Path) -> None:

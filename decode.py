@@ -527,7 +527,8 @@ def report(results: list[Result], trained: Trained, by_character: bool) -> dict[
     print("\n".join(printable(line.rstrip()) for line in lines))
     figures = {"wer": errors.wer, "cer": errors.cer, **asdict(errors), "interval": [low, high]}
     bad_rows = sum(bool(each.row.problem) for each in results)
-    return figures | {"trained_on": trained_on, "bad_rows": bad_rows}
+    is_known = trained_on or trained.history.is_whole
+    return figures | {"trained_on": trained_on if is_known else None, "bad_rows": bad_rows}
 
 
 def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, Any]:

@@ -117,8 +117,8 @@ def summarise(
             f"{updates:,} updates are too few for a model to learn from nothing. Raise --epochs or "
             "--max-steps, or lower --batch-seconds."
         )
-    if filler > 0.1:  # ten rows for each rank leave under a tenth over
-        enough = math.ceil(10 * ranks.COUNT * np.median(edges) / FRAME_RATE)
+    if filler > 0.1:  # with five rows for each rank, about a tenth is left over
+        enough = math.ceil(5 * ranks.COUNT * np.median(edges) / FRAME_RATE)
         remedy = f"Try --batch-seconds {enough}" if ranks.COUNT > 1 else "Use more data"
         warn(f"{filler:.0%} of the rows computed are filler, which teaches nothing. {remedy}.")
     each_seconds = settings.batch_seconds / ranks.COUNT
@@ -279,7 +279,7 @@ class Monitor:
         mine = tuple(share._replace(figures=x) for share, x in zip(mine, fetched, strict=True))
         by_rank, waits = zip(*ranks.gather((mine, self._waited)), strict=True)
         elapsed = time.monotonic() - self._began
-        speed = sum(seconds) / elapsed
+        speed, step = sum(seconds) / elapsed, self.progress.step
 
         for line, *shares in zip(lines, *by_rank, strict=True):
             line |= {name: sum(share.figures[name] for share in shares) for name in names}
@@ -296,10 +296,11 @@ class Monitor:
         if self._non_finite_streak >= _HOPELESS_STREAK:
             raise UserError(
                 f"training has diverged: the {self._non_finite_streak} updates up to step "
-                f"{self.progress.step:,} had non-finite gradients. The last healthy checkpoint is "
+                f"{step:,} had non-finite gradients. The last healthy checkpoint is "
                 f"kept. Go on from it at a lower rate: {self._retry_command()}"
             )
-        if len(self._recent) == self._recent.maxlen or self.progress.share_done(self.settings) >= 1:
+        is_whole_run = self.progress.share_done(self.settings) >= 1 and len(self._recent) == step
+        if len(self._recent) == self._recent.maxlen or is_whole_run:
             bad = [(self._row(row), why) for _, each in self._recent for row, why in each.items()]
             if 2 * len(bad) > (tried := sum(count for count, _ in self._recent)):
                 message = manifest.too_many_bad(bad, tried)

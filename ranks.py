@@ -6,6 +6,7 @@ never times out while one rank builds an index or writes a checkpoint.
 """
 
 import functools
+import gc
 import math
 import multiprocessing
 import os
@@ -177,6 +178,10 @@ def first(function: Callable[[], _T]) -> _T:
 
 # Signals and workers. torchrun and Slurm signal every process of a job. Only the main one may act
 # on that, as it must still be fed until it has saved.
+
+# A worker must not collect its parent's garbage, which may wait for threads that it lacks (PyAV's).
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 
 
 @contextmanager

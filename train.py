@@ -83,7 +83,8 @@ def main(flags: list[str] | Config) -> None:
         if not start.is_same_run:
             manifest.probe(index, normalize)
         history = saved.history if saved else data.History(is_whole=not config.pretrained)
-        corpus = data.hold_out(config, history, checkpoint.kept_split(start, index), start.spare)
+        kept = checkpoint.kept_split(start, index)
+        corpus = data.hold_out(index, config, history, kept, start.spare)
         identity = checkpoint.identity(corpus)
 
         # The tokenizer and the model.

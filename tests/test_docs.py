@@ -32,7 +32,7 @@ from docs import draw, reference
 
 PAGES = {
     path.name: path.read_text("utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
@@ -66,12 +66,15 @@ def home(speech, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = rows_of(speech[0])[:12]
     for name in "train", "valid", "test", "labelled":
-        write_lines(tmp_path / f"{name}.jsonl", rows)
+        others = rows_of(speech[1]) if name in ("valid", "test") else rows
+        write_lines(tmp_path / f"{name}.jsonl", others)
     for folder in "my-corpus", "recordings", "noise":
         (tmp_path / folder).mkdir()
         for number, row in enumerate(rows):
             shutil.copy(row["audio_filepath"], tmp_path / folder / f"{number}.wav")
             (tmp_path / folder / f"{number}.txt").write_text(row["text"])
+    listed = (f"{row['audio_filepath']},{row['text']},train\n" for row in rows)
+    (tmp_path / "metadata.csv").write_text("file_name,text,split\n" + "".join(listed))
     shutil.copy(rows[0]["audio_filepath"], "talk.wav")
     for name in "talk.txt", "sentences.txt", "names.txt":
         (tmp_path / name).write_text(rows[0]["text"])
@@ -79,9 +82,9 @@ def home(speech, tmp_path, monkeypatch):
         saved_by_transformers(tmp_path / "facebook" / name)
     for name in "openai/whisper-base", "nvidia/parakeet-ctc-0.6b":
         saved_with_mels(tmp_path / name, re.split("[/-]", name)[1])
-    make = importlib.import_module("corpus.synth").make_corpus
+    make = importlib.import_module("extras.demo.synth").make_corpus
     monkeypatch.setattr(
-        "corpus.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
+        "extras.demo.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
     )
     return tmp_path
 
@@ -99,7 +102,6 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             continue
         if name != "train" and "runs/mine" in words and not (home / "runs/mine").exists():
             shutil.copytree(trained, home / "runs/mine")
-            shutil.copy(trained / "held_out.jsonl", home / "runs/mine/valid.jsonl")
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go left")))
         with contextlib.redirect_stdout(io.StringIO()) as out:
             train(*shortened(words)) if name == "train" else importlib.import_module(name).main(
@@ -113,7 +115,6 @@ def test_the_commands_run(page, home, trained, monkeypatch):
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.stem)
 def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, home):
     listed = "".join(re.findall(r"^#   (.*\n)", recipe.read_text("utf-8"), re.M))
-    rows = (home / "train.jsonl").read_text()
     shutil.copytree(recipe.parent, home / "recipes")
     settings = config.parse(["--config", str(recipe)])
     size = [] if "pretrained" in settings else ["--layers", 1, "--width", 16]
@@ -123,7 +124,8 @@ def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, h
             known = {"an4": ["train", "test"], "mini-librispeech": ["train-clean-5", "dev-clean-2"]}
             (home / words[1]).mkdir(parents=True, exist_ok=True)
             for part in known.get(words[0]) or args.parts:
-                (home / words[1] / f"{part}.jsonl").write_text(rows)
+                rows = "train.jsonl" if part.startswith("train") else "valid.jsonl"
+                shutil.copy(home / rows, home / words[1] / f"{part}.jsonl")
         elif name == "train":
             assert words == ["--config", f"recipes/{recipe.name}"]
             train(*words, "--max-steps", 2, *size)
@@ -132,30 +134,29 @@ def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, h
     assert name == "decode" and words[0].startswith(settings["out"])
 
 
-def test_the_labs_exercises_apply_and_train(home, small, monkeypatch):
+def test_the_labs_exercises_apply_and_train(home, small):
     """All four at once, in a copy of the source."""
     copy_source(home)
     edits = blocks(PAGES["lab.md"], "diff")
-    patch_source(home, "".join(edits))
-    for name, words in commands(PAGES["lab.md"]):
+    edited = [patch_source(home, edit) for edit in edits]
+    assert len(edits) == 4 and edited[2] == {"config.py", "train.py"}
+    for name, words in commands(PAGES["lab.md"].replace(" --doubt 0.5", "")):
         reference.COMMANDS[name](words)
-    edited = [*small, "--max-steps", 3, "--augment", "clip", "--encoder", "convolution"]
-    _, err = run(home / "train.py", *edited, "--out", "edited", cwd=home, ranks=2)
-    assert len(edits) == 4 and "augment  clip (signal)" in err and "model    convolution" in err
-    assert all(loss is not None for loss in metric(home / "edited", "loss"))
+    flags = [*small, "--max-steps", 3, "--encoder", "convolution", "--doubt", 0.5]
+    flags += ["--augment", "clip", "specaugment"]
+    _, err = run(home / "train.py", *flags, "--out", "edited", cwd=home, ranks=2)
+    assert "augment  clip (signal)" in err and "model    convolution" in err
+    assert (
+        max(metric(home / "edited", "doubt_loss")) < 0 < min(metric(home / "edited", "views_loss"))
+    )
 
 
-def test_the_labs_second_view_is_another_view_of_the_same_speech(small, tmp_path):
-    """With no masks the views are the same, so their mean loss is the plain one."""
+def test_the_labs_second_view_is_the_same_speech_frame_for_frame(small, tmp_path):
     fork = copy_source(tmp_path / "fork")
-    assert len(patch_source(fork, blocks(PAGES["lab.md"], "diff")[-1])) <= 4
-    for entries, is_same in (["speed"], True), (["speed", "specaugment"], False):
-        flags = [*small, "--max-steps", 3, "--dropout", 0, "--augment", *entries]
-        outs = [tmp_path / f"{name}-{is_same}" for name in ("plain", "views")]
-        train(*flags, "--out", outs[0])
-        run(fork / "train.py", *flags, "--out", outs[1])
-        plain, views = (metric(out, "loss") for out in outs)
-        assert (views == pytest.approx(plain, rel=1e-5)) == is_same
+    patch_source(fork, blocks(PAGES["lab.md"], "diff")[-1])
+    flags = [*small, "--max-steps", 3, "--dropout", 0, "--augment", "speed", "pause", "noise"]
+    run(fork / "train.py", *flags, "--out", tmp_path / "views")
+    assert metric(tmp_path / "views", "views_loss") == [0, 0, 0]
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12), st.lists(st.integers(1, 3), max_size=5))
@@ -199,7 +200,7 @@ def test_the_tours_names_exist_and_its_pictures_can_be_drawn(trained, tmp_path):
 
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
-        folder = ROOT if page == "README.md" else ROOT / "docs"
+        folder = ROOT if (ROOT / page).exists() else ROOT / "docs"
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             assert (path := folder / (target or page)).exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else [""]
@@ -214,5 +215,5 @@ def test_every_documented_flag_exists():
     for section in PAGES["flags.md"].split("\n## ")[1:]:
         assert set(re.findall(r"^\| `(--[\w-]+)", section, re.M)) <= parsers[section.split("\n")[0]]
     known = set().union(*parsers.values(), {"--version", "--nproc-per-node", "--shm-size"})
-    for page in PAGES.keys() - {"results.md", "switching.md"}:
+    for page in PAGES.keys() - {"results.md", "switching.md", "CHANGELOG.md"}:
         assert set(re.findall(r"`(--[a-z-]+)", PAGES[page])) <= known, page

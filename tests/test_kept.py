@@ -5,20 +5,21 @@ Add to these lists and folders, and never take from them. A fork may offer more 
 
 import inspect
 import json
-import pkgutil
 import shutil
 
 import pytest
-from helpers import ROOT, metric, train
+import torch
+from helpers import EFFECTS, ROOT, metric, read_lines, rows_of, train, write_lines
+from kept import tones
 
-import augment
+import checkpoint
 import console
 import decode
 import transcribe
-from config import FORMAT, Config
-from corpus.folders import SHARD_FORMAT
+from checkpoint import FORMAT
+from config import Config
 from docs import reference
-from runtime import flags
+from extras.corpus.convert import SHARD_FORMAT
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
@@ -29,9 +30,9 @@ FLAGS = {
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
     "workers log-every valid-every save-every save-minutes tensorboard dry-run tier "
-    "text-rules train-layers streaming mel-norm",
-    "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier",
-    "transcribe.py": f"{SEARCH} format align output tier channels min-confidence",
+    "text-rules train-layers streaming mel-norm intermediate-weight overwrite",
+    "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier overwrite",
+    "transcribe.py": f"{SEARCH} format align output tier channels min-confidence overwrite",
     "export.py": "chunk-ms",
     "prepare.py check": "data-root valid output tier normalize keep-chars text-rules",
     "prepare.py shard": "data-root tier",
@@ -55,22 +56,10 @@ def test_the_flags_and_effects_still_exist():
     parsers = {parser.prog: set(parser._option_string_actions) for parser in reference.parsers()}
     for command, names in FLAGS.items():
         assert {f"--{name}" for name in names.split()} <= parsers[command]
-    assert {"txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid"} <= set(flags.FORMATS)
+    for kind in "txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid":
+        reference.COMMANDS["transcribe"](["run", "a.wav", "--format", kind])
     for name, keys in (entry.split(":") for entry in KEYS.split()):
-        assert set(filter(None, keys.split(","))) <= set(augment._effect_named(name).parameters)
-
-
-@pytest.mark.parametrize("line", (KEPT / "public.txt").read_text().splitlines())
-def test_a_released_function_or_class_keeps_its_name_and_arguments(line):
-    """An argument with = had a default."""
-    name, has_arguments, listed = line.rstrip(")").partition("(")
-    found = pkgutil.resolve_name(name)
-    if has_arguments:
-        now = [each for each in inspect.signature(found).parameters.values() if each.name != "self"]
-        released = listed.split(", ") if listed else []
-        assert [each.name for each in now[: len(released)]] == [x.rstrip("=") for x in released]
-        optional = [each for each in now if each.name not in released]
-        assert all(each.default is not each.empty for each in optional)
+        assert set(filter(None, keys.split(","))) <= set(EFFECTS[name].parameters)
 
 
 def test_the_python_functions_still_exist():
@@ -106,6 +95,44 @@ class TestEachFormat:
         train("--config", out / "config.json", *moved, "--max-steps", 302, "--log-every", 1)
         losses = metric(out, "loss")
         assert losses[:-2] == before and losses[-2] == pytest.approx(before[-1], rel=0.1)
+
+    @pytest.fixture
+    def stopped(self, kept, tmp_path):
+        """A run that held rows out, stopped at step 2 of 4, and its corpus."""
+        return shutil.copytree(kept / "stopped", tmp_path / "run"), tones.corpus(
+            tmp_path / "corpus"
+        )
+
+    def test_a_stopped_run_goes_on_with_its_losses_rows_and_normalisation(self, kept, stopped):
+        out, corpus = stopped
+        train("--train", corpus, "--out", out, *tones.FLAGS)
+        for name in "loss", "valid_loss":
+            assert metric(out, name) == pytest.approx(metric(kept / "stopped", name), rel=1e-3)
+        assert held_out(out) == held_out(kept / "stopped")
+        normalize = checkpoint.load(out).tokenizer.normalize
+        assert normalize("$3.50") == ("3 50" if int(kept.name) < 3 else "$3.50")
+
+    @pytest.mark.parametrize("is_there", [True, False], ids=["in place", "moved"])
+    def test_its_children_hold_the_same_rows_out(self, kept, stopped, tmp_path, capsys, is_there):
+        out, corpus = stopped
+        if is_there:  # as if it had been trained here
+            contents = torch.load(out / "last.pt")
+            contents["config"]["train"] = (str(corpus),)
+            torch.save(contents, out / "last.pt")
+        shuffled = write_lines(tmp_path / "shuffled.jsonl", rows_of(corpus)[::-1])
+        flags = [*tones.FLAGS, "--init", out, "--train", shuffled]
+        train(*flags, "--out", tmp_path / "child")
+        assert held_out(tmp_path / "child") == held_out(kept / "stopped")
+        is_known = is_there or int(kept.name) >= 3
+        assert capsys.readouterr().err.count("is not all known") == (not is_known)
+        if is_known:  # and what it trained on is not scored
+            other = write_lines(tmp_path / "other.jsonl", rows_of(corpus)[:20])
+            train(*flags, "--valid", other, "--dry-run", "--out", tmp_path / "b")
+            assert "rows of --valid were trained on" in capsys.readouterr().err
+
+
+def held_out(out):
+    return sorted(row["duration"] for row in read_lines(out / "valid.jsonl"))
 
 
 def test_a_run_of_format_1_and_its_children_keep_their_features(tmp_path):

@@ -4,7 +4,6 @@ soundfile is the faster, so it still reads a file that proves sound on a closer 
 MP3 that states its true length. The rest, and all other kinds, go to FFmpeg (PyAV).
 """
 
-import gc
 import io
 import mmap
 import os
@@ -27,10 +26,6 @@ _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # long enough never to come 
 _LEAD_SECONDS = 0.5  # before a stretch, in which a lossy codec's state settles
 _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.02, 600  # between a stream's times, filled with silence
 _TIMELESS = ("mp3", "aac")  # FFmpeg can find a time in these only by reading all before it
-
-# A forked worker that collected its parent's used resampler would wait for ever on its threads.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 
 
 @lru_cache(maxsize=8192)

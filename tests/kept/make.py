@@ -12,11 +12,12 @@ HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE.parent.parent), str(HERE.parent)]
 
 import soundfile  # noqa: E402
+import tones  # noqa: E402
 from helpers import rows_of, saved_by_transformers, saved_with_mels, train, write_lines  # noqa: E402
 
 import prepare  # noqa: E402
-from config import FORMAT  # noqa: E402
-from corpus import synth  # noqa: E402
+from checkpoint import FORMAT  # noqa: E402
+from extras.demo import synth  # noqa: E402
 
 
 def main(work: Path, kept: Path) -> None:
@@ -37,6 +38,11 @@ def main(work: Path, kept: Path) -> None:
     train(*common, *size, "--head", "attention", "--out", work / "run")
     left_out = shutil.ignore_patterns(".*", "previous.pt", "curves.png")
     shutil.copytree(work / "run", kept / "run", ignore=left_out)
+
+    train("--train", tones.corpus(work / "tones"), "--out", work / "stopped", *tones.FLAGS)
+    (work / "stopped" / "previous.pt").replace(work / "stopped" / "last.pt")
+    (work / "stopped" / "best.pt").unlink()
+    shutil.copytree(work / "stopped", kept / "stopped", ignore=left_out)
 
     saved_by_transformers(work / "wav2vec2")
     tuning = ["--pretrained", work / "wav2vec2", "--encoder-lr", 0.01, "--lr", 0.02]
