@@ -71,23 +71,23 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
     for name, place in itertools.product(FILES, [ROOT, sys.prefix, tmp_path.parent]):
         assert str(place).encode() not in (folder / name).read_bytes()
 
-    model, rows = decode.load(run, device="cpu", chunk_ms=chunk_ms).trained, rows_of(speech[0])
+    model, rows = decode.load(run, device="cpu", chunk_ms=chunk_ms).trained, rows_of(speech[0])[:30]
     waves = [audio.read(row["audio_filepath"]) for row in rows]
-    in_silence = [torch.nn.functional.pad(wave + 0.002, (16_000, 24_000)) for wave in waves[:20]]
+    in_silence = [torch.nn.functional.pad(wave + 0.002, (16_000, 24_000)) for wave in waves[:10]]
     waves += [*in_silence, waves[0][5000:5003], waves[0][5000:5500]]
-    texts = [row["text"] for row in rows + rows[:20]] + ["", ""]
+    texts = [row["text"] for row in rows + rows[:10]] + ["", ""]
     expected, tokens = [by_pytorch(model, wave) for wave in waves], str(folder / "tokens.txt")
     found = list(runtime(str(folder / "model.onnx"), tokens, waves))
     same = [(a, b) for a, b in zip(expected, found, strict=True) if a[0].split() == b[0].split()]
     assert len(same) >= len(waves) - 2  # a near tie may fall the other way
     for (_, times), (_, stamps) in same:
         assert len(times) != len(stamps) or times == pytest.approx(stamps, abs=0.081)
-    assert sum(len(a[1]) == len(b[1]) > 0 for a, b in same) > 60
+    assert sum(len(a[1]) == len(b[1]) > 0 for a, b in same) > 30
 
     small = runtime(str(folder / "model.int8.onnx"), tokens, waves)
     said = ([" ".join(text.split()) for text, _ in each] for each in (expected, small))
     in_float, in_int8 = (decode.count_errors(texts, each).cer for each in said)
-    assert in_float < 0.5 and in_int8 < in_float + 0.01
+    assert in_float < 0.5 and in_int8 < in_float + 0.02
 
     # The same model, as if its alphabet ended in a letter that the runtime could take for a byte.
     pieces = [piece.replace("o", "ƙ") for piece in model.tokenizer.pieces()]

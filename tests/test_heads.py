@@ -148,7 +148,8 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     flags = ["--train", speech[1], "--valid", speech[1], "--init", trained, "--out", tmp_path]
     # At 120 steps a transducer knows the texts, but spreads a token's probability over so many
     # frames that the blank wins in each, and greedy search stops short. By 300 it has peaks.
-    train(*flags, *SEED, "--head", head, "--max-steps", 300, "--batch-seconds", 6, "--lr", 0.01,
+    steps = 300 if head == "transducer" else 150
+    train(*flags, *SEED, "--head", head, "--max-steps", steps, "--batch-seconds", 6, "--lr", 0.01,
           "--dropout", 0, "--augment", "none")  # fmt: skip
     model, tokenizer, *_ = checkpoint.trained(tmp_path / "last.pt", torch.device("cpu"))
     rows, alone = rows_of(speech[1]), []

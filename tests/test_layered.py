@@ -248,11 +248,12 @@ def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, tmp_path, family,
 
 
 def test_frozen_layers_hear_a_row_once_and_forgetting_changes_nothing(
-    tuning, tmp_path, monkeypatch
+    tuning, speech, tmp_path, monkeypatch
 ):
     calls, real = [], layered.Layered._lower
     monkeypatch.setattr(layered.Layered, "_lower", lambda *a: calls.append(1) or real(*a))
-    flags = [*tuning("whisper"), "--augment", "encoder_mask", "--epochs", 3, "--valid-every", 20]
+    flags = ["--train", speech[1], "--valid", speech[1], *tuning("whisper")[4:], "--epochs", 4]
+    flags += ["--augment", "encoder_mask"]
     train(*flags, "--out", tmp_path / "remembering")
     once = len(calls)
     monkeypatch.setattr(layered, "_room_bytes", lambda: 0)

@@ -57,7 +57,7 @@ def _trained_rows(saved: Checkpoint, source: Path) -> manifest.Selection:
             f"the rows that {source} trained on cannot be known, as {cause}. Put that back, or "
             "give a text that has none of its validation sentences."
         )
-    return data.hold_out(config, saved.history, kept).train
+    return data.hold_out(index, config, saved.history, kept).train
 
 
 def of(args: Namespace) -> Iterator[str]:

@@ -146,9 +146,8 @@ class Layered(AnyEncoder):
             frames = -(-mels.shape[1] * HOP_SAMPLES // self.mask_samples)
             x = F.pad(x, (0, 0, 0, frames - x.shape[1]))
         mask = real_mask(lengths, x.shape[1], x.device)
-        return self._through(
-            self.layers[self._first_trained :], x if kept is None else x * kept, mask
-        )
+        x = x if kept is None else x * kept
+        return self._through(self.layers[self._first_trained :], x, mask)
 
     def _pieces_as_rows(self, mels: Tensor, lengths: Tensor) -> Tensor:
         """For one row. A traced graph cannot loop over however many pieces it has."""

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from torch import Tensor
@@ -31,7 +31,7 @@ def transcribed(
     if isinstance(sound, str | os.PathLike):
         name, source = escaped(os.fspath(sound)), os.fspath(sound)
     elif isinstance(sound, bytes | bytearray | memoryview) or hasattr(sound, "read"):
-        name, source = "the recording", _in_memory(sound)
+        name, source = "the recording", _seekable(sound)
     else:
         wave = _from_array(sound, rate, channel)
         return _timed(recogniser, iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text)
@@ -66,12 +66,12 @@ def _from_array(samples: Any, rate: int | None, channel: int | None) -> Tensor:
     return audio.convert(np.array(samples, "f4"), int(rate))
 
 
-def _in_memory(sound: Any) -> BinaryIO:
-    """A decoder goes back and forth in a file, which not every open one can do."""
+def _seekable(sound: Any) -> BinaryIO:
+    """A decoder goes back and forth in a file, so what cannot do that is read into memory."""
     if isinstance(sound, io.TextIOBase):
         raise UserError('the recording was opened as text. Open it with open(path, "rb").')
     if isinstance(sound, io.IOBase) and sound.seekable():
-        sound.seek(0)
+        return cast(BinaryIO, sound)
     return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
 
 
