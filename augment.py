@@ -1,12 +1,13 @@
 """Augmentation: random changes to the audio, so that the model never hears a row the same twice.
 
-`speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from 0.9 to 1.1. This
-file has the default effects, the operations that they are built from, that language, and then
-drawing and applying. `extras/augmentation` has 17 more effects.
+`speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from 0.9 to 1.1:
+`a~r` is a uniform draw within r of a, and `a:b` moves from a to b as training goes on. This file
+has the default effects, the operations that they are built from, that language, and then drawing
+and applying. `extras/augmentation` has 17 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
-on its "spectrogram", or on the log-mel "features" made from that (see `model.py`). Some of the
-extras have domains of their own.
+on its "spectrogram" (the power at each frequency, in frames of 10 ms), or on the "features" that
+the model hears (the logs of 80 bands of that, called mels). `model.py` makes those.
 
 In each epoch a row has a key, a hash of the seed, the epoch and its number. All its random draws
 are further hashes of that key. So there is no generator to save, and a row gets the same draws in
@@ -36,6 +37,7 @@ from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count, moved
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
 _DOMAINS = ("workers", *_MOVABLE_TO, "encoder", "context")  # in the order in which they apply
+_NEEDS = {"encoder": "It needs --pretrained", "context": "It needs --streaming"}
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
@@ -90,7 +92,8 @@ class Rows:
         return _uniform(mix(self.keys[:, None], np.arange(1, count + 1)))
 
 
-# The default effects.
+# The default effects. They are mild, as heavier ones did harm on a few hours of speech.
+# `on(x, array)` puts drawn values on the device of `x`.
 
 
 @effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
@@ -251,6 +254,7 @@ def resampled(x: Tensor, rows: Rows, takes: ndarray, bands: ndarray) -> Tensor:
 
     One small product serves any mix of ratios, so no draw can ask for a huge kernel.
     """
+    # Each block of 100 outputs is a window of inputs (B, blocks, size) times its row's filters.
     margin = filter_margin(bands.min())
     size = int(takes.max()) + 2 * margin
     blocks = np.arange((rows.lengths // takes).max() + 1)
@@ -284,7 +288,7 @@ def hiss(x: Tensor, rows: Rows) -> Tensor:
 class _Value(NamedTuple):
     """`start:end~radius`: a uniform draw around a centre that moves from `start` to `end`.
 
-    It moves with the clock, which runs from 0 to 1 over the training.
+    It moves with the clock, which runs from 0 to 1 over --augment-ramp.
     """
 
     start: float
@@ -336,10 +340,9 @@ def parse(texts: Sequence[str], domains: Collection[str] = _DOMAINS) -> list[Ent
         try:
             entries.append(entry := _parse_entry(text, slot))
             if entry.domain != "workers" and entry.domain not in domains:
-                raise UserError(
-                    f"its domain is {entry.domain}, and this encoder has only "
-                    f"{', '.join(sorted(domains))}. Leave it out, or see docs/augmentation.md."
-                )
+                remedy = "Add domain=signal" if entry.effect.movable else "Leave it out"
+                remedy = _NEEDS.get(entry.domain, remedy)
+                raise UserError(f"this encoder does not have the domain {entry.domain}. {remedy}.")
         except UserError as error:
             raise UserError(f"--augment '{text}': {error}") from None
     return sorted(entries, key=lambda entry: _DOMAINS.index(entry.domain))

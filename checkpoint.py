@@ -19,7 +19,7 @@ import subprocess
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -33,7 +33,7 @@ import manifest
 import ranks
 from config import Config, Settings, flag, overridden, settled
 from console import UserError, nearest, say, warn
-from data import Corpus, History, Split
+from data import Corpus, History, Split, Update
 from manifest import Index, Selection
 from model import BLOCKS, SAMPLE_RATE, Encoder, Model
 from text import Normalizer, Tokenizer, read_rules
@@ -73,6 +73,20 @@ class Progress:
             return self.step / settings.max_steps
         assert settings.epochs
         return self.epochs_done / settings.epochs
+
+    def advance(self, update: Update, settings: Settings) -> None:
+        self.step += 1
+        self.epoch, self.number = update.epoch, update.number + 1
+        self.epoch_updates = update.epoch_updates
+        if self.number == update.epoch_updates:
+            self.epoch, self.number = update.epoch + 1, 0
+        is_last = self.share_done(settings) >= 1
+        self.validation_due = is_last or self.step % settings.valid_every == 0
+
+    def fit_to(self, epoch_updates: int) -> None:
+        """Keep the same share of the epoch, should --resume-from have changed its length."""
+        self.number = self.number * epoch_updates // self.epoch_updates
+        self.epoch_updates = epoch_updates
 
     def forget_scores(self) -> None:
         self.best_error, self.best_loss, self.stale_validations = math.inf, math.inf, 0
@@ -235,7 +249,8 @@ def _load_file(path: Path, recall: bool = False) -> Checkpoint:
         from extras.models import variants
 
         tokenizer = variants.tokenizer(config, tokenizer)
-    arrays = {k: x.numpy() if isinstance(x, Tensor) else x for k, x in contents["history"].items()}
+    history = contents["history"].items()
+    arrays: dict[str, Any] = {k: x.numpy() if isinstance(x, Tensor) else x for k, x in history}
     contents |= {"config": config, "tokenizer": tokenizer, "history": History(**arrays)}
     return Checkpoint(**{each.name: contents[each.name] for each in fields(Checkpoint)})
 
@@ -428,7 +443,7 @@ def starting_point(asked: dict[str, Any], out: Path) -> Start:
         from extras.starts import other_run
 
         return other_run.start(asked, out, held_path if held else None, unfit)
-    return Start(Config(**asked | {"out": str(out)}), in_the_way=unfit)
+    return Start(replace(Config(**asked), out=str(out)), in_the_way=unfit)
 
 
 def _refusal(changed: list[str], now: Config, then: Config, path: Path) -> str:
@@ -448,7 +463,7 @@ def _refusal(changed: list[str], now: Config, then: Config, path: Path) -> str:
 def identity(corpus: Corpus) -> dict[str, Any]:
     """What the rows are known by: their durations and texts, and never their paths."""
     samples = np.rint(corpus.valid.column("duration") * SAMPLE_RATE).astype(np.uint64)
-    valid = hashlib.sha256(np.sort(samples << 32 | corpus.valid.column("text"))).hexdigest()
+    valid = hashlib.sha256(np.sort(samples << 32 | corpus.valid.column("text")).data).hexdigest()
     index = corpus.train.index
     return {"rows": len(index), **index.digests, "valid": valid, "reader": manifest.VERSION}
 
@@ -498,7 +513,7 @@ def set_aside(path: Path, copy: bool = False) -> None:
 
 
 def set_up(
-    out: Path, start: Start, settings: Settings, valid: Selection, is_new_validation: bool
+    out: Path, start: Start, run: Checkpoint, valid: Selection, is_new_validation: bool
 ) -> None:
     for path in start.in_the_way:
         set_aside(path)
@@ -508,7 +523,7 @@ def set_up(
         warn(f"the validation rows have changed. {BEST} will be the best on the new ones.")
         set_aside(out / BEST, copy=True)
     with console.output(out / CONFIG) as file:
-        described = {"format": FORMAT} | asdict(settings) | {"code": this_code()}
+        described = {"format": FORMAT} | asdict(run.config) | {"code": run.code}
         file.write(json.dumps(described, indent=2).encode() + b"\n")
 
     path, lines = out / VALID, b"".join(manifest.line(row.fields()) for row in valid)

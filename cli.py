@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 COMMANDS = ("train", "decode", "transcribe", "export", "prepare", "lm", "augment")
 
 

@@ -7,6 +7,8 @@ printed and then stays fixed.
 New to speech? The model hears audio as frames, one every 10 ms, and writes text as tokens, which
 are letters or pieces of words. It learns by CTC, a loss that needs no timings, thanks to an extra
 "blank" token that writes nothing. `model.py` explains that, and docs/tour.md has pictures.
+An utterance is one clip with its transcript, and a manifest lists them, one on a line. The model is
+an encoder, which is a stack of blocks, and a head, which is the layer that scores the tokens.
 
 Try: python train.py --help
 """
@@ -21,8 +23,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from console import Parser, UserError, expanded, nearest, read_text, within
-
-USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
 
 
 class Preset(NamedTuple):
@@ -204,6 +204,8 @@ class Config:
             raise UserError(f"--width must be a multiple of 8. Try {round(self.width / 8) * 8}.")
         if self.mel_norm == "utterance" and (self.streaming or self.pretrained):
             raise UserError("this encoder has features of its own. Leave --mel-norm out.")
+        if self.streaming and self.pretrained:
+            raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
         if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
             entries = [each for each in self.augment if each != "none"]  # or it could not stream
             object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
@@ -244,7 +246,7 @@ def _filled(config: Config, **defaults: object) -> Config:
 
 def sized(config: Config, hours: float, characters: int) -> Config:
     """Choose what follows from the size of the corpus: the model, the tokens and the batch."""
-    if not config.pretrained:  # which has chosen its own size and rates
+    if not config.pretrained:  # a pretrained model brings its own size and rates
         unused = config.encoder_lr, config.freeze_steps, config.train_layers is not None
         if any(unused) or config.tokens == "published":
             flags = "--encoder-lr, --freeze-steps, --train-layers and --tokens published"
@@ -253,10 +255,10 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
         config = _filled(config, optimizer="muon")
-        assert config.layers and config.width
-        if config.layers <= PRESETS["tiny"].layers and config.width <= PRESETS["tiny"].width:
+        layers, width = config.layers or 0, config.width or 0
+        if layers <= PRESETS["tiny"].layers and width <= PRESETS["tiny"].width:
             config = _filled(config, dropout=0.0)  # on top of augmentation, it cost accuracy
-        lr = 7e-3 * 96 / max(config.width, 96)  # 0.0053 for tiny, 0.0013 for large
+        lr = 7e-3 * 96 / max(width, 96)  # 0.0053 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2
         if config.init:  # a trained model needs only a nudge
@@ -276,7 +278,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
     return _filled(config, batch_seconds=round(_clamped(32 * hours**0.66, 12, 3200)))
 
 
-def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
+def scheduled(config: Config, hours: float, epoch_updates: int, is_resumed: bool = False) -> Config:
     """Choose what follows from the number of updates in an epoch: the length and the schedule."""
     usual_epochs = 32 if hours <= 100 else round(32 * (100 / hours) ** 0.35)  # 14 for 1,000 h
     usual_epochs = max(usual_epochs, math.ceil(1000 / epoch_updates))  # at least 1,000 updates
@@ -285,7 +287,6 @@ def scheduled(config: Config, hours: float, epoch_updates: int) -> Config:
     else:
         epochs = config.epochs or usual_epochs
         config = replace(config, epochs=int(epochs))
-    is_resumed = config.augment_ramp is not None and config.warmup_steps is not None
     if config.patience and epochs > 2 * usual_epochs and not is_resumed:
         # Such a length only means "no limit". Do not stretch the schedules out of reach.
         config = _filled(config, decay_epochs=usual_epochs)
@@ -423,6 +424,8 @@ def parse(command: list[str] | Config) -> dict[str, Any]:
 
 
 # The flags of decode.py, which are here so that its --help need not wait for torch.
+
+USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
 
 
 def recognising_flags(script: str, about: str) -> Parser:

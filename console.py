@@ -60,9 +60,13 @@ def _as_typed(message: str) -> str:
     return re.sub(script, r"plainasr \1", message) if installed else message
 
 
+def _is_first_rank() -> bool:
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
 def say(message: str) -> None:
     """Print a note above any progress bar, once however many ranks are running."""
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_rank():
         tqdm.write(printable(_as_typed(message)), file=sys.stderr)
 
 
@@ -97,7 +101,7 @@ class ProgressBar(tqdm):
         super().__init__(
             desc=name, total=total, initial=done, unit=unit, unit_scale=bool(name), smoothing=0.02,
             delay=2 if name else 0, leave=False, dynamic_ncols=True,
-            disable=os.environ.get("RANK", "0") != "0",
+            disable=not _is_first_rank(),
             file=sys.stderr if sys.stderr.isatty() else io.StringIO(),
         )  # fmt: skip
 

@@ -2,6 +2,8 @@
 
 A row is one utterance with its transcript. `manifest.py` reads them into an `Index`, in which a row
 is known by its number. This file decides which rows train and which go together, and reads them.
+A `Selection` is some rows of an index: `.rows` are their numbers, `.column(name)` is one field of
+each, `.where(mask)` is a subset, and `.sample(n)` is n evenly spaced rows.
 
 Some rows are held out of training, to score the model on speech that is new to it (validation).
 
@@ -16,11 +18,11 @@ give the same updates, and a position in a run is two integers: the epoch, and t
 
 Augmentation (the next file) matters here because it changes a row's speed, and so its length. An
 entry is one effect of `--augment`, and draws are its random values for each row. They may depend
-on a clock, which runs from 0 at the start of the training to 1 at its end.
+on a clock, which runs from 0 to 1 over --augment-ramp, by default the whole run.
 
 Try: python train.py --dry-run
 
-Shapes: B rows, S samples, U tokens. Edges and lengths are in frames of 10 ms.
+Shapes: B rows, S samples, U tokens. Edges and lengths are in frames of 10 ms, or 160 samples.
 """
 
 import itertools
@@ -57,82 +59,8 @@ _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shap
 _READS_IN_FLIGHT = 16
 
 
-# The hold-out. Its one rule: a score is only from speech that the model has not trained on. Names,
-# paths and transcripts change, so a row is known by a mark of its sound (see the end of this file).
-
-
-@dataclass
-class History:
-    """What a model and its ancestors have trained on and held out. Its checkpoints carry this."""
-
-    heard: np.ndarray = field(default_factory=lambda: _no_marks(0))  # filled in as rows train
-    slots: int = 0  # the last so many of those are this run's, one for each row of its index
-    # For each row that has validated: a hash of its text, its length, and its mark.
-    held: np.ndarray = field(default_factory=lambda: np.zeros((0, 8), np.int32))
-    speakers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # held out whole
-    is_whole: bool = True  # not for a published model, whose training we cannot know
-
-
-class Split(NamedTuple):
-    """Numbers of rows in the index of --train. A resumed run keeps them."""
-
-    held: np.ndarray  # out of training
-    valid: np.ndarray  # those of them that validate: none, where another manifest does
-
-
-class Corpus(NamedTuple):
-    train: Selection
-    valid: Selection
-    split: Split
-    history: History
-    left_out: dict[str, Selection]  # by reason
-
-
-def hold_out(
-    index: Index, config: Config, history: History, kept: Split | None = None,
-    spare: Selection | None = None,
-) -> Corpus:  # fmt: skip
-    """Decide which rows of --train, whose `index` this is, train and which validate.
-
-    A resumed run has `kept` its split. `spare` are the validation rows of the run before this one.
-    """
-    usable, left_out = usable_rows(index, config)
-    if kept:
-        is_held, inherited = np.isin(usable.rows, kept.held), Selection(index, kept.valid)
-    else:  # what the ancestors held out stays out, and what they validated on validates again
-        is_held = is_copy(usable, history.held)
-        inherited = _distinct(usable.where(is_held))
-        is_held |= np.isin(usable.column("speaker"), history.speakers)
-        if is_held.mean() > 0.9:
-            say("held     an earlier run held nearly all these rows out. Now they are trained on.")
-            history = replace(history, held=history.held[:0], speakers=history.speakers[:0])
-            is_held[:], inherited = False, inherited.sample(0)
-
-    if set(config.valid) == set(config.train):
-        warn("--valid is --train, so its scores say nothing of new speech.")
-        history, valid = replace(history, held=history.held[:0]), manifest.everything(index)
-        is_held &= bool(kept)
-    else:
-        rest = None if kept else usable.where(~is_held)
-        valid, history = _validation(config, history, inherited, rest, spare)
-        if not kept:
-            is_held |= is_copy(usable, history.held)
-            is_held |= np.isin(usable.column("speaker"), history.speakers)
-            is_held |= np.isin(usable.rows, valid.rows) & (valid.index is index)
-    if is_held.all():
-        raise UserError(
-            f"every row of {index.sources[0]} is a validation row. Give more, or to score the "
-            "model on what it trains on, give --valid the very same path as --train."
-        )
-
-    split = Split(usable.rows[is_held], valid.rows if valid.index is index else valid.rows[:0])
-    if len(others := np.setdiff1d(split.held, split.valid)):
-        left_out["held out for validation, here or in an earlier run"] = Selection(index, others)
-    if not kept or history.slots != len(index):
-        earlier = history.heard[history.heard[:, 0] > 0]
-        history = replace(history, heard=_no_marks(len(earlier) + len(index)), slots=len(index))
-        history.heard[: len(earlier)] = earlier
-    return Corpus(usable.where(~is_held), valid, split, history, left_out)
+# Which rows train, and which validate. For a first run, these two functions are the story.
+# `hold_out`, near the end of this file, calls them, and also sees to copies and to earlier runs.
 
 
 def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Selection]]:
@@ -165,52 +93,11 @@ def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Sele
     return usable, left_out
 
 
-def _validation(
-    config: Config, history: History, inherited: Selection, rest: Selection | None,
-    spare: Selection | None,
-) -> tuple[Selection, History]:  # fmt: skip
-    """The validation rows, none of which the model has heard, and the history with them added.
-
-    They are those of --valid, or the `inherited` ones, with more from the `rest` if those are few.
-    """
-    valid, fresh, is_by_speaker = inherited, inherited.sample(0), False
-    if config.valid:
-        index = manifest.open_index(config.valid, config.data_root, config.tier)
-        manifest.probe(index)
-        valid = manifest.everything(index)
-    elif rest:
-        fresh, is_by_speaker = afresh(_distinct(rest))
-        if len(inherited.rows) < len(fresh.rows) / 4:  # at a first start there are none
-            valid = Selection(rest.index, np.union1d(inherited.rows, fresh.rows))
-
-    heard, marks = Marks(history.heard), marks_of(valid)
-    is_new = ~heard.have(marks)
-    if spare and not config.valid and not (len(is_new) and is_new.all()):
-        spare_marks = marks_of(spare)  # an ancestor trained on this corpus, so validate as it did
-        if spare_marks.any():
-            valid, marks, is_new = spare, spare_marks, ~heard.have(spare_marks)
-    if not marks[is_new].any():
-        manifest.probe(rest.index)  # which names the cause, if that is a wrong --data-root
-        raise UserError(
-            "no rows are left to validate on, as the model has trained on them or their audio is "
-            "gone. Give --valid speech that is new to it, such as an earlier run's valid.jsonl."
-        )
-    if config.valid and not is_new.all():
-        say(f"held     {(~is_new).sum():,} rows of --valid were trained on, and are not scored.")
-    if not history.is_whole:
-        say("held     what the model heard before is not all known, and may include these rows.")
-
-    valid = valid.where(is_new)
-    held = np.vstack([history.held, held_records(valid, marks[is_new])])
-    history = replace(history, held=np.unique(held, axis=0))
-    if is_by_speaker and valid.index is fresh.index:
-        speakers = fresh.where(np.isin(fresh.rows, valid.rows)).column("speaker")
-        history.speakers = np.union1d(history.speakers, speakers)
-    return valid, history
-
-
 def afresh(usable: Selection) -> tuple[Selection, bool]:
-    """A tenth of the rows, the same for every seed, and whether they are whole speakers."""
+    """A tenth of the rows, the same for every seed, and whether they are whole speakers.
+
+    Whole speakers are better, as the score is then one for new voices.
+    """
     records, rows = usable.index.records, usable.rows
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS / usable.hours)
     sample = records[rows[:: 1 + len(rows) // 100_000]]
@@ -223,7 +110,8 @@ def afresh(usable: Selection) -> tuple[Selection, bool]:
         return usable.where(np.isin(usable.column("speaker"), speakers[taken])), True
     # With too few speakers, take one row from each of so many equal stretches.
     starts = np.linspace(0, len(rows), max(1, round(share * len(rows))) + 1).astype(np.uint64)
-    return usable.where(starts[:-1] + augment.row_keys(0, 0, starts[:-1]) % np.diff(starts)), False
+    picks = starts[:-1] + augment.row_keys(0, 0, starts[:-1]) % np.diff(starts)  # by a hash again
+    return usable.where(picks), False
 
 
 # The tokens, and a frame rate at which they fit.
@@ -236,8 +124,8 @@ def new_tokenizer(config: Config, train: Selection, normalize: Normalizer) -> To
     texts += train.index.meta["numbers"]  # so that every sign within a number has a token
     kind, size = ("char", 0) if config.tokens == "char" else ("bpe", config.vocab_size or 0)
     tokenizer = train_tokenizer(texts, train.index.characters, kind, size, normalize)
-    if size and size != len(tokenizer):
-        say(f"text     --vocab-size {size} becomes {len(tokenizer)}, to suit this text.")
+    if config.vocab_size and config.vocab_size != len(tokenizer):
+        say(f"text     --vocab-size {config.vocab_size} becomes {len(tokenizer)}, for this text.")
     return tokenizer
 
 
@@ -361,7 +249,7 @@ class Plan:
         return sizes
 
     def clock(self, epochs_done: float) -> float:
-        """From 0 to 1 over the run, for augmentation that grows or fades."""
+        """From 0 to 1 over --augment-ramp, for augmentation that grows or fades."""
         return min(1.0, epochs_done / self.ramp_epochs)
 
     def draws(self, rows: np.ndarray, epoch: int, clock: float) -> augment.Draws:
@@ -438,7 +326,7 @@ class Utterance(NamedTuple):
     tokens: list[int]
     weight: float = 1.0  # of its loss
     problem: str = ""  # what is wrong with its row, if anything
-    mark: np.ndarray = np.zeros(6, np.int32)
+    mark: np.ndarray = np.zeros(6, np.int32)  # a fingerprint of its sound: see `mark` below
 
 
 # It keeps a batch at its fixed shape, and stands in for a row that cannot be used.
@@ -662,9 +550,147 @@ def loading(
     return ranks.supervised(loader)
 
 
-# Marks, by which a row is found again though it was renamed, retyped, converted or packed. A first
-# reading can skip how. A mark is six numbers: the row's length in centiseconds; for a stretch of a
-# recording, a hash of that recording and the start in it; and 96 bits from the sound.
+# The hold-out. Its one rule: a score is only from speech that the model has not trained on, in this
+# run or in those that it comes from (its ancestors). Names, paths and transcripts change, so a row
+# is known by a fingerprint of its sound, its mark. A first reading can stop here.
+
+
+@dataclass
+class History:
+    """What a model and its ancestors have trained on and held out. Its checkpoints carry this."""
+
+    heard: np.ndarray = field(
+        default_factory=lambda: _no_marks(0)
+    )  # a mark for each row that trained
+    slots: int = 0  # the last so many of those are this run's, one for each row of its index
+    # For each row that has validated: a hash of its text, its length, and its mark.
+    held: np.ndarray = field(default_factory=lambda: np.zeros((0, 8), np.int32))
+    speakers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # held out whole
+    is_whole: bool = True  # not for a published model, whose training we cannot know
+
+    @property
+    def held_marks(self) -> np.ndarray:
+        return self.held[:, 2:]
+
+    def released(self) -> "History":
+        """With nothing held out any more."""
+        return replace(self, held=self.held[:0], speakers=self.speakers[:0])
+
+
+class Split(NamedTuple):
+    """Numbers of rows in the index of --train. A resumed run keeps them."""
+
+    held: np.ndarray  # out of training
+    valid: np.ndarray  # those of them that validate: none, where another manifest does
+
+
+class Corpus(NamedTuple):
+    train: Selection
+    valid: Selection
+    split: Split
+    history: History
+    left_out: dict[str, Selection]  # by reason
+
+
+def hold_out(
+    index: Index, config: Config, history: History, kept: Split | None = None,
+    spare: Selection | None = None,
+) -> Corpus:  # fmt: skip
+    """Decide which rows of --train, whose `index` this is, train and which validate.
+
+    A resumed run has `kept` its split. `spare` are the validation rows of the run before this one.
+    """
+    usable, left_out = usable_rows(index, config)
+    if set(config.valid) == set(config.train):
+        warn("--valid is --train, so its scores say nothing of new speech.")
+        valid, history = manifest.everything(index), history.released()
+        is_held = np.isin(usable.rows, kept.held if kept else [])
+    elif kept:
+        valid, history = _validation(config, history, Selection(index, kept.valid), None, spare)
+        is_held = np.isin(usable.rows, kept.held)
+    else:
+        valid, history, is_held = _at_first_start(usable, config, history, spare)
+    if is_held.all():
+        raise UserError(
+            f"every row of {index.sources[0]} is a validation row. Give more, or to score the "
+            "model on what it trains on, give --valid the very same path as --train."
+        )
+
+    split = Split(usable.rows[is_held], valid.rows if valid.index is index else valid.rows[:0])
+    if len(others := np.setdiff1d(split.held, split.valid)):
+        left_out["held out for validation, here or in an earlier run"] = Selection(index, others)
+    if not kept or history.slots != len(index):  # make room for the marks of this run's rows
+        earlier = history.heard[history.heard.any(1)]
+        history = replace(history, heard=_no_marks(len(earlier) + len(index)), slots=len(index))
+        history.heard[: len(earlier)] = earlier
+    return Corpus(usable.where(~is_held), valid, split, history, left_out)
+
+
+def _at_first_start(
+    usable: Selection, config: Config, history: History, spare: Selection | None
+) -> tuple[Selection, History, np.ndarray]:
+    """The validation rows, the history with them added, and which of `usable` are held out."""
+    # What the ancestors held out stays out, and what they validated on validates again.
+    is_inherited = is_copy(usable, history.held)
+    is_held = is_inherited | np.isin(usable.column("speaker"), history.speakers)
+    if is_held.mean() > 0.9:  # nobody does that by accident
+        say("held     an earlier run held nearly all these rows out. Now they are trained on.")
+        history, is_held[:], is_inherited[:] = history.released(), False, False
+    inherited = _distinct(usable.where(is_inherited))
+    valid, history = _validation(config, history, inherited, usable.where(~is_held), spare)
+
+    is_held |= is_copy(usable, history.held) | np.isin(usable.column("speaker"), history.speakers)
+    if valid.index is usable.index:
+        is_held |= np.isin(usable.rows, valid.rows)
+    return valid, history, is_held
+
+
+def _validation(
+    config: Config, history: History, inherited: Selection, rest: Selection | None,
+    spare: Selection | None,
+) -> tuple[Selection, History]:  # fmt: skip
+    """The validation rows, none of which the model has heard, and the history with them added.
+
+    They are those of --valid, or the `inherited` ones, with more from the `rest` if those are few.
+    """
+    valid, fresh, is_by_speaker = inherited, inherited.sample(0), False
+    if config.valid:
+        index = manifest.open_index(config.valid, config.data_root, config.tier)
+        manifest.probe(index)
+        valid = manifest.everything(index)
+    elif rest:
+        fresh, is_by_speaker = afresh(_distinct(rest))
+        if len(inherited.rows) < len(fresh.rows) / 4:  # at a first start there are none
+            valid = Selection(rest.index, np.union1d(inherited.rows, fresh.rows))
+
+    heard, marks = Marks(history.heard), marks_of(valid)
+    is_new = ~heard.have(marks)
+    if spare and not config.valid and not (len(is_new) and is_new.all()):
+        spare_marks = marks_of(spare)  # an ancestor trained on this corpus, so validate as it did
+        if spare_marks.any():
+            valid, marks, is_new = spare, spare_marks, ~heard.have(spare_marks)
+    if not marks[is_new].any():
+        manifest.probe(inherited.index)  # which names the cause, if that is a wrong --data-root
+        raise UserError(
+            "no rows are left to validate on, as the model has trained on them or their audio is "
+            "gone. Give --valid speech that is new to it, such as an earlier run's valid.jsonl."
+        )
+    if config.valid and not is_new.all():
+        say(f"held     {(~is_new).sum():,} rows of --valid were trained on, and are not scored.")
+    if not history.is_whole:
+        say("held     what the model heard before is not all known, and may include these rows.")
+
+    valid = valid.where(is_new)
+    held = np.vstack([history.held, held_records(valid, marks[is_new])])
+    history = replace(history, held=np.unique(held, axis=0))
+    if is_by_speaker and valid.index is fresh.index:
+        speakers = fresh.where(np.isin(fresh.rows, valid.rows)).column("speaker")
+        history.speakers = np.union1d(history.speakers, speakers)
+    return valid, history
+
+
+# A mark is six numbers: the row's length in centiseconds; for a stretch of a recording, a hash of
+# that recording and the start in it; and 96 bits from the sound. One of zeros is of no row.
 
 _BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
 _MOST_LISTENED_ROWS = 20_000  # before step 1, in search of copies
@@ -705,7 +731,7 @@ def mark(row: Row, wave: Tensor) -> np.ndarray:
 
 
 class Marks:
-    """Many marks, sorted so that a mark is compared with few. One of zeros is of no row."""
+    """Many marks, sorted so that a mark is compared with few."""
 
     def __init__(self, marks: np.ndarray) -> None:
         self._marks, real = marks, np.flatnonzero(marks[:, 0])
@@ -716,8 +742,11 @@ class Marks:
     def matches(self, mark: np.ndarray) -> np.ndarray:
         """The places of those that sound like it, or that share the middle of either with it."""
         length, recording, start = mark[:3].tolist()
-        limits = np.int32([length - _SLACK_CENTISECONDS, length + _SLACK_CENTISECONDS + 1])
-        alike = self._by_length[slice(*self._lengths.searchsorted(limits))][: None if length else 0]
+        if not length:
+            return np.zeros(0, int)
+        limits = np.array([length - _SLACK_CENTISECONDS, length + _SLACK_CENTISECONDS + 1], "i4")
+        first, last = self._lengths.searchsorted(limits)
+        alike = self._by_length[first:last]
         differing = np.bitwise_count((self._marks[alike, 3:] ^ mark[3:]).view("u4")).sum(1)
         alike = alike[differing <= _MOST_DIFFERING_BITS]
         if not recording:

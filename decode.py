@@ -141,7 +141,14 @@ def _grown(
     prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float, beam: int,
     spellings: list[str], fusion: Scorer | None,
 ) -> Iterable[_Prefix]:  # fmt: skip
-    """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it."""
+    """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it.
+
+    With p the token's probability, and `blank` and `token` the prefix's two sums:
+
+        the blank:       same.blank += (blank + token) * p
+        the last token:  same.token += token * p, and longer.token += blank * p
+        any other:       longer.token += (blank + token) * p
+    """
     grown = {
         (each.text, each.last_token): _Prefix(
             each.text, each.last_token, each.lm_score, each.lm_state
@@ -344,6 +351,7 @@ def interval(
     )
     bounds = []
     for units in [errors, sizes], [np.bincount(owners, errors), np.bincount(owners, sizes)]:
+        # Equal pairs of errors and size are drawn together, which is faster.
         kinds, counts = np.unique(units, axis=1, return_counts=True)
         draws = np.random.default_rng(0).multinomial(counts.sum(), counts / counts.sum(), 1000)
         bounds += np.quantile(
@@ -361,7 +369,7 @@ class Result(NamedTuple):
     row: Row  # with any problem that reading it has shown
     mark: np.ndarray
     seconds: float  # 0 if it could not be read
-    loss: float | None  # CTC's, for a second: infinite if the text cannot fit, None if not known
+    loss: float | None  # CTC's, per second of audio: infinite if the text cannot fit
     reference: str = ""  # normalised
     hypotheses: list[Hypothesis] = []
     errors: Errors = Errors()
@@ -499,8 +507,8 @@ def _error_lines(results: list[Result], by_character: bool) -> Iterator[str]:
 def report(results: list[Result], trained: Trained, by_character: bool) -> dict[str, Any]:
     """Print the rates, how sure they are, and the worst rows. Return the figures."""
     errors = total(results)
-    tallies = np.array([each.errors.tally(by_character) for each in results]).T
-    low, high = interval(*tallies, speakers=[each.row.speaker for each in results])
+    counts, sizes = np.array([each.errors.tally(by_character) for each in results]).T
+    low, high = interval(counts, sizes, speakers=[each.row.speaker for each in results])
     lines = [
         f"{errors.shown(by_character)}  ({errors.substitutions} substitutions, {errors.deletions} "
         f"deletions and {errors.insertions} insertions in {errors.words} words)",
@@ -545,7 +553,8 @@ def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, 
 def main(argv: list[str]) -> None:
     args = decode_flags(argv)
     with ranks.connected():
-        recogniser = load(args.run, **{name: getattr(args, name) for name in load.__kwdefaults__})
+        options = "mode beam lm lm_weight word_bonus device chunk_ms hotwords".split()
+        recogniser = load(args.run, **{name: getattr(args, name) for name in options})
         rows = manifest.everything(manifest.open_index([args.manifest], args.data_root, args.tier))
         if args.row and args.row > len(rows.rows):
             raise UserError(f"--row cannot be {args.row}: there are {len(rows.rows):,} rows.")

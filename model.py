@@ -92,7 +92,11 @@ def mel_filters(device: torch.device) -> Tensor:
 
 
 def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
-    """The log of the power in each mel band (B, T, 80), relative to the speech in that band."""
+    """The log of the power in each mel band (B, T, 80), relative to the speech in that band.
+
+    At heart this is `(power @ filters).log()` minus each band's mean. The rest keeps pauses out
+    of that mean.
+    """
     mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
     mels = ((power @ mel_filters(power.device)) * mask).clamp(min=1e-20)  # 0 has no log
 
@@ -260,7 +264,7 @@ BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer"
 
 
 class AnyEncoder(nn.Module):
-    """All that the rest of the project knows of an encoder. `extras/` has others.
+    """All that the rest of the project knows of an encoder. A first reading can skip to `Encoder`.
 
     `forward(*features)` gives states (outputs, B, T, D), and their lengths (B,). The first output
     is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
@@ -282,7 +286,7 @@ class AnyEncoder(nn.Module):
         raise NotImplementedError
 
     def heavy_modules(self) -> list[nn.Module]:
-        """Those that run twice in a step, and so keep less, if memory is short."""
+        """Those to recompute in the backward pass, if memory is short."""
         return list(self.blocks)
 
     def pretrained_weights(self) -> list[nn.Parameter]:
@@ -358,7 +362,8 @@ class Model(nn.Module):
         states, lengths = self.encoder(*features)
         log_probs = self.head(states).float().log_softmax(-1)  # (outputs, B, T, V)
 
-        # The outputs go through as one larger batch, since each `ctc_loss` waits for the GPU.
+        # This is `ctc_losses(log_probs[0], ...)` and the same for [1], made as one larger batch,
+        # since each call waits for the GPU.
         outputs = len(log_probs)
         targets = tokens.repeat(outputs, 1), token_lengths.repeat(outputs)
         by_row = ctc_losses(log_probs.flatten(0, 1), lengths.repeat(outputs), *targets)

@@ -146,6 +146,13 @@ def say_nothing_to_do(settings: Settings, progress: Progress) -> None:
 # During the run.
 
 
+class Score(NamedTuple):
+    """Of a validation. Lower is better, and the loss breaks a tie in the errors."""
+
+    error: float
+    loss: float
+
+
 class _Share(NamedTuple):
     """What one rank did in one update."""
 
@@ -370,12 +377,11 @@ class Monitor:
         self._catch_up()
         return self._non_finite_streak < _UNSAFE_STREAK
 
-    def score(self, results: list[Result]) -> tuple[float, float]:
-        """A validation's error rate, and its loss to break a tie. Lower is better."""
+    def score(self, results: list[Result]) -> Score:
         bad = [(each.row, each.row.problem) for each in results if not each.seconds]
         if 2 * len(bad) > len(results):
             raise ranks.Halt(f"validation has failed. {manifest.too_many_bad(bad, len(results))}")
-        return total(results).rate(self._by_character), mean_loss(results)
+        return Score(total(results).rate(self._by_character), mean_loss(results))
 
     def validated(self, results: list[Result], is_best: bool, is_last: bool) -> None:
         settings, step = self.settings, self.progress.step
@@ -393,20 +399,18 @@ class Monitor:
         # Is it learning?
         means = [statistics.fmean(each or [math.nan]) for each in self._losses[-4:]]
         self._losses = [*self._losses[-3:], []]
-        if step < plateau_steps(settings) and not is_last:
-            return
+        on_plateau = step < plateau_steps(settings)
+        is_blank = sum(len(each.hypothesis) for each in results) < 0.05 * errors.characters
+        is_stuck = len(means) > 3 and means[-1] > 0.98 * means[0]
         name = "encoder_lr" if settings.train_layers else "lr"
         lower = f"{flag(name)} {getattr(settings, name) / 10:.2g}"
         remedy = f"The likely cause is too high a rate: try {lower}."
-        if step < (plateau_steps(settings) if settings.pretrained else _FEW_UPDATES):
+        if step < _FEW_UPDATES or (on_plateau and settings.pretrained):
             remedy = f"The run may just be too short. If a longer one is no better, try {lower}."
-        if sum(len(each.hypothesis) for each in results) < 0.05 * errors.characters:
-            self._warn_once(
-                "blank", f"the output is still all blank after {step:,} updates. {remedy}"
-            )
-        elif (
-            errors.rate(self._by_character) > 0.8 and len(means) > 3 and means[-1] > 0.98 * means[0]
-        ):
+        if is_blank and (is_last or not on_plateau):
+            message = f"the output is still all blank after {step:,} updates. {remedy}"
+            self._warn_once("blank", message)
+        elif is_stuck and not on_plateau and errors.rate(self._by_character) > 0.8:
             self._warn_once(
                 "stalled",
                 f"the loss has stopped falling, with most words wrong. {remedy} If that does not "
@@ -419,7 +423,7 @@ class Monitor:
             curves(_read_lines(self.out / METRICS, "step"), self.out / CURVES, leading)
             self._drawn = began + 50 * (time.monotonic() - began)  # a long run's take longer
 
-    def conclude(self, is_finished: bool, best_score: tuple[float, float] | None) -> None:
+    def conclude(self, is_finished: bool, best: Score) -> None:
         """A run's last words."""
         progress = self.progress
         if count := sum(map(np.count_nonzero, self._listed.values())):
@@ -429,10 +433,10 @@ class Monitor:
             say("the last updates were not finite, so the checkpoint from before them stays.")
         elif not is_finished:
             say(f"stopped and saved after step {progress.step:,}. The same command goes on.")
-        elif ranks.RANK == 0 and best_score:
+        elif ranks.RANK == 0:
             if progress.share_done(self.settings) < 1:
                 say(f"stopped early, after {progress.stale_validations} validations with no gain.")
-            rate = f"{'CER' if self._by_character else 'WER'} {best_score[0]:.2%}"
+            rate = f"{'CER' if self._by_character else 'WER'} {best.error:.2%}"
             print(f"finished {progress.step:,} updates. Best validation {rate}: {self.out / BEST}")
 
 
@@ -480,6 +484,6 @@ def curves(lines: list[dict[str, Any]], picture: Path, leading: str = "wer") -> 
     for axes in error, rate, speed:
         axes.set_ylim(bottom=0)
     for axes in (loss, error) if lines else ():
-        axes.legend(loc="upper right")
+        axes.legend(loc="best")
     with console.output(picture) as file:
         figure.savefig(file, format="png")

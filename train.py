@@ -26,6 +26,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,14 @@ def main(flags: list[str] | Config) -> None:
         # The ranks. torchrun has put in the environment how many there are, which this one is, and
         # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
         device = ranks.device_named(asked.get("device"))  # this rank's own GPU, if there are any
-        stack.enter_context(ranks.borrowed(device))
+        stack.enter_context(ranks.borrowed(device))  # torch's state is put back at the end
         if ranks.LAUNCHED:
             dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
-        stack.enter_context(ranks.connected())
+        stack.enter_context(ranks.connected())  # a second group, for small messages
 
-        # The folder, which may hold a checkpoint of this very run to go on from.
+        # The folder. A run starts from nothing, or from a checkpoint (`saved`), whose optimizers
+        # and position it may take too (`resumed`). `is_same_run` means that the same command goes
+        # on. On a first reading, take all three as false.
         out = stack.enter_context(checkpoint.claimed(asked))
         start = checkpoint.starting_point(asked, out)
         config, saved = start.config, start.saved
@@ -87,7 +90,7 @@ def main(flags: list[str] | Config) -> None:
         corpus = data.hold_out(index, config, history, kept, start.spare)
         identity = checkpoint.identity(corpus)
 
-        # The tokenizer and the model.
+        # The tokenizer and the model. `ranks.first` runs a function on one rank, for them all.
         if saved and resumed:
             tokenizer = saved.tokenizer
             model = checkpoint.restored(saved, config)
@@ -97,21 +100,21 @@ def main(flags: list[str] | Config) -> None:
             config, tokenizer, model = fine_tuning.prepared(
                 config, asked, saved, corpus.train, device
             )
-            progress.validation_due = config.tokens == "published"  # best.pt is never any worse
+            # Validate a published model before step 1, so that best.pt is never worse than it.
+            progress.validation_due = config.tokens == "published"
         else:
             config = sized(config, corpus.train.hours, sum(index.characters.values()))
             normalize = replace(normalize, rules=read_rules(config.text_rules))
             tokenizer = ranks.first(lambda: data.new_tokenizer(config, corpus.train, normalize))
-            config = replace(
-                config, subsampling=data.subsampling_for(config, corpus.train, tokenizer)
-            )
+            subsampling = data.subsampling_for(config, corpus.train, tokenizer)
+            config = replace(config, subsampling=subsampling)
             torch.manual_seed(config.seed)
             model = checkpoint.build_model(config, len(tokenizer))
         model.to(device)
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
         frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-        ema = copy.deepcopy(model, frozen).eval()  # which shares any frozen weights
+        ema = copy.deepcopy(model, frozen).eval()  # what is in `frozen` is shared, not copied
 
         # The plan of batches. Its length decides the schedule, and then no choice is left open.
         assert config.batch_seconds
@@ -122,25 +125,27 @@ def main(flags: list[str] | Config) -> None:
 
             plan = windows.WindowedPlan(plan, config.shard_window)
         epoch_updates = len(plan.epoch(0).starts)
-        settings = settled(scheduled(config, corpus.train.hours, epoch_updates))
+        settings = settled(scheduled(config, corpus.train.hours, epoch_updates, bool(resumed)))
         plan.ramp_epochs = settings.augment_ramp
         updates = settings.max_steps or (settings.epochs or 0) * epoch_updates  # to about 1%
-        if progress.number:  # the same share of the epoch, should its length have changed
-            updates_now = len(plan.epoch(progress.epoch).starts)
-            progress.number = progress.number * updates_now // progress.epoch_updates
-            progress.epoch_updates = updates_now
+        if progress.number:
+            progress.fit_to(len(plan.epoch(progress.epoch).starts))
         is_new_validation = bool(resumed and resumed["corpus"]["valid"] != identity["valid"])
         if is_new_validation:
             progress.forget_scores()
         if _finished(settings, progress):
             return monitor.say_nothing_to_do(settings, progress)
 
-        # What best.pt holds. Its weights are the EMA's own tensors, so it is always up to date.
-        usual_seconds = float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9))
-        best = Checkpoint(
-            settings, tokenizer, ema.state_dict(), model.encoder.layout, usual_seconds,
-            corpus.history, checkpoint.this_code(),
-        )  # fmt: skip
+        # What is saved. Its weights are the EMA's own tensors, so it is always up to date.
+        current = Checkpoint(
+            config=settings,
+            tokenizer=tokenizer,
+            weights=ema.state_dict(),
+            layout=model.encoder.layout,
+            usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
+            history=corpus.history,
+            code=checkpoint.this_code(),
+        )
 
         # The machine's own choices, which are made anew at each start.
         machine = f"{ranks.COUNT} x {device.type}"
@@ -163,7 +168,7 @@ def main(flags: list[str] | Config) -> None:
         most_rows = ranks.most_rows(
             model, plan.edges, plan.batch_sizes, settings.micro_seconds, earlier, worst_step
         )
-        held = data.Marks(corpus.history.held[:, 2:])
+        held = data.Marks(corpus.history.held_marks)
         dataset = data.Training(plan, tokenizer, model.encoder.framing, most_rows, held)
         monitor.summarise(settings, corpus, dataset, model, updates, progress, machine)
         ranks.first(lambda: checkpoint.reserve_space(out, model, corpus.history))
@@ -183,7 +188,7 @@ def main(flags: list[str] | Config) -> None:
                 machine=machine,
                 most_rows=most_rows,
             )
-            ranks.first(lambda: checkpoint.save(replace(best, training=training), out / LAST))
+            ranks.first(lambda: checkpoint.save(replace(current, training=training), out / LAST))
 
         if resumed:
             model.load_state_dict(resumed["weights"])
@@ -192,9 +197,7 @@ def main(flags: list[str] | Config) -> None:
             if resumed["scaler"]:
                 scaler.load_state_dict(resumed["scaler"])
         start.saved = saved = resumed = None  # frees several copies of the weights
-        ranks.first(
-            lambda: checkpoint.set_up(out, start, best.config, corpus.valid, is_new_validation)
-        )
+        ranks.first(lambda: checkpoint.set_up(out, start, current, corpus.valid, is_new_validation))
         if not start.is_same_run:  # there is always a healthy checkpoint to go back to
             save_last()
 
@@ -203,70 +206,67 @@ def main(flags: list[str] | Config) -> None:
         if ranks.LAUNCHED:
             wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
         # The compiler works once for each bucket's shape, which pays only in a long run on a GPU.
-        pays = (
-            device.type == "cuda" and updates > 1000 * len(plan.edges) and not settings.pretrained
-        )
+        is_long = updates > 1000 * len(plan.edges)
+        pays = is_long and device.type == "cuda" and not settings.pretrained
         if settings.compile == "on" or (settings.compile == "auto" and pays):
             stack.enter_context(ranks.compiled(model.encoder.blocks, len(plan.edges)))
+
+        # Validation. A best.pt that is there may be from after the checkpoint, so it is scored.
+        watch = monitor.Monitor(settings, out, corpus, progress, scaler, updates, start.is_same_run)
+        stack.callback(watch.close)
+        best = monitor.Score(error=math.inf, loss=math.inf)
+        if ranks.first((out / BEST).exists):
+            best = watch.score(
+                decode.evaluate(checkpoint.trained(out / BEST, device), corpus.valid)
+            )
+
+        def validate() -> None:
+            nonlocal best
+            results = decode.evaluate(Trained(ema, tokenizer), corpus.valid, stop.is_set)
+            if len(results) < len(corpus.valid.rows):
+                return  # it was stopped half-way, and is still due
+            score = watch.score(results)
+            progress.validation_due = False
+            _count_patience(settings, progress, score.error, score.loss)
+            watch.validated(results, is_best=score < best, is_last=_finished(settings, progress))
+            if score < best:
+                best = score
+                ranks.first(lambda: checkpoint.save(current, out / BEST))
 
         # The loop: step, validate and save, until the run has finished or is stopped.
         stop = stack.enter_context(ranks.catching_signals())  # such as Ctrl-C, which only sets it
         jobs = plan.updates(progress.epoch, progress.number)
         loaded = stack.enter_context(data.loading(dataset, jobs, workers, device))
-        watch = monitor.Monitor(settings, out, corpus, progress, scaler, updates, start.is_same_run)
-        stack.callback(watch.close)
         batches = watch.timed(map(dataset.in_parts, loaded))
         weights, ema_weights = model.trained_weights(), ema.trained_weights()
-        best_score, saved_at = None, time.monotonic()
+        step = partial(_step, wrapped, weights, optimizers, scaler)
+        saved_at = time.monotonic()
         try:
             while True:
                 if not progress.validation_due:  # one that was stopped half-way comes first
                     update, micro_batches = next(batches)
                     model.encoder.frozen = progress.step < settings.freeze_steps
                     lr = _learning_rate(settings, progress)
-                    figures = _step(
-                        wrapped,
-                        weights,
-                        optimizers,
-                        scaler,
-                        update,
-                        micro_batches,
-                        settings,
-                        progress,
-                    )
+                    figures = step(update, micro_batches, settings, progress)
                     with torch.no_grad():
                         # ema += share * (weights - ema). As the share falls, the average keeps to
                         # about the last tenth of the steps so far.
                         torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
                     watch.stepped(update, micro_batches, lr, figures)
-
                 if progress.validation_due:
-                    results = decode.evaluate(Trained(ema, tokenizer), corpus.valid, stop.is_set)
-                    # A best.pt that is there may be from after the checkpoint, so it is scored.
-                    if not best_score and ranks.first((out / BEST).exists):
-                        best_score = watch.score(
-                            decode.evaluate(checkpoint.trained(out / BEST, device), corpus.valid)
-                        )
-                    if len(results) == len(corpus.valid.rows):  # else it was stopped half-way
-                        progress.validation_due, score = False, watch.score(results)
-                        _count_patience(settings, progress, *score)
-                        is_best = score < (best_score or (math.inf, math.inf))
-                        watch.validated(results, is_best, _finished(settings, progress))
-                        if is_best:
-                            best_score = score
-                            ranks.first(lambda: checkpoint.save(best, out / BEST))
+                    validate()
 
                 # Clocks and signals differ between ranks, and a rank that acted alone would leave
                 # the others waiting for it. So they vote.
                 overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
                 stopping, overdue = ranks.anyone(stop.is_set(), overdue)
                 ending = stopping or _finished(settings, progress)
-                if ending or overdue or progress.step % (settings.save_every or math.inf) == 0:
-                    if watch.is_healthy():
-                        save_last()
+                is_due = settings.save_every and progress.step % settings.save_every == 0
+                if (ending or overdue or is_due) and watch.is_healthy():
+                    save_last()
                     saved_at = time.monotonic()
                 if ending:
-                    return watch.conclude(_finished(settings, progress), best_score)
+                    return watch.conclude(_finished(settings, progress), best)
         except ranks.Halt as halt:  # such as a worker's death, which does the model no harm
             if not watch.is_healthy():
                 raise
@@ -318,13 +318,7 @@ def _step(
         optimizer.zero_grad()
     scaler.update()
 
-    progress.step += 1
-    progress.epoch_updates = update.epoch_updates
-    progress.epoch, progress.number = update.epoch, update.number + 1
-    if progress.number == update.epoch_updates:
-        progress.epoch, progress.number = update.epoch + 1, 0
-    is_last = progress.share_done(settings) >= 1
-    progress.validation_due = is_last or progress.step % settings.valid_every == 0
+    progress.advance(update, settings)
     return {**figures, "grad_norm": grad_norm}
 
 
@@ -336,8 +330,11 @@ def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tens
     # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
     middle = settings.intermediate_weight if "intermediate" in terms else 0.0
     decoder = 0.5 if "decoder" in terms else 0.0  # a second head, from --head
-    shares = {"ctc": (1 - decoder) * (1 - middle), "intermediate": (1 - decoder) * middle}
-    named = {name: x * terms[name] for name, x in (shares | {"decoder": decoder}).items() if x}
+    named = {"ctc": (1 - decoder) * (1 - middle) * terms["ctc"]}
+    if middle:
+        named["intermediate"] = (1 - decoder) * middle * terms["intermediate"]
+    if decoder:
+        named["decoder"] = decoder * terms["decoder"]
     return named
 
 
@@ -367,7 +364,7 @@ def _precision(settings: Settings, device: torch.device) -> str:
 
 
 def _learning_rate(settings: Settings, progress: Progress, pretrained: bool = False) -> float:
-    """Rise over the warm-up, hold, then fall in a straight line over the second half."""
+    """Rise over the warm-up, hold, then fall in a straight line over the second half, to 2%."""
     peak, steps = settings.lr, progress.step + 1
     if pretrained:  # these weights begin later, and at a rate of their own
         assert settings.encoder_lr

@@ -8,8 +8,18 @@ from collections import defaultdict
 
 import pytest
 from helpers import (
-    ROOT, SIX, SOURCES, THIRTEEN, copy_source, metric, patch_source, rows_of, run, train, write_lines,
-)  # fmt: skip
+    ROOT,
+    SIX,
+    SOURCES,
+    THIRTEEN,
+    copy_source,
+    metric,
+    patch_source,
+    rows_of,
+    run,
+    train,
+    write_lines,
+)
 
 COMMANDS = ["transcribe.py", "prepare.py", "lm.py", "export.py", "cli.py"]
 # Where the reference reaches into extras/. A new door is a decision: see CONTRIBUTING.md.

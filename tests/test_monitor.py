@@ -10,6 +10,7 @@ import torch
 from helpers import SEED, settings_of, train
 
 import data
+import manifest
 import monitor
 import ranks
 from checkpoint import Progress
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("unforked")
 
 @pytest.fixture(scope="module")
 def corpus(speech):
-    return data.hold_out(Config(train=speech[0], valid=speech[1]), data.History())
+    index = manifest.open_index([speech[0]])
+    return data.hold_out(index, Config(train=speech[0], valid=speech[1]), data.History())
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ from typing import Any
 
 import augment
 from config import Config
-from console import UserError
 from extras.heads.attention import AttentionDecoder
 from extras.heads.decoder import Decoder
 from extras.heads.transducer import Transducer
@@ -19,8 +18,6 @@ from text import Tokenizer
 
 
 def _encoder(config: Config, layout: dict[str, Any] | None) -> AnyEncoder:
-    if layout and config.streaming:
-        raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
     if layout:
         return published.encoder(layout, config)
     kind = UtteranceEncoder if config.mel_norm == "utterance" else Encoder

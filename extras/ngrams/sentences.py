@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 import checkpoint
 import data
 import manifest
@@ -46,18 +48,20 @@ def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
 
 
 def _trained_rows(saved: Checkpoint, source: Path) -> manifest.Selection:
-    """Just those that the run trains on, as it would choose them if it went on."""
+    """The rows of the run's corpus that it does not hold out."""
     config = saved.config
     index = manifest.open_index(config.train, config.data_root, config.tier)
     kept = checkpoint.kept_split(checkpoint.Start(config, saved), index)
-    is_same = saved.training and index.digests.items() <= saved.training["corpus"].items()
-    if not (is_same and (kept or config.valid)):
-        cause = "its corpus has changed" if saved.training else f"only its {LAST} records them"
+    if not (kept or len(saved.history.held) or config.valid):
         raise UserError(
-            f"the rows that {source} trained on cannot be known, as {cause}. Put that back, or "
-            "give a text that has none of its validation sentences."
+            f"the rows that {source} held out are not known. Give its run's folder, or a text that "
+            "has none of its validation sentences."
         )
-    return data.hold_out(index, config, saved.history, kept).train
+    usable, _ = data.usable_rows(index, config)
+    if kept:
+        return usable.where(~np.isin(usable.rows, kept.held))
+    is_their_speaker = np.isin(usable.column("speaker"), saved.history.speakers)
+    return usable.where(~(is_their_speaker | data.is_copy(usable, saved.history.held)))
 
 
 def of(args: Namespace) -> Iterator[str]:
