@@ -17,7 +17,7 @@ import re
 import shutil
 import subprocess
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
@@ -42,7 +42,7 @@ FORMAT = 3  # the version of a run folder and its checkpoints
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
 CONFIG, METRICS, CURVES = "config.json", "metrics.jsonl", "curves.png"
 VALID, SKIPPED = "valid.jsonl", "skipped.jsonl"
-DEMO_OUT = "runs/demo"
+DEMO_OUT, DEMO_CORPUS = "runs/demo", "synthetic-speech"
 
 # The settings that no later run can change, and those that only --init can.
 ARCHITECTURE = "preset encoder layers width subsampling mel_norm pretrained streaming".split()
@@ -116,6 +116,11 @@ class Checkpoint:
     history: History
     code: dict[str, Any]  # from `this_code`
     training: Resumable | None = None
+    recall: Callable[[Config], History] | None = None  # from `migrate`, where none was stored
+
+    def history_for(self, config: Config) -> History:
+        """For a run with these settings, which may say where the corpus has moved to."""
+        return self.recall(config) if self.recall else self.history
 
 
 class Trained(NamedTuple):
@@ -201,6 +206,7 @@ def save(saved: Checkpoint, path: Path) -> None:
         "normalizer": asdict(saved.tokenizer.normalize),
         "history": {k: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for k, x in history},
     }
+    del contents["recall"]
     with console.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
         torch.save(contents, file)
 
@@ -209,21 +215,21 @@ class Damaged(UserError):
     """The file cannot be read as a checkpoint."""
 
 
-def migrate(contents: dict[str, Any], path: Path, recall: bool) -> dict[str, Any]:
+def migrate(contents: dict[str, Any], path: Path) -> dict[str, Any]:
     """From any released format to today's. Nothing else knows of the older ones.
 
-    They have no history. With `recall`, it is made by listening to their corpora, if still there.
+    They have no history, but can `recall` one by listening to their corpora.
     """
     if contents["format"] > FORMAT:
         raise UserError(f"{path} is from a later plainasr. Update this one.")
     if contents["format"] < FORMAT:
         from extras.older import formats
 
-        return formats.upgraded(contents, path.parent, recall)
+        return formats.upgraded(contents, path.parent)
     return contents
 
 
-def _load_file(path: Path, recall: bool = False) -> Checkpoint:
+def _load_file(path: Path) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load does not check the sums that torch.save writes
@@ -238,7 +244,7 @@ def _load_file(path: Path, recall: bool = False) -> Checkpoint:
         raise Damaged(f"{path} is damaged, or is no checkpoint. {remedy}.") from None
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
-    contents = migrate(contents, path, recall)
+    contents = migrate(contents, path)
 
     for name in contents["config"].keys() - asdict(Config()).keys():
         warn(f"{path} is from a fork with the flag {flag(name)}, which is ignored here.")
@@ -252,19 +258,19 @@ def _load_file(path: Path, recall: bool = False) -> Checkpoint:
     history = contents["history"].items()
     arrays: dict[str, Any] = {k: x.numpy() if isinstance(x, Tensor) else x for k, x in history}
     contents |= {"config": config, "tokenizer": tokenizer, "history": History(**arrays)}
-    return Checkpoint(**{each.name: contents[each.name] for each in fields(Checkpoint)})
+    return Checkpoint(
+        **{x.name: contents[x.name] for x in fields(Checkpoint) if x.name in contents}
+    )
 
 
-def whole(path: Path, recall: bool = False) -> Checkpoint | None:
+def whole(path: Path) -> Checkpoint | None:
     """None if it is damaged, or is not there."""
     with suppress(Damaged, FileNotFoundError):
-        return _load_file(path, recall)
+        return _load_file(path)
     return None
 
 
-def load(
-    run: str | Path, names: Sequence[str] = (BEST, LAST, PREVIOUS), recall: bool = False
-) -> Checkpoint:
+def load(run: str | Path, names: Sequence[str] = (BEST, LAST, PREVIOUS)) -> Checkpoint:
     """A checkpoint, or the first of `names` in a run folder that is undamaged."""
     run = console.expanded(run)
     paths = list(filter(Path.is_file, [run / name for name in names] if run.is_dir() else [run]))
@@ -274,10 +280,10 @@ def load(
             "published model's name has its owner, as in nvidia/parakeet-ctc-0.6b."
         )
     for path in paths[:-1]:
-        if saved := whole(path, recall):
+        if saved := whole(path):
             return saved
         warn(f"{path} is damaged, and is passed over.")
-    return _load_file(paths[-1], recall)
+    return _load_file(paths[-1])
 
 
 def restored(saved: Checkpoint, to_train: Config | None = None) -> Model:
@@ -367,7 +373,7 @@ def _latest(out: Path) -> tuple[Checkpoint | None, Path, list[Path]]:
     """The checkpoint to go on from, if any, its path, and those that will not serve."""
     found: dict[Path, Checkpoint | None] = {}
     for path in filter(Path.exists, [out / LAST, out / PREVIOUS]):
-        saved = whole(path, recall=True)
+        saved = whole(path)
         if saved and step_of(saved):
             return saved, path, list(found)
         if not saved:
@@ -401,33 +407,35 @@ def _changed(asked: dict[str, Any], saved: Checkpoint) -> list[str]:
     return changed
 
 
+def is_demo(config: Config) -> bool:
+    return Path(config.train[0]).parent.name == DEMO_CORPUS
+
+
 def going_on(asked: dict[str, Any], saved: Checkpoint) -> Config:
     """The settings with which to go on from a checkpoint."""
     if saved.code != this_code():
         say(f"code     this run was saved by {_named(saved.code)}. This is {_named(this_code())}.")
-    rules = asked.get("text_rules")  # the checkpoint has them, so their file may be gone
-    if (
-        rules
-        and os.path.exists(rules)
-        and set(read_rules(rules)) != set(saved.tokenizer.normalize.rules)
-    ):
+    rules, known = asked.get("text_rules"), set(saved.tokenizer.normalize.rules)
+    is_gone = rules == saved.config.text_rules and not os.path.exists(rules or "")  # no matter
+    if rules and not is_gone and set(read_rules(rules)) != known:
         raise UserError(
             f"the rules in {rules} are not those that this model trained with. Put them back, or "
             "fine-tune it with --init and another --out."
         )
     names = [*FIXED, "valid_every", "patience", "tier", "text_rules"]
-    names += [] if asked.get("train") else ["train", "valid", "data_root"]
+    if not (asked.get("train") or is_demo(saved.config)):  # whose corpus moves with its folder
+        names += "train", "valid", "data_root"
     return Config(**overridden({name: getattr(saved.config, name) for name in names}, asked))
 
 
 def starting_point(asked: dict[str, Any], out: Path) -> Start:
     """Decide from the settings that were `asked` for, and from what `out` already holds."""
     held, held_path, unfit = _latest(out)
-    if not any((out / name).exists() for name in (LAST, PREVIOUS)):  # no run vouches for these
-        theirs = {os.path.realpath(path) for path in asked.get("valid", ())}
-        paths = [out / name for name in (CONFIG, METRICS, CURVES, SKIPPED, VALID)]
-        paths = [path for path in paths if os.path.realpath(path) not in theirs]
-        console.check_outputs(paths, asked.get("overwrite", False), asked.get("train", ()))
+    theirs = {os.path.realpath(path) for path in asked.get("valid", ())}
+    paths = [out / name for name in (CONFIG, METRICS, CURVES, SKIPPED, VALID)]
+    paths = [path for path in paths if os.path.realpath(path) not in theirs]
+    is_a_run = (out / LAST).exists() or (out / PREVIOUS).exists()  # which vouches for those names
+    console.check_outputs(paths, is_a_run or asked.get("overwrite", False), asked.get("train", ()))
     source = asked.get("resume_from")
     if held and asked.get("out"):  # with no --out it is the demo, which starts afresh
         changed = _changed(asked, held)
@@ -479,9 +487,11 @@ def kept_split(start: Start, index: Index) -> Split | None:
         limits = {(each.min_seconds, each.max_seconds) for each in (config, start.saved.config)}
         stored = training["split"] if len(limits) == 1 else None
         return Split(stored["held"].numpy(), stored["valid"].numpy()) if stored else None
-    if start.is_same_run and then["reader"] == manifest.VERSION:
+    # Another version may measure files otherwise, or convert another toolkit's corpus otherwise.
+    may_differ = differing == ["durations"] or not manifest.is_ours(Path(config.train[0]))
+    if start.is_same_run and not (may_differ and then["reader"] != manifest.VERSION):
         change = f"its {differing[0]} differ"
-        if then["rows"] != len(index):
+        if then["rows"] not in (0, len(index)):
             change = f"it was {then['rows']:,} rows and is now {len(index):,} rows"
         raise UserError(
             f"the training corpus of {config.out} has changed: {change}. Put it back, or go on "

@@ -27,6 +27,7 @@ Shapes: B rows, S samples, U tokens. Edges and lengths are in frames of 10 ms, o
 
 import itertools
 import math
+import multiprocessing
 import os
 import re
 import zlib
@@ -65,12 +66,6 @@ _READS_IN_FLIGHT = 16
 
 def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Selection]]:
     """The rows that can be trained on, and the others by their reasons."""
-    for source, splits in index.meta["splits"].items():
-        if len({bool(re.match("test|dev|val|eval", name.lower())) for name in splits}) > 1:
-            raise UserError(
-                f"{source} has the splits {', '.join(splits)}. Take out the one that you mean: "
-                f"prepare.py check {source} --split NAME --output FILE.jsonl"
-            )
     rows, durations = manifest.everything(index), index.records["duration"]
     is_short = (durations > 0) & (durations < config.min_seconds)
     too_long = f"over --max-seconds {config.max_seconds:g}"
@@ -419,7 +414,7 @@ def _sound(row: Row, strict: bool) -> tuple[Tensor | None, str]:
         except audio.WrongDuration as error:
             is_wanted = not strict and error.seconds < (row.duration or 0) + 60
             wave = audio.convert(*audio.decode(row.clip, strict=False)) if is_wanted else None
-            return wave, str(error)
+            return (wave if wave is not None and len(wave) else None), str(error)
     except audio.BadAudio as error:
         return None, str(error)
 
@@ -542,7 +537,7 @@ def loading(
         dataset,
         sampler=jobs,
         batch_size=None,  # each job is a whole batch already
-        num_workers=worker_count,
+        num_workers=0 if multiprocessing.current_process().daemon else worker_count,  # as in a Pool
         pin_memory=device.type == "cuda",  # so that the copy to the GPU need not be waited for
         collate_fn=ranks.shared,
         worker_init_fn=ranks.ignore_signals,
@@ -567,6 +562,7 @@ class History:
     held: np.ndarray = field(default_factory=lambda: np.zeros((0, 8), np.int32))
     speakers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # held out whole
     is_whole: bool = True  # not for a published model, whose training we cannot know
+    scores_heard: bool = False  # its run began before that was refused, and must still resume
 
     @property
     def held_marks(self) -> np.ndarray:
@@ -630,19 +626,27 @@ def _at_first_start(
     usable: Selection, config: Config, history: History, spare: Selection | None
 ) -> tuple[Selection, History, np.ndarray]:
     """The validation rows, the history with them added, and which of `usable` are held out."""
+    for source, splits in usable.index.meta["splits"].items():
+        if len({bool(re.match("test|dev|val|eval", name.lower())) for name in splits}) > 1:
+            raise UserError(
+                f"{source} has the splits {', '.join(splits)}. Take out the one that you mean: "
+                f"prepare.py check {source} --split NAME --output FILE.jsonl"
+            )
     # What the ancestors held out stays out, and what they validated on validates again.
     is_inherited = is_copy(usable, history.held)
-    is_held = is_inherited | np.isin(usable.column("speaker"), history.speakers)
+    # An unrelated corpus may well number its speakers alike.
+    speakers = history.speakers if is_inherited.any() else history.speakers[:0]
+    is_held = is_inherited | np.isin(usable.column("speaker"), speakers)
     if is_held.mean() > 0.9:  # nobody does that by accident
         say("held     an earlier run held nearly all these rows out. Now they are trained on.")
         history, is_held[:], is_inherited[:] = history.released(), False, False
     inherited = _distinct(usable.where(is_inherited))
     valid, history = _validation(config, history, inherited, usable.where(~is_held), spare)
 
-    is_held |= is_copy(usable, history.held) | np.isin(usable.column("speaker"), history.speakers)
+    is_held |= is_copy(usable, history.held)
     if valid.index is usable.index:
         is_held |= np.isin(usable.rows, valid.rows)
-    return valid, history, is_held
+    return valid, replace(history, scores_heard=False), is_held
 
 
 def _validation(
@@ -667,8 +671,11 @@ def _validation(
     is_new = ~heard.have(marks)
     if spare and not config.valid and not (len(is_new) and is_new.all()):
         spare_marks = marks_of(spare)  # an ancestor trained on this corpus, so validate as it did
-        if spare_marks.any():
-            valid, marks, is_new = spare, spare_marks, ~heard.have(spare_marks)
+        if spare_marks[is_spare_new := ~heard.have(spare_marks)].any():
+            valid, marks, is_new = spare, spare_marks, is_spare_new
+    if history.scores_heard and rest is None and not is_new.any():
+        warn("this run has always validated on rows that it trains on. Give it a new --valid.")
+        return valid, history
     if not marks[is_new].any():
         manifest.probe(inherited.index)  # which names the cause, if that is a wrong --data-root
         raise UserError(
@@ -689,8 +696,8 @@ def _validation(
     return valid, history
 
 
-# A mark is six numbers: the row's length in centiseconds; for a stretch of a recording, a hash of
-# that recording and the start in it; and 96 bits from the sound. One of zeros is of no row.
+# A mark is six numbers: the row's length in centiseconds, a hash of its recording, its start in
+# that (-1 for the whole), and 96 bits from its sound. A mark of zeros is of no row.
 
 _BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
 _MOST_LISTENED_ROWS = 20_000  # before step 1, in search of copies
@@ -709,25 +716,32 @@ def _random_signs() -> np.ndarray:
 
 @lru_cache(maxsize=4096)
 def _recording_hash(path: str, start: int, size: int) -> int:
-    middle = audio.Clip(path, byte_offset=start + size // 2, byte_size=min(size // 2, 1 << 16))
-    return zlib.crc32(audio.file_bytes(middle), size % 2**32)
+    """Of a file's size, its first bytes and some from its middle."""
+    count = min((size + 1) // 2, 1 << 15)
+    parts = (audio.Clip(path, byte_offset=start + x, byte_size=count) for x in (0, size // 2))
+    return zlib.crc32(b"".join(map(audio.file_bytes, parts)), size % 2**32)
 
 
-def mark(row: Row, wave: Tensor) -> np.ndarray:
+def _sound_bits(wave: np.ndarray) -> np.ndarray:
     """Each bit is the sign of a sum of samples with random signs (SimHash; Charikar, 2002).
 
     So the more alike two waves are, the fewer bits differ, and a lossy codec changes few.
     """
+    wave = np.pad(wave - wave.mean(), (0, -len(wave) % _BITS))
     signs = _random_signs()[: len(wave) // _BITS]
-    samples = wave.numpy()[: signs.size].reshape(signs.shape) - wave.numpy().mean()
-    bits = np.packbits((samples * signs).sum(0) > 0).view("<i4")
-    recording = 0
-    if row.offset is not None:
-        size = row.byte_size or os.path.getsize(row.path)
-        recording = 1 + (_recording_hash(row.path, row.byte_offset, size) + (row.channel or 0))
+    blocks = wave[: signs.size].reshape(signs.shape)
+    # The louder blocks all count alike, or one beep that many rows begin with would decide.
+    levels = np.abs(blocks).mean(1)
+    weights = 1 / np.maximum(levels, np.sort(levels)[2 * len(levels) // 3] + 1e-9)
+    return np.packbits(np.einsum("b,bs,bs->s", weights, blocks, signs) > 0).view("<i4")
+
+
+def mark(row: Row, wave: Tensor) -> np.ndarray:
     centiseconds = max(round(100 * len(wave) / SAMPLE_RATE), 1)
-    start = round(100 * (row.offset or 0))
-    return np.array([centiseconds, recording % 2**31, start, *bits], np.int32)
+    file = _recording_hash(row.path, row.byte_offset, row.byte_size or os.path.getsize(row.path))
+    recording = (file + (row.channel or 0)) % 2**31
+    start = -1 if row.offset is None else round(100 * row.offset)
+    return np.array([centiseconds, recording, start, *_sound_bits(wave.numpy())], np.int32)
 
 
 class Marks:
@@ -741,7 +755,7 @@ class Marks:
 
     def matches(self, mark: np.ndarray) -> np.ndarray:
         """The places of those that sound like it, or that share the middle of either with it."""
-        length, recording, start = mark[:3].tolist()
+        length, _, start = mark[:3].tolist()
         if not length:
             return np.zeros(0, int)
         limits = np.array([length - _SLACK_CENTISECONDS, length + _SLACK_CENTISECONDS + 1], "i4")
@@ -749,13 +763,13 @@ class Marks:
         alike = self._by_length[first:last]
         differing = np.bitwise_count((self._marks[alike, 3:] ^ mark[3:]).view("u4")).sum(1)
         alike = alike[differing <= _MOST_DIFFERING_BITS]
-        if not recording:
-            return alike
         first, last = (self._recordings.searchsorted(mark[1], side) for side in ("left", "right"))
         beside = self._by_recording[first:last]
         lengths, _, starts = self._marks[beside, :3].T
         distances = abs(starts + lengths / 2 - (start + length / 2))  # between their middles
-        return np.union1d(alike, beside[distances < np.maximum(lengths, length) / 2])
+        # Of two whole files only the sound counts, as among millions some hashes are equal.
+        overlaps = (distances < np.maximum(lengths, length) / 2) & (np.maximum(starts, start) >= 0)
+        return np.union1d(alike, beside[overlaps])
 
     def __contains__(self, mark: np.ndarray) -> bool:
         return len(self.matches(mark)) > 0

@@ -392,20 +392,23 @@ def mean_loss(results: Iterable[Result]) -> float:
 
 
 def evaluate(
-    trained: Trained, rows: Selection, interrupted: Callable[[], bool] = lambda: False
+    trained: Trained,
+    rows: Selection,
+    interrupted: Callable[[], bool] = lambda: False,
+    workers: int | None = None,
 ) -> list[Result]:
     """Training's validation: every row by greedy search."""
-    with closing(listen(trained, rows)) as batches:
+    with closing(listen(trained, rows, workers)) as batches:
         return score(takewhile(lambda _: not interrupted(), batches), Recogniser(trained))
 
 
-def listen(trained: Trained, rows: Selection) -> Generator[Listened]:
+def listen(trained: Trained, rows: Selection, workers: int | None = None) -> Generator[Listened]:
     """Run the model on this rank's share of the batches."""
     seconds = 240 if trained.device.type == "cuda" else 40
     # The batches are cut with no regard to the ranks, so that any number of them scores the same.
     jobs = list(data.scoring_batches(rows.index, rows.rows, seconds))[ranks.RANK :: ranks.COUNT]
     # Another process reads, so that a file which crashes its decoder cannot end a run unsaved.
-    workers = max(ranks.default_workers(trained.device) // 2, 1)
+    workers = 0 if workers == 0 else max(ranks.default_workers(trained.device) // 2, 1)
     dataset = data.Scoring(rows.index, trained.tokenizer)
     with (
         data.loading(dataset, jobs, workers, trained.device) as loaded,

@@ -309,7 +309,11 @@ class Monitor:
         is_whole_run = self.progress.share_done(self.settings) >= 1 and len(self._recent) == step
         if len(self._recent) == self._recent.maxlen or is_whole_run:
             bad = [(self._row(row), why) for _, each in self._recent for row, why in each.items()]
-            if 2 * len(bad) > (tried := sum(count for count, _ in self._recent)):
+            tried = sum(count for count, _ in self._recent)
+            if 2 * len(bad) > tried and self.settings.shard_window:  # it may be just one bad tar
+                self._recent.clear()
+                manifest.probe(self.corpus.train.index)
+            elif 2 * len(bad) > tried:
                 message = manifest.too_many_bad(bad, tried)
                 raise UserError(f"{message}\nThe updates since the last checkpoint are not saved.")
 
@@ -405,9 +409,12 @@ class Monitor:
         name = "encoder_lr" if settings.train_layers else "lr"
         lower = f"{flag(name)} {getattr(settings, name) / 10:.2g}"
         remedy = f"The likely cause is too high a rate: try {lower}."
-        if step < _FEW_UPDATES or (on_plateau and settings.pretrained):
+        if step < _FEW_UPDATES:
             remedy = f"The run may just be too short. If a longer one is no better, try {lower}."
-        if is_blank and (is_last or not on_plateau):
+        if on_plateau and settings.pretrained:  # a new head may be silent for a long time
+            if is_blank and is_last:
+                say("the run ended on fine-tuning's opening plateau. Extend it: raise its length.")
+        elif is_blank and (is_last or not on_plateau):
             message = f"the output is still all blank after {step:,} updates. {remedy}"
             self._warn_once("blank", message)
         elif is_stuck and not on_plateau and errors.rate(self._by_character) > 0.8:

@@ -84,6 +84,10 @@ def borrowed(device: torch.device) -> Iterator[None]:
         torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"{str(error)[:200]}. Choose a smaller model, or free the GPU."
+            ) from None
         finally:
             torch.set_flush_denormal(was_flushing)
 

@@ -78,14 +78,14 @@ def main(flags: list[str] | Config) -> None:
         if not config.train:
             from extras.demo import demo
 
-            config = ranks.first(lambda: demo.prepared(start.config, asked, out))
+            config = ranks.first(lambda: demo.prepared(start, asked, out))
 
         # The corpus: which rows train, and which are held out to validate.
         index = manifest.open_index(config.train, config.data_root, config.tier)
-        normalize = Normalizer(config.normalize == "on", config.keep_chars)
         if not start.is_same_run:
-            manifest.probe(index, normalize)
-        history = saved.history if saved else data.History(is_whole=not config.pretrained)
+            manifest.probe(index)
+        history = data.History(is_whole=not config.pretrained)
+        history = saved.history_for(config) if saved else history
         kept = checkpoint.kept_split(start, index)
         corpus = data.hold_out(index, config, history, kept, start.spare)
         identity = checkpoint.identity(corpus)
@@ -104,12 +104,15 @@ def main(flags: list[str] | Config) -> None:
             progress.validation_due = config.tokens == "published"
         else:
             config = sized(config, corpus.train.hours, sum(index.characters.values()))
-            normalize = replace(normalize, rules=read_rules(config.text_rules))
+            rules = read_rules(config.text_rules)
+            normalize = Normalizer(config.normalize == "on", config.keep_chars, rules)
             tokenizer = ranks.first(lambda: data.new_tokenizer(config, corpus.train, normalize))
             subsampling = data.subsampling_for(config, corpus.train, tokenizer)
             config = replace(config, subsampling=subsampling)
             torch.manual_seed(config.seed)
             model = checkpoint.build_model(config, len(tokenizer))
+        if not start.is_same_run:  # now that it is known what a word is
+            manifest.probe(index, tokenizer.normalize)
         model.to(device)
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
@@ -130,7 +133,9 @@ def main(flags: list[str] | Config) -> None:
         updates = settings.max_steps or (settings.epochs or 0) * epoch_updates  # to about 1%
         if progress.number:
             progress.fit_to(len(plan.epoch(progress.epoch).starts))
-        is_new_validation = bool(resumed and resumed["corpus"]["valid"] != identity["valid"])
+        is_new_validation = bool(
+            resumed and resumed["corpus"]["valid"] not in (None, identity["valid"])
+        )
         if is_new_validation:
             progress.forget_scores()
         if _finished(settings, progress):
@@ -216,13 +221,15 @@ def main(flags: list[str] | Config) -> None:
         stack.callback(watch.close)
         best = monitor.Score(error=math.inf, loss=math.inf)
         if ranks.first((out / BEST).exists):
-            best = watch.score(
-                decode.evaluate(checkpoint.trained(out / BEST, device), corpus.valid)
-            )
+            rival = checkpoint.trained(out / BEST, device)
+            best = watch.score(decode.evaluate(rival, corpus.valid, workers=config.workers))
+            del rival
 
         def validate() -> None:
             nonlocal best
-            results = decode.evaluate(Trained(ema, tokenizer), corpus.valid, stop.is_set)
+            results = decode.evaluate(
+                Trained(ema, tokenizer), corpus.valid, stop.is_set, config.workers
+            )
             if len(results) < len(corpus.valid.rows):
                 return  # it was stopped half-way, and is still due
             score = watch.score(results)

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-import torch
-from helpers import SMALL, decoded, encode, read_lines, rows_of, train, write_lines
+from helpers import ROOT, SMALL, decoded, encode, read_lines, rows_of, tone, train, write_lines
 
 import audio
 import checkpoint
@@ -274,9 +273,45 @@ def test_valid_jsonl_is_never_stale_and_its_edits_are_kept(parent, tmp_path):
     assert read_lines(out / "valid.jsonl") == new
 
 
+def test_a_part_of_a_file_that_trained_whole_is_not_scored(parent, tmp_path, capsys):
+    rows, out, _, _ = parent
+    parts = [row | {"offset": 0.05, "duration": 0.3} for row in rows]
+    assert decoded(capsys, out, write_lines(tmp_path / "parts.jsonl", parts))[0]["trained_on"] == 54
+
+
+def test_an_unrelated_corpus_may_number_its_speakers_alike(parent, tmp_path):
+    other = [row | {"speaker": f"0-{n % 20}"} for n, row in enumerate(clips(tmp_path, 40, 1))]
+    flags = ["--train", write_lines(tmp_path / "y.jsonl", other), "--init", parent[1]]
+    learnt, scored = used(*flags, "--out", tmp_path / "y")
+    assert learnt | scored == sounds(other)
+
+
+def test_new_rows_validate_after_a_parent_that_scored_trained_ones(tmp_path):
+    x = write_lines(tmp_path / "x.jsonl", clips(tmp_path, 20))
+    used("--train", x, "--valid", x, "--out", tmp_path / "x")
+    y = write_lines(tmp_path / "y.jsonl", new := clips(tmp_path, 20, 1))
+    assert used("--train", x, y, "--init", tmp_path / "x", "--out", tmp_path / "y")[1] < sounds(new)
+
+
+def test_a_runs_valid_jsonl_is_not_rewritten_while_it_trains(parent, tmp_path):
+    out = parent[1]
+    with pytest.raises(UserError, match="also an input"):
+        used(
+            "--resume-from", out, "--out", out, "--train", tmp_path / "x.jsonl", out / "valid.jsonl"
+        )
+
+
 def marks(paths):
-    row = manifest.Row("", 1)
-    return np.stack([data.mark(row, audio.read(path)) for path in paths])
+    return np.stack([data.mark(manifest.Row("", 1, str(x)), audio.read(x)) for x in paths])
+
+
+def test_a_loud_beep_before_every_row_does_not_make_them_one(speech, tmp_path):
+    paths = [tmp_path / f"{number}.wav" for number in range(40)]
+    for path, row in zip(paths, rows_of(speech[0]), strict=False):
+        quiet = 0.05 * np.resize(audio.read(row["audio_filepath"]), 16000)
+        soundfile.write(path, np.append(tone(seconds=0.25), quiet), 16000)
+    known = data.Marks(marks(paths))
+    assert [known.matches(mark).tolist() for mark in marks(paths)] == [[n] for n in range(40)]
 
 
 @pytest.mark.parametrize("name", ["an4/test.jsonl", "librispeech/dev-clean-2.jsonl"])
@@ -295,9 +330,8 @@ def test_real_speech_is_known_through_codecs_and_other_speech_is_not(real, name,
         assert [known.matches(mark).tolist() for mark in marks(copies)] == [[number]] * 3
 
 
-STORED_MARK = [100, 0, 0, 1908876603, -1318196892, -118754343]
+STORED_MARK = [69, 1389475166, -1, 1812745602, -140293256, 1374105499]
 
 
 def test_a_mark_never_changes_as_checkpoints_keep_them():
-    wave = torch.arange(16000.0).square().mul(1e-5).sin()
-    assert data.mark(manifest.Row("", 1), wave).tolist() == STORED_MARK
+    assert marks([ROOT / "tests" / "kept" / "1" / "speech.flac"]).tolist() == [STORED_MARK]

@@ -110,6 +110,7 @@ class TestEachFormat:
             assert metric(out, name) == pytest.approx(metric(kept / "stopped", name), rel=1e-3)
         assert held_out(out) == held_out(kept / "stopped")
         normalize = checkpoint.load(out).tokenizer.normalize
+        assert not (out / "earlier-best.pt").exists() and checkpoint.load(out).history.is_whole
         assert normalize("$3.50") == ("3 50" if int(kept.name) < 3 else "$3.50")
 
     @pytest.mark.parametrize("is_there", [True, False], ids=["in place", "moved"])
@@ -129,6 +130,43 @@ class TestEachFormat:
             other = write_lines(tmp_path / "other.jsonl", rows_of(corpus)[:20])
             train(*flags, "--valid", other, "--dry-run", "--out", tmp_path / "b")
             assert "rows of --valid were trained on" in capsys.readouterr().err
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A stopped run of format 2, with its corpus in place and a way to change its settings."""
+    out, corpus = (
+        shutil.copytree(KEPT / "2" / "stopped", tmp_path / "run"),
+        tones.corpus(tmp_path / "c"),
+    )
+    contents = torch.load(out / "last.pt")
+
+    def changed(**settings):
+        contents["config"] |= {"train": (str(corpus),)} | settings
+        torch.save(contents, out / "last.pt")
+        return out, corpus
+
+    return changed
+
+
+def test_a_released_run_refuses_a_changed_corpus_and_then_scores_no_trained_row(released):
+    out, corpus = released()
+    held = held_out(out)
+    write_lines(corpus, [row for row in read_lines(corpus) if row["duration"] not in held])
+    with pytest.raises(console.UserError, match="has changed"):
+        train("--train", corpus, "--out", out, *tones.FLAGS)
+    with pytest.raises(console.UserError, match="no rows are left to validate on"):
+        train("--resume-from", out, "--out", out.with_name("branch"))
+
+
+def test_a_released_run_that_validated_on_trained_rows_still_resumes(released, tmp_path, capsys):
+    out, corpus = released(valid=(str(tmp_path / "part.jsonl"),))
+    part = write_lines(tmp_path / "part.jsonl", rows_of(corpus)[:4])
+    (out / "held_out.jsonl").write_bytes(part.read_bytes())
+    train("--train", corpus, "--valid", part, "--out", out, *tones.FLAGS)
+    assert metric(out, "loss") == pytest.approx(metric(KEPT / "2" / "stopped", "loss"), rel=1e-3)
+    train("--train", corpus, "--valid", part, "--out", out, *tones.FLAGS, "--max-steps", 5)
+    assert capsys.readouterr().err.count("always validated on rows that it trains on") == 2
 
 
 def held_out(out):

@@ -263,8 +263,9 @@ def test_a_run_gives_just_the_rows_that_it_trains_on(speech, tmp_path, has_valid
         assert held and words == {row["text"] for row in rows} - held
     write_lines(corpus, rows[::-1])
     for source in run, (run / "best.pt").rename(tmp_path / "alone.pt"):
-        with pytest.raises(UserError, match="cannot be known"):
-            lm.main(["train", str(source), str(tmp_path / "lm.arpa")])
+        lm.main(["train", str(source), str(tmp_path / "lm.arpa")])
+        words = set(re.findall(r"w\d+", (tmp_path / "lm.arpa").read_text()))
+        assert words == {row["text"] for row in rows} - held
 
 
 def test_text_and_manifests_give_the_same_file(tmp_path):

@@ -217,15 +217,15 @@ def test_patience_and_warnings_wait_out_the_plateau(tuning, tmp_path, capsys):
     slow = ["--lr", 1e-9, "--encoder-lr", 1e-9]
     train(*tuning, *slow, "--out", tmp_path, "--max-steps", 8, "--valid-every", 1, "--patience", 1)
     assert len(metric(tmp_path, "wer")) == 8 and min(metric(tmp_path, "wer")) > 0.9
-    assert "warning:" not in capsys.readouterr().err.split("step 8 ")[0]
+    assert "warning:" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--augment", "specaugment"], "specaugment.*domain is features"),
-        (["--augment", "speed", "tempo"], "tempo.*domain is spectrogram"),
-        (["--augment", "dropout"], "dropout.*has only encoder, signal"),
+        (["--augment", "specaugment"], "specaugment.*domain features"),
+        (["--augment", "speed", "tempo"], "tempo.*domain spectrogram"),
+        (["--augment", "dropout"], "Add domain=signal"),
         (["--streaming"], "hears whole utterances"),
         (["--layers", 3], "Leave --layers out"),
         (["--pretrained", "nowhere"], "neither a folder"),
@@ -238,7 +238,7 @@ def test_what_cannot_apply_is_refused_by_name(tuning, tmp_path, flags, message):
 
 @pytest.mark.parametrize("flags", [["--augment", "encoder_mask"], ["--freeze-steps", 5]])
 def test_its_settings_need_a_pretrained_encoder(small, tmp_path, flags):
-    with pytest.raises(UserError, match="--pretrained|domain is encoder"):
+    with pytest.raises(UserError, match="--pretrained"):
         train(*small, *flags, "--out", tmp_path)
 
 

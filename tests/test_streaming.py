@@ -106,7 +106,7 @@ def test_ranks_micro_batches_and_resuming_change_nothing(small, tmp_path, capsys
 
 
 def test_chunks_need_a_model_that_streams(small, tmp_path):
-    with pytest.raises(UserError, match="chunks.*domain is context"):
+    with pytest.raises(UserError, match="chunks.*needs --streaming"):
         train(*small, "--augment", "chunks", "--out", tmp_path)
 
 

@@ -49,10 +49,10 @@ def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
 
 def _trained_rows(saved: Checkpoint, source: Path) -> manifest.Selection:
     """The rows of the run's corpus that it does not hold out."""
-    config = saved.config
+    config, history = saved.config, saved.history_for(saved.config)
     index = manifest.open_index(config.train, config.data_root, config.tier)
     kept = checkpoint.kept_split(checkpoint.Start(config, saved), index)
-    if not (kept or len(saved.history.held) or config.valid):
+    if not (kept or len(history.held) or config.valid):
         raise UserError(
             f"the rows that {source} held out are not known. Give its run's folder, or a text that "
             "has none of its validation sentences."
@@ -60,8 +60,8 @@ def _trained_rows(saved: Checkpoint, source: Path) -> manifest.Selection:
     usable, _ = data.usable_rows(index, config)
     if kept:
         return usable.where(~np.isin(usable.rows, kept.held))
-    is_their_speaker = np.isin(usable.column("speaker"), saved.history.speakers)
-    return usable.where(~(is_their_speaker | data.is_copy(usable, saved.history.held)))
+    is_their_speaker = np.isin(usable.column("speaker"), history.speakers)
+    return usable.where(~(is_their_speaker | data.is_copy(usable, history.held)))
 
 
 def of(args: Namespace) -> Iterator[str]:
@@ -70,7 +70,7 @@ def of(args: Namespace) -> Iterator[str]:
     texts: Iterable[str]
     if source.suffix == ".pt" or any((source / name).exists() for name in (BEST, LAST, PREVIOUS)):
         run = source.parent if source.name == BEST else source
-        saved = checkpoint.load(run, (LAST, PREVIOUS, BEST), recall=True)
+        saved = checkpoint.load(run, (LAST, PREVIOUS, BEST))
         normalize, texts = saved.tokenizer.normalize, (x.text for x in _trained_rows(saved, source))
     elif _is_plain_text(source):
         texts = (line for _, line in lines(source))

@@ -5,6 +5,7 @@ Format 3 has the history in the checkpoint in place of that file, and a record o
 """
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from manifest import Selection
 _READER = 4  # the last `manifest.VERSION` of those formats
 
 
-def upgraded(contents: dict[str, Any], folder: Path, recall: bool) -> dict[str, Any]:
+def upgraded(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
     config, training = contents["config"], contents["training"]
     if contents["format"] == 1:
         if not contents["layout"]:
@@ -35,11 +36,9 @@ def upgraded(contents: dict[str, Any], folder: Path, recall: bool) -> dict[str, 
         corpus, valid = training.pop("train"), training.pop("valid").get("content")
         training["corpus"] = corpus | {"rows": 0, "valid": valid, "reader": _READER}
         training.setdefault("split", None)
-    history = data.History(is_whole=False)
-    if recall:
-        known = {name: config[name] for name in config.keys() & vars(Config()).keys()}
-        history = _recalled(Config(**known), training, folder)
-    return contents | {"history": vars(history), "code": {}}
+    known = Config(**{name: config[name] for name in config.keys() & vars(Config()).keys()})
+    recall = partial(_recalled, known, training, folder)
+    return contents | {"history": {"is_whole": False}, "code": {}, "recall": recall}
 
 
 def _listed(paths: Any, root: str | None = None, tiers: Any = ()) -> Selection | None:
@@ -48,8 +47,10 @@ def _listed(paths: Any, root: str | None = None, tiers: Any = ()) -> Selection |
     return None
 
 
-def _recalled(config: Config, training: dict[str, Any] | None, folder: Path) -> data.History:
-    """From the run's folder and its corpus, as far as they are still there."""
+def _recalled(
+    config: Config, training: dict[str, Any] | None, folder: Path, now: Config
+) -> data.History:
+    """From the run's folder and its corpus, as far as they are still there, or are `now`'s."""
     say(f"held     listening to the corpus of {folder}, as its checkpoint does not describe it")
     is_run = (folder / checkpoint.CONFIG).exists()  # beside a copy, such files are someone else's
     held = _listed([folder / "held_out.jsonl"]) if is_run else None
@@ -61,31 +62,37 @@ def _recalled(config: Config, training: dict[str, Any] | None, folder: Path) -> 
         last = checkpoint.whole(folder / checkpoint.LAST)
         training = dict(last.training) if last and last.training else None
 
-    rows = _listed(config.train, config.data_root, config.tier)
-    if not (rows and training):
+    # The corpus as it was, if that is in either place. Else all that is now in its old place.
+    then, places = training["corpus"] if training else {}, (config, now)
+    found = [x for each in places if (x := _listed(each.train, each.data_root, each.tier))]
+    same = [rows for rows in found if rows.index.digests.items() <= then.items()]
+    rows = same[0] if same else _listed(config.train, config.data_root, config.tier)
+    if not rows:
         return history
-    is_same = rows.index.digests.items() <= training["corpus"].items()
-    if not is_same and rows.index.digests["transcripts"] != training["corpus"]["transcripts"]:
-        return history
-    if is_same and training["split"]:
+    if same and training and not (training["split"] or config.valid):
+        valid, _ = data.afresh(data.usable_rows(rows.index, config)[0])  # as format 1 always did
+        training["split"] = dict.fromkeys(["held", "valid"], torch.tensor(valid.rows))
+    if same and training and training["split"]:
         is_held = np.isin(rows.rows, training["split"]["held"].numpy())
+        ours = rows.where(is_held)  # as they are now, should they have moved
+        history.held = np.vstack([history.held, data.held_records(ours, data.marks_of(ours))])
     elif config.valid:
         is_held = np.zeros(len(rows.rows), bool)
-    elif is_same:  # format 1 made this choice at every start
-        valid, _ = data.afresh(data.usable_rows(rows.index, config)[0])
-        training["split"] = dict.fromkeys(["held", "valid"], torch.tensor(valid.rows))
-        is_held = np.isin(rows.rows, valid.rows)
-    else:  # only the durations differ, as format 1 believed the wrong lengths of some MP3s
+    elif held:
         is_held = data.is_copy(rows, history.held)
+    else:
+        return history
 
-    durations = rows.column("duration")
-    trained = rows.where(
-        ~is_held & (durations >= config.min_seconds) & (durations <= config.max_seconds)
-    )
+    seconds = rows.column("duration")
+    is_usable = (seconds >= config.min_seconds) & (seconds <= config.max_seconds)
+    trained = rows.where(is_usable & ~is_held)
     history.heard, history.slots = np.zeros((len(rows.rows), 6), np.int32), len(rows.rows)
     history.heard[trained.rows] = data.marks_of(trained)
+    # Those formats let a row both train and validate. It goes on training.
+    is_heard = data.Marks(history.heard).have(history.held_marks)
+    history.held, history.scores_heard = history.held[~is_heard], bool(is_heard.any())
     speakers = rows.column("speaker")
     history.speakers = np.setdiff1d(speakers[is_held], [0, *np.unique(speakers[~is_held])])
-    history.is_whole = bool(history.heard.any() and not (config.init or config.pretrained))
-    history.is_whole &= not config.resume_from
+    has_ancestors = config.init or config.resume_from or config.pretrained
+    history.is_whole = bool(same and history.heard.any() and not has_ancestors)
     return history

@@ -21,7 +21,7 @@ def _refuse_changes(
 
 
 def _branch(asked: dict[str, Any], source: str) -> tuple[Config, Checkpoint]:
-    saved = checkpoint.load(source, (LAST, PREVIOUS, BEST), recall=True)
+    saved = checkpoint.load(source, (LAST, PREVIOUS, BEST))
     _refuse_changes(asked, saved.config, ARCHITECTURE + ONLY_BY_INIT, source)
     if not saved.training:
         raise UserError(
@@ -41,7 +41,7 @@ def _branch(asked: dict[str, Any], source: str) -> tuple[Config, Checkpoint]:
 
 
 def _fine_tuning(asked: dict[str, Any], source: str) -> tuple[Config, Checkpoint]:
-    saved = checkpoint.load(source, recall=True)
+    saved = checkpoint.load(source)
     saved.training = None
     _refuse_changes(asked, saved.config, ARCHITECTURE, source)
     kept = [*ARCHITECTURE, "head", "normalize", "keep_chars", "text_rules"]
