@@ -105,7 +105,7 @@ def mixed(speech, tmp_path, monkeypatch):
     return write_lines(tmp_path / "m.jsonl", rows)
 
 
-def test_shards_hold_the_same_samples_and_train_the_same(mixed, tmp_path):
+def test_shards_hold_the_same_samples_and_train_the_same(mixed, speech, tmp_path):
     prepare("shard", mixed, tmp_path / "shards")
     moved = (tmp_path / "shards").rename(tmp_path / "moved")
     files, packed = open_index([mixed]), open_index([moved])
@@ -117,7 +117,7 @@ def test_shards_hold_the_same_samples_and_train_the_same(mixed, tmp_path):
     assert len(tars) == 4 and len(open_index(tars)) == len(files) - 2  # as WebDataset
     runs = {"files": [mixed], "tars": [moved / "manifest.jsonl"]}
     runs["window"] = [moved, "--shard-window", 2]
-    quick = "--epochs", 1, "--batch-seconds", 40, "--workers", 0, "--valid-every", 100
+    quick = "--epochs", 1, "--batch-seconds", 40, "--workers", 0, "--valid", speech[1]
     for name, words in runs.items():
         train(*SMALL, *quick, "--out", tmp_path / name, "--train", *words)
     assert metric(tmp_path / "tars", "loss") == metric(tmp_path / "files", "loss")
