@@ -353,8 +353,9 @@ class Start:
 @contextmanager
 def claimed(asked: dict[str, Any]) -> Iterator[Path]:
     """The run's folder, locked against other runs."""
-    for name in filter(asked.get, ["train", "resume_from", "init"] if not asked.get("out") else []):
-        raise UserError(f"{flag(name)} needs --out, the run's folder. Try --out runs/mine.")
+    for name in "train", "resume_from", "init":
+        if asked.get(name) and not asked.get("out"):
+            raise UserError(f"{flag(name)} needs --out, the run's folder. Try --out runs/mine.")
     out = console.expanded(asked.get("out") or DEMO_OUT)
     busy = f"another live run is writing to {out}. Stop it, or give another --out."
     with ExitStack() as stack:
@@ -510,9 +511,9 @@ def set_aside(path: Path, copy: bool = False) -> None:
     if not path.exists():
         return
     saved = whole(path)
-    name = (
-        "damaged" if not saved else f"step-{step_of(saved)}" if saved.training else "earlier-best"
-    )
+    name = "damaged"
+    if saved:
+        name = f"step-{step_of(saved)}" if saved.training else "earlier-best"
     kept = console.unused_name(path.with_name(f"{name}.pt"))
     if copy:
         with path.open("rb") as original, console.replacing(kept) as file:
@@ -534,6 +535,7 @@ def set_up(
         set_aside(out / BEST, copy=True)
     with console.output(out / CONFIG) as file:
         described = {"format": FORMAT} | asdict(run.config) | {"code": run.code}
+        del described["overwrite"]  # which a later --config must not bring back
         file.write(json.dumps(described, indent=2).encode() + b"\n")
 
     path, lines = out / VALID, b"".join(manifest.line(row.fields()) for row in valid)

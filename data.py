@@ -88,8 +88,8 @@ def usable_rows(index: Index, config: Config) -> tuple[Selection, dict[str, Sele
     return usable, left_out
 
 
-def afresh(usable: Selection) -> tuple[Selection, bool]:
-    """A tenth of the rows, the same for every seed, and whether they are whole speakers.
+def afresh(usable: Selection) -> tuple[Selection, np.ndarray]:
+    """A tenth of the rows, the same for every seed, and the hashes of any whole speakers.
 
     Whole speakers are better, as the score is then one for new voices.
     """
@@ -102,11 +102,13 @@ def afresh(usable: Selection) -> tuple[Selection, bool]:
     order = order[(speakers[order] != 0) & (shares[order] < 1.5 * share)]
     taken = order[shares[order].cumsum() - shares[order] / 2 < share]
     if len(speakers) >= 10 and shares[taken].sum() > share / 2:
-        return usable.where(np.isin(usable.column("speaker"), speakers[taken])), True
+        return usable.where(np.isin(usable.column("speaker"), speakers[taken])), speakers[
+            taken
+        ].astype(int)
     # With too few speakers, take one row from each of so many equal stretches.
     starts = np.linspace(0, len(rows), max(1, round(share * len(rows))) + 1).astype(np.uint64)
     picks = starts[:-1] + augment.row_keys(0, 0, starts[:-1]) % np.diff(starts)  # by a hash again
-    return usable.where(picks), False
+    return usable.where(picks), np.zeros(0, int)
 
 
 # The tokens, and a frame rate at which they fit.
@@ -597,15 +599,33 @@ def hold_out(
     A resumed run has `kept` its split. `spare` are the validation rows of the run before this one.
     """
     usable, left_out = usable_rows(index, config)
+    valid, is_held = usable.sample(0), np.isin(usable.rows, kept.held if kept else [])
+    if kept:
+        valid = spare if spare and not len(kept.valid) else Selection(index, kept.valid)
+    elif history.slots or len(history.held):
+        from extras.starts import ancestors
+
+        valid, is_held, history = ancestors.choice(usable, config, history, spare)
+    elif not config.valid:
+        valid, speakers = afresh(distinct(usable))
+        history = replace(history, speakers=speakers)
+    if config.valid:
+        valid = manifest.everything(
+            manifest.open_index(config.valid, config.data_root, config.tier)
+        )
+        manifest.probe(valid.index)
+
     if set(config.valid) == set(config.train):
         warn("--valid is --train, so its scores say nothing of new speech.")
-        valid, history = manifest.everything(index), history.released()
-        is_held = np.isin(usable.rows, kept.held if kept else [])
-    elif kept:
-        valid, history = _validation(config, history, Selection(index, kept.valid), None, spare)
-        is_held = np.isin(usable.rows, kept.held)
+        history = history.released()
+        if not kept:
+            is_held[:] = False
     else:
-        valid, history, is_held = _at_first_start(usable, config, history, spare)
+        valid, history = _unheard(valid, history, index)
+        if not kept:
+            _refuse_mixed_splits(index)
+            is_held |= is_copy(usable, history.held)
+            is_held |= np.isin(usable.rows, valid.rows if valid.index is index else [])
     if is_held.all():
         raise UserError(
             f"every row of {index.sources[0]} is a validation row. Give more, or to score the "
@@ -622,78 +642,35 @@ def hold_out(
     return Corpus(usable.where(~is_held), valid, split, history, left_out)
 
 
-def _at_first_start(
-    usable: Selection, config: Config, history: History, spare: Selection | None
-) -> tuple[Selection, History, np.ndarray]:
-    """The validation rows, the history with them added, and which of `usable` are held out."""
-    for source, splits in usable.index.meta["splits"].items():
+def _refuse_mixed_splits(index: Index) -> None:
+    for source, splits in index.meta["splits"].items():
         if len({bool(re.match("test|dev|val|eval", name.lower())) for name in splits}) > 1:
             raise UserError(
                 f"{source} has the splits {', '.join(splits)}. Take out the one that you mean: "
                 f"prepare.py check {source} --split NAME --output FILE.jsonl"
             )
-    # What the ancestors held out stays out, and what they validated on validates again.
-    is_inherited = is_copy(usable, history.held)
-    # An unrelated corpus may well number its speakers alike.
-    speakers = history.speakers if is_inherited.any() else history.speakers[:0]
-    is_held = is_inherited | np.isin(usable.column("speaker"), speakers)
-    if is_held.mean() > 0.9:  # nobody does that by accident
-        say("held     an earlier run held nearly all these rows out. Now they are trained on.")
-        history, is_held[:], is_inherited[:] = history.released(), False, False
-    inherited = _distinct(usable.where(is_inherited))
-    valid, history = _validation(config, history, inherited, usable.where(~is_held), spare)
-
-    is_held |= is_copy(usable, history.held)
-    if valid.index is usable.index:
-        is_held |= np.isin(usable.rows, valid.rows)
-    return valid, replace(history, scores_heard=False), is_held
 
 
-def _validation(
-    config: Config, history: History, inherited: Selection, rest: Selection | None,
-    spare: Selection | None,
-) -> tuple[Selection, History]:  # fmt: skip
-    """The validation rows, none of which the model has heard, and the history with them added.
-
-    They are those of --valid, or the `inherited` ones, with more from the `rest` if those are few.
-    """
-    valid, fresh, is_by_speaker = inherited, inherited.sample(0), False
-    if config.valid:
-        index = manifest.open_index(config.valid, config.data_root, config.tier)
-        manifest.probe(index)
-        valid = manifest.everything(index)
-    elif rest:
-        fresh, is_by_speaker = afresh(_distinct(rest))
-        if len(inherited.rows) < len(fresh.rows) / 4:  # at a first start there are none
-            valid = Selection(rest.index, np.union1d(inherited.rows, fresh.rows))
-
-    heard, marks = Marks(history.heard), marks_of(valid)
-    is_new = ~heard.have(marks)
-    if spare and not config.valid and not (len(is_new) and is_new.all()):
-        spare_marks = marks_of(spare)  # an ancestor trained on this corpus, so validate as it did
-        if spare_marks[is_spare_new := ~heard.have(spare_marks)].any():
-            valid, marks, is_new = spare, spare_marks, is_spare_new
-    if history.scores_heard and rest is None and not is_new.any():
+def _unheard(valid: Selection, history: History, train: Index) -> tuple[Selection, History]:
+    """Those of the validation rows that the model has not heard, and the history with them held."""
+    marks = marks_of(valid)
+    is_new = ~Marks(history.heard).have(marks)
+    if history.scores_heard and not is_new.any():
         warn("this run has always validated on rows that it trains on. Give it a new --valid.")
         return valid, history
     if not marks[is_new].any():
-        manifest.probe(inherited.index)  # which names the cause, if that is a wrong --data-root
+        manifest.probe(train)  # which names the cause, if that is a wrong --data-root
         raise UserError(
             "no rows are left to validate on, as the model has trained on them or their audio is "
             "gone. Give --valid speech that is new to it, such as an earlier run's valid.jsonl."
         )
-    if config.valid and not is_new.all():
+    if not is_new.all():
         say(f"held     {(~is_new).sum():,} rows of --valid were trained on, and are not scored.")
     if not history.is_whole:
         say("held     what the model heard before is not all known, and may include these rows.")
-
     valid = valid.where(is_new)
     held = np.vstack([history.held, held_records(valid, marks[is_new])])
-    history = replace(history, held=np.unique(held, axis=0))
-    if is_by_speaker and valid.index is fresh.index:
-        speakers = fresh.where(np.isin(fresh.rows, valid.rows)).column("speaker")
-        history.speakers = np.union1d(history.speakers, speakers)
-    return valid, history
+    return valid, replace(history, held=np.unique(held, axis=0))
 
 
 # A mark is six numbers: the row's length in centiseconds, a hash of its recording, its start in
@@ -814,7 +791,8 @@ def _clip_keys(rows: Selection) -> np.ndarray:
     return augment.mix(keys, rows.column("channel") + 1)
 
 
-def _distinct(rows: Selection) -> Selection:
+def distinct(rows: Selection) -> Selection:
+    """With each clip once, however often it is listed."""
     return rows.where(np.sort(np.unique(_clip_keys(rows), return_index=True)[1]))
 
 

@@ -30,6 +30,7 @@ DOORS = {
     ("checkpoint.py", "pretrained/published"): "a published model, by its name",
     ("checkpoint.py", "older/formats"): "a checkpoint of an earlier format",
     ("checkpoint.py", "starts/other_run"): "--init and --resume-from",
+    ("data.py", "starts/ancestors"): "the hold-out of a model that has trained before",
     ("train.py", "starts/fine_tuning"): "--init and --pretrained",
     ("train.py", "corpus_tools/windows"): "--shard-window",
     ("train.py", "demo/demo"): "no --train",

@@ -69,10 +69,11 @@ def _recalled(
     rows = same[0] if same else _listed(config.train, config.data_root, config.tier)
     if not rows:
         return history
-    if same and training and not (training["split"] or config.valid):
-        valid, _ = data.afresh(data.usable_rows(rows.index, config)[0])  # as format 1 always did
+    if same and training and not training["split"]:  # format 1 chose them anew at every start
+        usable, _ = data.usable_rows(rows.index, config)
+        valid = usable.sample(0) if config.valid else data.afresh(usable)[0]
         training["split"] = dict.fromkeys(["held", "valid"], torch.tensor(valid.rows))
-    if same and training and training["split"]:
+    if same and training:
         is_held = np.isin(rows.rows, training["split"]["held"].numpy())
         ours = rows.where(is_held)  # as they are now, should they have moved
         history.held = np.vstack([history.held, data.held_records(ours, data.marks_of(ours))])
