@@ -356,7 +356,8 @@ def test_multilingual_librispeech(tmp_path):
     (tmp_path / "transcripts.txt").write_text("10_7_000000\tlow\n11_7_000000\thigh\n")
     (tmp_path / "segments.txt").write_text("10_7_000000\tbook.mp3\t1.5\t2.5\n")
     assert heard(tmp_path) == heard(tmp_path / "transcripts.txt") == SAID
-    assert [row.speaker for row in rows(tmp_path)] == ["10", "11"]
+    for given_path in tmp_path, tmp_path / "transcripts.txt":
+        assert [row.speaker for row in rows(given_path)] == ["10", "11"]
 
 
 def test_a_name_that_two_files_have_is_a_bad_row(folder):
@@ -488,3 +489,18 @@ def test_any_file_gives_rows_or_a_message(tmp_path_factory, pieces):
 def test_real_samples(real, name, count):
     found = heard(real(f"formats/{name}"))
     assert len(found) == count and all(text and '""' not in text for text, _, _ in found)
+
+
+@pytest.mark.parametrize("other", ["data/wav/test", "data/wav/eval", "data/wav/Evaluation"])
+def test_splits_are_not_merged_at_any_depth(tmp_path, other):
+    for place in "data/wav/train", other:
+        write_tone(tmp_path / place / "a.wav").with_suffix(".txt").write_text("a")
+    with pytest.raises(UserError, match="wav holds several splits"):
+        rows(tmp_path)
+    assert len(rows(tmp_path / "data/wav/train")) == 1
+
+
+@pytest.mark.parametrize("name", ["split", "Split", "subset", "Partition"])
+def test_a_tables_split_has_other_names(folder, name):
+    (folder / "m.csv").write_text(f"file,text,{name}\nboth.flac,a,train\nwavs/w_low.wav,b,test")
+    assert [*open_index([folder / "m.csv"]).meta["splits"].values()] == [["test", "train"]]

@@ -20,6 +20,9 @@ AUDIO_NAME = re.compile(
     r"|mp2|spx|gsm|mka|webm|mp4|m4v|mov|mkv|avi|wmv|flv|ogv|mpe?g|mts)$",
     re.I,
 )
+SPLIT_NAME = re.compile(
+    r"(?:.*[-_.])?(train|dev|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])", re.I
+)
 # For each role, the names that it goes by. Where a file has several, the earliest here wins.
 NAMES = {
     "path": "audio_filepath wav_filename wav path file_name audio audio_path audio_file wav_path "
@@ -31,6 +34,7 @@ NAMES = {
     "end": "end stop end_time stop_time tmax to",
     "speaker": "speaker speaker_id spk_id client_id spk",
     "channel": "channel",
+    "split": "split subset partition set",
 }
 _UNIT = re.compile(r"(_in)?_(?:(ms|msec|milliseconds)|s|secs?|seconds|(hh_mm_)?ss_ms(ec)?)$")
 _MISSING = (None, "", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "None")
@@ -61,8 +65,8 @@ def by_role(record: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _others(names: tuple[str, ...]) -> list[str]:
-    """The user's own columns. The speaker's is among them, so that a report can go by its name."""
-    taken = {name for role, name in roles(names).items() if role != "speaker"}
+    """The user's own columns. The speaker's and the split's are too, for a report to go by."""
+    taken = {name for role, name in roles(names).items() if role not in ("speaker", "split")}
     return [name for name in names if name.strip() and name not in taken]
 
 
@@ -125,7 +129,7 @@ def our_form(record: dict[str, Any], root: str = "") -> dict[str, Any]:
     path, text = values.get("path"), values.get("text")
     if isinstance(path, str) and "data_root" in path:
         path = re.sub(r"^\s*(\$data_root|\$?\{data_root\})[/\\]?", "", path)
-    ours |= {role: values[role] for role in ("speaker", "channel") if role in values}
+    ours |= {role: values[role] for role in ("speaker", "channel", "split") if role in values}
     ours["audio_filepath"] = path
     ours["text"] = str(text) if type(text) in (int, float) and text == text else text
     try:

@@ -46,6 +46,11 @@ def shard_info(folder: Path) -> dict[str, Any]:
     )
 
 
+def _is_mls(path: Path) -> bool:
+    is_named = path.name == "transcripts.txt" and path.exists()
+    return is_named and any(path.parent.glob("audio/*/*/*_*_*"))
+
+
 def _file(path: Path) -> _Reading:
     name = path.name.lower()
     if not path.is_file():
@@ -60,41 +65,33 @@ def _file(path: Path) -> _Reading:
         return _Reading("annotation", [path])
     if name.endswith(".tsv") and path.with_suffix(".wrd").exists():
         return _Reading("fairseq", [path])
-    return _Reading("kaldi" if name == "wav.scp" else "listed", [path])
+    return _Reading("kaldi" if name == "wav.scp" else "mls" if _is_mls(path) else "listed", [path])
 
 
-def _has_transcripts(path: Path) -> bool:
+def has_transcripts(path: Path) -> bool:
     with suppress(UserError, OSError):
         return _file(path).kind != "listed" or listed.has_transcripts(path)
     return False
-
-
-def _refuse_splits(folder: Path, entries: list[Path]) -> None:
-    """To take them all would be to train on a test set."""
-    names = (each.name for each in entries if each.suffix in (".tar", ".jsonl") or each.is_dir())
-    splits = {match[1].lower(): name for name in names if (match := listed.SPLIT_NAME.match(name))}
-    if "train" in splits and len(splits) > 1:
-        choices = ", ".join(sorted(splits.values()))
-        raise UserError(f"{folder} holds several splits: {choices}. Give the one that you mean.")
 
 
 def _possible(folder: Path) -> dict[str, _Reading]:
     """Each way to read a folder, under the words by which a user would know it."""
     if named := [name for name in _OWN_NAMES if (folder / name).exists()]:
         return {name: _file(folder / name) for name in named}
-    if (folder / "transcripts.txt").exists() and any(folder.glob("audio/*/*/*_*_*")):
-        return {"MLS": _Reading("mls", [folder / "transcripts.txt"])}
-    parts = (each.glob("manifest_[0-9]*.json") for each in (folder, folder / "sharded_manifests"))
-    if shards := _in_number_order(chain(*parts)):
+    if _is_mls(folder / "transcripts.txt"):
+        return {"MLS": _file(folder / "transcripts.txt")}
+    lists = (each.glob("manifest_[0-9]*.json") for each in (folder, folder / "sharded_manifests"))
+    if shards := _in_number_order(chain(*lists)):
         return {"NeMo's shards": _Reading("listed", shards)}
 
     def is_wanted(path: Path) -> bool:  # a run may have its --out here, or in a folder below
         is_written = _RUN_FILES.fullmatch(path.name) and (folder / "config.json").exists()
         return not (is_written or path.name.startswith(".") or folders.is_run(path))
 
-    _refuse_splits(folder, list(filter(is_wanted, folder.iterdir())))
+    parts = (x for x in folder.iterdir() if x.suffix in (".tar", ".jsonl") or x.is_dir())
+    folders.refuse_splits(folder, (each.name for each in parts if is_wanted(each)))
     files = sorted(filter(is_wanted, chain(*map(folder.glob, _MANIFESTS.split()))))
-    found = {str(each.relative_to(folder)): _file(each) for each in filter(_has_transcripts, files)}
+    found = {str(each.relative_to(folder)): _file(each) for each in filter(has_transcripts, files)}
     recordings = _Reading("recordings", [folder])
     if archives := _in_number_order(folder.glob("*.tar")):
         found[f"tars such as {archives[0].name}"] = _Reading("tars", archives)

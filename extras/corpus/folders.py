@@ -1,7 +1,8 @@
 """Folders of recordings, each with one transcript: a text or an annotation of the same name."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import manifest
@@ -9,7 +10,7 @@ from checkpoint import LAST, PREVIOUS
 from console import UserError
 from extras.corpus import annotated, kaldi, transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
-from extras.corpus.columns import AUDIO_NAME
+from extras.corpus.columns import AUDIO_NAME, SPLIT_NAME
 from manifest import Row
 
 _PLAIN_AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aif", ".aiff")
@@ -18,6 +19,14 @@ _TEXT_SUFFIXES = (".txt", ".TXT", ".lab", ".normalized.txt")
 
 def is_run(folder: Path) -> bool:
     return (folder / LAST).exists() or (folder / PREVIOUS).exists()
+
+
+def refuse_splits(folder: Path, names: Iterable[str]) -> None:
+    """To take them all would be to train on a test set."""
+    splits = {match[1].lower(): name for name in names if (match := SPLIT_NAME.match(name))}
+    if "train" in splits and len(splits) > 1:
+        choices = ", ".join(sorted(splits.values()))
+        raise UserError(f"{folder} holds several splits: {choices}. Give the one that you mean.")
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
@@ -37,12 +46,9 @@ def files(folder: Path) -> Iterator[str]:
     """The recordings, and all that may be their transcripts."""
     for root, names in _walk(folder):
         for name in names:
-            if name.endswith(_TEXT_SUFFIXES) or AUDIO_NAME.search(name) or _is_annotation(name):
+            is_transcript = name.endswith(_TEXT_SUFFIXES) or ANNOTATION_NAME.search(name)
+            if is_transcript or AUDIO_NAME.search(name):
                 yield root + name
-
-
-def _is_annotation(name: str) -> bool:
-    return bool(ANNOTATION_NAME.search(name))
 
 
 def _texts_of(name: str, present: set[str]) -> list[str]:
@@ -54,7 +60,7 @@ def first_transcript(folder: Path) -> str | None:
     for root, names in _walk(folder):
         present = set(names)
         for name in names:
-            if name.endswith(".trans.txt") or _is_annotation(name):
+            if name.endswith(".trans.txt") or ANNOTATION_NAME.search(name):
                 return root + name
             if AUDIO_NAME.search(name) and (texts := _texts_of(name, present)):
                 return root + texts[0]
@@ -102,13 +108,16 @@ def rows(
     folder: Path, data_root: str | None, tiers: Sequence[str], notes: list[str]
 ) -> Iterator[Row]:
     """Whole files come first, then the stretches of annotations. --tier chooses the latter."""
-    paths = [Path(path) for path in files(folder) if _is_annotation(path)]
+    paths = [Path(path) for path in files(folder) if ANNOTATION_NAME.search(path)]
     stretches = list(annotated.rows(paths, data_root, tiers, notes))
     annotations = {os.path.splitext(path)[0]: str(path) for path in paths}  # by recording
     annotations |= {os.path.splitext(row.path)[0]: row.source for row in stretches}
-    unsaid = []
+    unsaid, walked = [], defaultdict(list)
     for root, names in _walk(folder):
-        has_annotations = any(map(_is_annotation, names))
+        walked[(here := Path(root)).parent].append(here.name)
+        if SPLIT_NAME.match(here.name):
+            refuse_splits(here.parent, walked[here.parent])
+        has_annotations = any(map(ANNOTATION_NAME.search, names))
         for row in _whole_files(root, names):
             if annotation := annotations.get(os.path.splitext(row.path)[0]):
                 if os.path.exists(row.source) and not tiers:

@@ -12,10 +12,8 @@ import numpy as np
 
 import manifest
 from extras.corpus import columns, tables, tars
-from extras.corpus.columns import AUDIO_NAME, Record
+from extras.corpus.columns import AUDIO_NAME, SPLIT_NAME, Record
 from manifest import Row
-
-SPLIT_NAME = re.compile(r"(?:.*[-_.])?(train|dev|val|test)(?:ing|id|idation)?(?![a-z])", re.I)
 
 
 def _from_cut(cut: dict[str, Any]) -> list[Record]:
