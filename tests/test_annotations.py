@@ -215,6 +215,9 @@ def subtitles(path, cues):
         (["- MAN ON TV (O.S.): Go.\n- ИВАН: Нет.", "- (laughs)"], ["Go. Нет."]),
         (["（笑）そうですね", "(wind\nblows)"], ["そうですね"]),
         (["Ann Lee: hello", "Bo: so: no", "Ann Lee: bye"], ["hello", "so: no", "bye"]),
+        (["राम: नमस्ते", "सीता: हाँ", "राम: चलो"], ["नमस्ते", "हाँ", "चलो"]),
+        (["O’BRIEN [softly]: Go.", "[door] ANN & BO: no", "a", "b"], ["Go.", "no", "a", "b"]),
+        (["(a (big) door) so", "* Tür *", "*I* did *not*"], ["so", "*I* did *not*"]),
         (["He said: no", "AT 10:30", "so"], ["He said: no", "AT 10:30", "so"]),
     ],
 )

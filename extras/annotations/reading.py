@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import regex
+
 import console
 from console import UserError
 from extras.corpus.transcripts import LABEL
@@ -19,8 +21,11 @@ _SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"
 _STYLES = re.compile(r"</?(?:[ibus]|font)(?: [^<>]*)?>|\{\\[^{}]*\}", re.I)
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d+);")
 _JOINER = "\u2060"  # invisible: our own drafts break up with it what would look like a style
-_SOUND = re.compile(r"\([^()]*\)|（[^（）]*）")  # such as (a door shuts)
-_SPEAKER = re.compile(r"(?m)^[-–> ]*([^\W\d_][\w.'#-]*(?: [\w.'#-]+){0,2}) *(?::(?!\S)|：)")
+# Such as (a door shuts), with any parentheses inside it, or a whole line between asterisks.
+_SOUND = regex.compile(r"[(（](?:[^()（）]|(?R))*+[)）]|(?m:^\*[^*]+\*$)")
+# Up to three words and a colon, with any [tag] beside them. Unlike re's, this \w has vowel marks.
+_TAG, _NAME = r"(?:\[[^\[\]]*\] *)?", r"\p{L}[\w.'’#-]*(?: [\w.'’#&-]+){0,2}"
+_SPEAKER = regex.compile(rf"(?m)^[-–—> ]*{_TAG}({_NAME}) *{_TAG}(?::(?!\S)|：)")
 _STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)(?:\s+<[^<>\s]*>)?(?:\s+(.*))?")
 
 
