@@ -91,6 +91,14 @@ def test_joined_flac_files_are_a_bad_row(tmp_path, name):
             audio.read(clip)
 
 
+@pytest.mark.parametrize("name", ["a.m4a", "a.mp4", "a.webm", "piped.webm"])
+def test_other_kinds_that_end_at_their_joint_are_bad_rows_too(tmp_path, name):
+    path = saved(tmp_path, name)
+    path.write_bytes(path.read_bytes() * 3)
+    with pytest.raises(BadAudio, match="files, joined"):
+        audio.read(path)
+
+
 def test_a_flac_that_only_mentions_its_name_is_whole(tmp_path):
     with soundfile.SoundFile(tmp_path / "a.flac", "w", 16000, 1) as file:
         file.title = "fLaC"
@@ -191,6 +199,7 @@ def test_rows_name_a_channel_and_keep_it_in_shards(tmp_path):
         assert index[3].channel is None and index[3].columns == {"channel": "BBC"}
 
 
+@pytest.mark.usefixtures("readers")
 def test_training_on_stretches_of_m4a(speech, tmp_path):
     rows = rows_of(speech[0])[:20]
     joined = np.concatenate([soundfile.read(row["audio_filepath"])[0] for row in rows])

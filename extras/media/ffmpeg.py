@@ -22,7 +22,15 @@ _Source = str | bytes  # a path, or a file's contents
 _T = TypeVar("_T")
 
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 ")  # that may follow a WAV's last sample
-_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # long enough never to come by chance
+# How the kinds begin that cannot be read past a joint. Each is too long ever to come by chance.
+_STARTS = {
+    "FLAC": rb"fLaC[\0\x80]\0\0\x22",
+    "MP4": rb"ftyp(?:M4[AB] |iso.|mp4.|qt  |3g..|dash)",
+    "WebM": rb"(?s)\x1aE\xdf\xa3.{1,8}B\x86\x81\x01",
+    "AIFF": rb"AIF[FC](?:COMM|FVER)",
+    "CAF": rb"caff\0\x01\0\0desc",
+    "AU": rb"\.snd\0\0\0",
+}
 _LEAD_SECONDS = 0.5  # before a stretch, in which a lossy codec's state settles
 _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.02, 600  # between a stream's times, filled with silence
 _TIMELESS = ("mp3", "aac")  # FFmpeg can find a time in these only by reading all before it
@@ -58,8 +66,9 @@ def _header(source: _Source) -> _Header:
         if data[:3] == b"ID3":  # a tag, whose size has 7 bits in each byte
             start = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(data[6:10]))
         opening = data[start : start + 64]
-        if opening[:4] == b"fLaC" and _FLAC_START.search(data, start + 1):
-            raise BadAudio("is several FLAC files, joined. Join them with an audio editor instead")
+        for kind, mark in _STARTS.items():
+            if re.search(mark, opening[:24]) and re.compile(mark).search(data, start + 24):
+                raise BadAudio(f"is several {kind} files, joined. Join them with an audio editor")
         end = 8 + int.from_bytes(opening[4:8], "little")
         has_more = opening[:4] + opening[8:12] == b"RIFFWAVE" and len(data) > end + 4096
         mp3_size = re.search(rb"(?s)(?:Xing|Info)...[\x03\x07\x0b\x0f]....(....)", opening)
