@@ -70,7 +70,8 @@ def test_commas_part_phrases_and_a_weight_is_named(tmp_path):
     path = tmp_path / "h"
     path.write_text("Ann, Bob,\n你、好；1,000\n10:30", "utf-8")
     assert read_hotwords(path, tokenizer) == {"ann", "bob", "你", "好", "1,000", "10:30"}
-    for line, weight in ("Ann :2.0", ":2.0"), ("Bob, Ann:5", ":5"), ("Ann\t-1.5", "-1.5"):
+    weights = {"Ann :2.0": ":2.0", "Bob, Ann:5": ":5", "Ann\t-1.5": "-1.5", "你好：20": "：20"}
+    for line, weight in weights.items():
         path.write_text(line)
         with pytest.raises(UserError, match=f"h:1: {weight} is a weight"):
             read_hotwords(path, tokenizer)

@@ -284,3 +284,13 @@ def test_training_refuses_no_text_and_its_own_input(tmp_path, output, message):
     (tmp_path / "text").write_text("...\n")
     with pytest.raises(UserError, match=message):
         lm.main(["train", str(tmp_path / "text"), str(tmp_path / output)])
+
+
+@pytest.mark.parametrize("line", ["{n}.wav|{text}", "10_7_{n}\t{text}", "{n}.wav,{text}"])
+def test_a_table_gives_its_sentences_whatever_it_is_called(tmp_path, line):
+    said = ["hello, world", "hello again"]
+    expected = estimated(tmp_path, said, 3).read_bytes()
+    table = "\n".join(line.format(n=n, text=text.replace(",", "")) for n, text in enumerate(said))
+    (tmp_path / "transcripts.txt").write_text(table)
+    lm.main(["train", str(tmp_path / "transcripts.txt"), str(tmp_path / "other.arpa")])
+    assert (tmp_path / "other.arpa").read_bytes() == expected

@@ -16,7 +16,7 @@ from text import Tokenizer, is_unspaced
 _MOST_BYTES, _MOST_CHARACTERS = 1_000_000, 100  # of the file, and of a phrase
 _LETTER_BONUS, _MOST_BONUS = 1.0, 10.0
 _COMMA = re.compile(r"[;，、；،]|,(?!\d{3})")
-_WEIGHT = re.compile(r"(?:(?<!\d):|\t) *[-+]?\d*\.?\d+$")  # as other programs take
+_WEIGHT = re.compile(r"(?:(?<!\d)[:：]|\t) *[-+]?\d*\.?\d+$")  # as other programs take
 
 
 def read_hotwords(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:

@@ -1,6 +1,5 @@
 """The sentences that `lm.py train` learns from: a run's, a corpus's, or those of a text file."""
 
-import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -14,8 +13,8 @@ import manifest
 from checkpoint import BEST, LAST, PREVIOUS, Checkpoint
 from console import UserError, lines, say, warn
 from extras.commands.flags import normalizer
-from extras.corpus.annotated import ANNOTATION_NAME
-from extras.corpus.transcripts import TIMED, has_times, is_labels
+from extras.corpus import convert
+from extras.corpus.transcripts import TIMED, has_times
 from extras.ngrams.arpa import END, START, UNKNOWN
 from text import Normalizer
 
@@ -25,12 +24,11 @@ _MANIFEST_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".tar", ".scp", ".list"
 def _is_plain_text(path: Path) -> bool:
     if not path.is_file() or _MANIFEST_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
         return False
-    if ANNOTATION_NAME.search(path.name) or is_labels(path):
+    if convert.has_transcripts(path):
         return False
-    head = "".join(line for _, line in islice(lines(path), 20))
-    if has_times(head):
+    if has_times("".join(line for _, line in islice(lines(path), 20))):
         raise UserError(f"{path} {TIMED}.")
-    return not re.match(r'\s*\{.*"(audio_filepath|wav)"', head)
+    return True
 
 
 def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
