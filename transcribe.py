@@ -39,7 +39,7 @@ def flags(argv: list[str]) -> Namespace:
     about = "apart: hear each by itself, as for a call with a speaker on each (default: mix)"
     add("--channels", choices=("mix", "apart"), default="mix", help=about)
     about = "leave out a manifest's rows that have a word less sure than this"
-    add("--min-confidence", type=within(float, 0, 1), default=0.0, metavar="X", help=about)
+    add("--min-confidence", type=within(float, 0, 1), metavar="X", help=about)
     add("--output", type=Path, metavar="DIR", help="write a file for each recording here")
     args = parser.read(argv)
     is_file_name = args.output and args.output.suffix[1:].lower() in (*FORMATS, "jsonl")
@@ -58,6 +58,8 @@ def flags(argv: list[str]) -> Namespace:
         raise UserError("--align has one text for the whole recording. Leave --channels out.")
     if args.min_confidence and args.format != "manifest":
         raise UserError("--min-confidence chooses rows to train on. Add --format manifest.")
+    if args.min_confidence is None:  # only a word that --align finds no room for is under 0.001
+        args.min_confidence = 0.001 if args.align and args.format == "manifest" else 0.0
     if args.tier and not args.align:
         raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
     if args.align and (args.beam or args.lm or args.hotwords or args.mode != "ctc"):

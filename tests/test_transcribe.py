@@ -419,3 +419,11 @@ def test_outputs_never_replace_each_other(trained, tmp_path):
             transcribe.main(
                 [str(x) for x in [trained, *(tmp_path / name for name in names), *flags]]
             )
+
+
+def test_aligned_rows_with_a_word_that_nobody_says_are_left_out(trained, joined, tmp_path, capsys):
+    (tmp_path / "t.txt").write_text(" ".join(text for _, _, text in joined[1]) + " 1984")
+    flags = [trained, joined[0], "--align", tmp_path / "t.txt", "--format", "manifest"]
+    out, err = printed(capsys, *flags)
+    assert out and "1984" not in out and "--min-confidence 0.001" in err
+    assert "1984" in printed(capsys, *flags, "--min-confidence", 0).out

@@ -19,6 +19,7 @@ _BAND_STATES = 8192
 _UNSETTLED_FRAMES = 3000
 _UNWRITTEN_COST = 3.0  # for a frame of speech between words, such as an introduction
 _UNSPOKEN_COST, _UNSPOKEN_STATE_COST = 100.0, 0.01  # for leaping over words, such as a footnote
+LEAST_CONFIDENCE = 0.001  # of a word that found room, so that 0 marks one that did not
 
 CLOSING = regex.compile(r"[\p{Pe}\p{Pf}\p{Terminal_Punctuation}…]+")
 OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
@@ -157,7 +158,8 @@ def align(
         tokens = owners[first:last]
         start = max(now, starts[tokens[0]]) if tokens else now
         now = max(start, ends[tokens[-1]]) if tokens else now
-        confidence = by_token[tokens].min() if tokens else 0
+        is_placed = tokens and ends[tokens].all()
+        confidence = max(by_token[tokens].min(), LEAST_CONFIDENCE) if is_placed else 0
         timed.append(Word(word, *(round(float(x), 3) for x in (start, now, confidence))))
     return _with_their_sentences(timed)
 

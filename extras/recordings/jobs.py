@@ -16,7 +16,7 @@ from decode import Recogniser
 from extras.corpus import transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
 from extras.corpus.columns import AUDIO_NAME
-from extras.recordings.align import Word
+from extras.recordings.align import LEAST_CONFIDENCE, Word
 from extras.recordings.subtitles import Channels, formatted, manifest_rows
 
 _SUFFIXES = {"manifest": ".jsonl", "textgrid": ".TextGrid"}
@@ -106,7 +106,7 @@ def _channels(recognise: Recogniser, path: Path, apart: bool, text: str | None) 
 
 
 def _warn_of_unheard(words: list[Word], source: Path) -> None:
-    doubtful = [word for word in words if word.confidence == 0]  # when rounded
+    doubtful = [word for word in words if word.confidence <= LEAST_CONFIDENCE]
     if 5 * len(doubtful) > len(words):
         warn(
             f"{len(doubtful):,} of the {len(words):,} words of {source} were not heard, such as "
@@ -145,6 +145,7 @@ def run(recognise: Recogniser, jobs: list[Job], text: str | None, args: Namespac
         sys.stdout.flush()
     if args.min_confidence:
         kept, dropped = (f"{len(x):,} rows, {sum(x) / 60:,.1f} min" for x in kept_seconds.values())
-        say(f"kept {kept}. Left out {dropped}, with a word under --min-confidence.")
+        least = f"--min-confidence {args.min_confidence:g}"
+        say(f"kept {kept}. Left out {dropped}, with a word under {least}.")
     if failed:
         raise UserError(f"{failed} of the {len(jobs)} recordings could not be read: see above.")
