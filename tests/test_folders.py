@@ -504,3 +504,16 @@ def test_splits_are_not_merged_at_any_depth(tmp_path, other):
 def test_a_tables_split_has_other_names(folder, name):
     (folder / "m.csv").write_text(f"file,text,{name}\nboth.flac,a,train\nwavs/w_low.wav,b,test")
     assert [*open_index([folder / "m.csv"]).meta["splits"].values()] == [["test", "train"]]
+
+
+def test_a_manifest_of_a_known_name_does_not_hide_the_transcripts_beside_it(tmp_path):
+    write_tone(tmp_path / "a.wav").with_suffix(".txt").write_text("what was said")
+    write_lines(tmp_path / "manifest.jsonl", [{"audio_filepath": "a.wav", "text": "what it heard"}])
+    with pytest.raises(UserError, match=r"manifest\.jsonl, recordings with .* a\.txt"):
+        rows(tmp_path)
+
+
+def test_label_studios_regions_are_no_transcript(folder):
+    cell = '"[{""start"": 0.5, ""end"": 2, ""labels"": [""Speech""]}]"'
+    (folder / "m.csv").write_text(f"audio,label\nboth.flac,{cell}\nwavs/w_low.wav,{{laughs}} so")
+    assert ["has JSON" in row.problem for row in rows(folder / "m.csv")] == [True, False]

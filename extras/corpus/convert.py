@@ -20,7 +20,7 @@ from manifest import Row
 
 SHARD_FORMAT = 1  # of what `prepare.py shard` writes
 SHARD_INFO = "shards.json"
-# A folder that has a file of one of these names is that file's corpus.
+# A folder that has a file of one of these names is that file's corpus, whatever else lists rows.
 _OWN_NAMES = "wav.scp manifest.jsonl tarred_audio_manifest.json metadata.csv metadata.jsonl".split()
 _MANIFESTS = "*.[ct]sv *.json *.list *.jsonl *.jsonl.gz */wav.scp */metadata.csv */metadata.jsonl"
 _RUN_FILES = re.compile(r"config\.json|(metrics|skipped|held_out|valid(-earlier.*)?)\.jsonl")
@@ -76,8 +76,11 @@ def has_transcripts(path: Path) -> bool:
 
 def _possible(folder: Path) -> dict[str, _Reading]:
     """Each way to read a folder, under the words by which a user would know it."""
+    recordings, found = _Reading("recordings", [folder]), {}
+    if transcript := folders.first_transcript(folder):
+        found[f"recordings with transcripts such as {Path(transcript).name}"] = recordings
     if named := [name for name in _OWN_NAMES if (folder / name).exists()]:
-        return {name: _file(folder / name) for name in named}
+        return {name: _file(folder / name) for name in named} | found
     if _is_mls(folder / "transcripts.txt"):
         return {"MLS": _file(folder / "transcripts.txt")}
     lists = (each.glob("manifest_[0-9]*.json") for each in (folder, folder / "sharded_manifests"))
@@ -91,15 +94,12 @@ def _possible(folder: Path) -> dict[str, _Reading]:
     parts = (x for x in folder.iterdir() if x.suffix in (".tar", ".jsonl") or x.is_dir())
     folders.refuse_splits(folder, (each.name for each in parts if is_wanted(each)))
     files = sorted(filter(is_wanted, chain(*map(folder.glob, _MANIFESTS.split()))))
-    found = {str(each.relative_to(folder)): _file(each) for each in filter(has_transcripts, files)}
-    recordings = _Reading("recordings", [folder])
+    found |= {str(each.relative_to(folder)): _file(each) for each in filter(has_transcripts, files)}
     if archives := _in_number_order(folder.glob("*.tar")):
         found[f"tars such as {archives[0].name}"] = _Reading("tars", archives)
-    if transcript := folders.first_transcript(folder):
-        found[f"recordings with transcripts such as {Path(transcript).name}"] = recordings
-    elif files and not found:  # a list of noises, or a table that will say what is wrong with it
+    if files and not found:  # a list of noises, or a table that will say what is wrong with it
         found = {str(each.relative_to(folder)): _file(each) for each in files}
-    elif not files and any(map(AUDIO_NAME.search, folders.files(folder))):
+    elif not (files or transcript) and any(map(AUDIO_NAME.search, folders.files(folder))):
         found["recordings"] = recordings
     return found
 

@@ -114,7 +114,8 @@ def rows(
     annotations |= {os.path.splitext(row.path)[0]: row.source for row in stretches}
     unsaid, walked = [], defaultdict(list)
     for root, names in _walk(folder):
-        walked[(here := Path(root)).parent].append(here.name)
+        here = Path(root)
+        walked[here.parent].append(here.name)
         if SPLIT_NAME.match(here.name):
             refuse_splits(here.parent, walked[here.parent])
         has_annotations = any(map(ANNOTATION_NAME.search, names))

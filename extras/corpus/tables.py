@@ -151,6 +151,8 @@ def _table(path: Path) -> Iterator[tuple[int, Record]]:
         record = dict(zip(names, map(str.strip, cells), strict=False))
         if text_name and re.fullmatch(r"\S+\.(txt|lab)", record[text_name]):
             record["plainasr_problem"] = "has a file's name for its transcript. Put the words"
+        if re.match(r"""\[?\{["']\w+["']:""", record.get(text_name, "")):  # as Label Studio's
+            record["plainasr_problem"] = "has JSON for its transcript. Put the words"
         yield number, record
 
 
