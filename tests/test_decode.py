@@ -17,7 +17,7 @@ from decode import beam_search, count_errors, greedy
 from extras.demo import synth
 from extras.heads.rescoring import text_score
 from extras.ngrams.fusion import Fusion, load
-from extras.search import tuning
+from extras.search import options
 from model import Model
 from text import Normalizer
 
@@ -245,7 +245,7 @@ def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
 
 
 def test_tuning_finds_the_bottom_of_a_bowl():
-    assert tuning.tune(lambda weight, bonus: (weight - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
+    assert options.tune(lambda w, bonus: (w - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
 
 
 def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):

@@ -22,7 +22,7 @@ import transcribe
 from console import UserError
 from extras.recordings import live
 from extras.streaming import encoder, features
-from extras.streaming.listener import Listener
+from extras.streaming.encoder import Listener
 from model import Model
 
 CPU = torch.device("cpu")

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from console import printable
-
-Timed = tuple[float, float, str]  # a start and an end in seconds, and the text
+from extras.recordings.align import Word
 
 
 class Phrase(NamedTuple):
-    whole: Timed
-    words: list[Timed]
+    start: float  # seconds
+    end: float
+    text: str
+    words: list[Word]
     channel: int | None = None
 
 
@@ -28,11 +29,11 @@ def _clean(text: str) -> str:
 def _tiers(phrases: list[Phrase]) -> dict[str, tuple[_Tier, _Tier]]:
     """By the end of their names. Times are in ms. Neither program allows overlap or no length."""
     tiers: dict[str, tuple[_Tier, _Tier]] = {}
-    for (start, end, text), words, channel in phrases:
+    for start, end, text, words, channel in phrases:
         wholes, parts = tiers.setdefault("" if channel is None else f" channel {channel}", ([], []))
         now = max(round(1000 * start), wholes[-1][1] if wholes else 0)
         wholes.append((now, limit := max(round(1000 * end), now + 1), _clean(text)))
-        for word_start, word_end, word in words:
+        for word, word_start, word_end, _ in words:
             first, last = max(round(1000 * word_start), now), min(round(1000 * word_end), limit)
             if first < last:  # a word that was not heard is only in its phrase
                 parts.append((first, now := last, _clean(word)))

@@ -16,7 +16,7 @@ from torch.export import Dim
 
 from extras.streaming import features
 from extras.streaming.encoder import TAIL_FRAMES
-from model import HOP_SAMPLES, MELS, SAMPLE_RATE, Model, frame_count
+from model import HOP_SAMPLES, MELS, SAMPLE_RATE, Model
 
 _QUIET_SAMPLES = 400
 _USUAL_LEVEL = 0.05  # of speech as it is recorded: the root of its mean square
@@ -137,9 +137,7 @@ print(recognizer.get_result(stream))"""
 
     def run(self, session: Any, wave: Tensor, as_the_runtime: bool = True) -> np.ndarray:
         """(T, V) from an onnxruntime session."""
-        size = self.encoder.chunk_frames
-        chunks = (frame_count(len(wave)) + TAIL_FRAMES + size - 1) // size
-        silence = chunks * size * HOP_SAMPLES + features.EDGE_SAMPLES - len(wave)
+        size, silence = self.encoder.chunk_frames, self.encoder.closing_samples(len(wave))
         mels = features.log_mels(features.power(features.begun(F.pad(wave[None], (0, silence)))))
         found, states = [], [state.numpy() for state in self._first_states(1)]
         for chunk in mels.split(size, 1):

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.heads.decoder import Decoder
 from model import attention, feed_forward, head_count, moved, real_mask, rotary_table, rotated
 from text import BLANK
 
@@ -51,7 +50,7 @@ class _DecoderBlock(nn.Module):
         return x + self.dropout(self.feed_forward(x))
 
 
-class AttentionDecoder(Decoder):
+class AttentionDecoder(nn.Module):
     """A pre-norm Transformer decoder, as in joint CTC and attention (Kim and others, 2017).
 
     With little speech, a decoder learns the transcripts by heart before it learns where to listen.

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.heads.decoder import Decoder
 from model import moved
 from text import BLANK
 
@@ -84,7 +83,7 @@ class _Joined(torch.autograd.Function):
         return *totals, None
 
 
-class Transducer(Decoder):
+class Transducer(nn.Module):
     """A joiner, and a predictor that sees only the last few tokens (Ghodsi and others, 2020)."""
 
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import augment
 from config import Config
 from extras.heads.attention import AttentionDecoder
-from extras.heads.decoder import Decoder
 from extras.heads.transducer import Transducer
 from extras.older.features import UtteranceEncoder
 from extras.older.normalizers import NORMALIZERS
@@ -38,7 +37,7 @@ def freeze(model: Model, config: Config) -> None:
 def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_train: bool) -> Model:
     encoder = _encoder(config, layout)
     assert config.layers and config.width and config.dropout is not None
-    decoder: Decoder | None = None
+    decoder: AttentionDecoder | Transducer | None = None
     if config.head == "attention":
         layers = min(max(config.layers // 3, 2), 6)
         decoder = AttentionDecoder(vocab_size, config.width, layers, config.dropout)

@@ -167,7 +167,7 @@ class Fusion:
         self._estimate = lru_cache(_REMEMBERED)(self._estimate_word)
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
-        return _received, (self.lm, self.weight, self.bonus, self.cased, self._hotwords)
+        return received, (Fusion, self.lm, self.weight, self.bonus, self.cased, self._hotwords)
 
     def weighted(self, weight: float, bonus: float) -> "Fusion":
         return Fusion(self.lm, weight, bonus, self.cased, self._hotwords)
@@ -213,7 +213,7 @@ class Fusion:
         return change + self._scale * self.lm.end_log10(context)
 
 
-@lru_cache(2)
-def _received(*arguments: Any) -> Fusion:
-    """A searching process is sent this with every row, and keeps what it has worked out."""
-    return Fusion(*arguments)
+@lru_cache(4)
+def received(kind: type, *arguments: Any) -> Any:
+    """A searching process is sent its scorer with every row, and keeps what it has worked out."""
+    return kind(*arguments)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from console import UserError, expanded, read_text, warn
-from extras.ngrams.fusion import Fusion
+from extras.ngrams.fusion import Fusion, received
 from text import Tokenizer, is_unspaced
 
 _MOST_BYTES, _MOST_CHARACTERS = 1_000_000, 100  # of the file, and of a phrase
@@ -71,8 +71,8 @@ class Boosted:
         self._matched = lru_cache(2**16)(self._match)
         self.start = self._match("", " ")[0], inner.start if inner else None
 
-    def __reduce__(self) -> tuple[object, tuple[frozenset[str], Fusion | None]]:
-        return _received, (self._listed, self._inner)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return received, (Boosted, self._listed, self._inner)
 
     def weighted(self, weight: float, bonus: float) -> "Boosted":
         return Boosted(self._listed, self._inner and self._inner.weighted(weight, bonus))
@@ -96,9 +96,3 @@ class Boosted:
     def ending(self, state: tuple[str, Any]) -> float:
         begun, change = self._matched(state[0], " ")
         return change - _bonus(begun) + (self._inner.ending(state[1]) if self._inner else 0)
-
-
-@lru_cache(2)
-def _received(phrases: frozenset[str], inner: Fusion | None) -> Boosted:
-    """A searching process is sent its scorer with every row, and builds it only once."""
-    return Boosted(phrases, inner)

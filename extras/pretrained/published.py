@@ -48,10 +48,6 @@ def read_layout(source: str) -> dict[str, Any]:
     return layout | {"model_type": family}
 
 
-def takes_mels(layout: dict[str, Any]) -> bool:
-    return layout["model_type"] in (PARAKEET, WHISPER)
-
-
 def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
     """With no weights yet."""
     dropout = config.dropout
@@ -70,7 +66,7 @@ def load_weights(encoder: AnyEncoder, source: str) -> dict[str, Tensor]:
     assert encoder.layout
     weights = hub.tensors(source)
     try:
-        if takes_mels(encoder.layout):
+        if encoder.layout["model_type"] in (PARAKEET, WHISPER):
             weights = {
                 name.removeprefix("model.").removeprefix("encoder."): tensor
                 for name, tensor in weights.items()

@@ -16,7 +16,7 @@ from audio import SAMPLE_RATE
 from console import UserError, printable, say
 from decode import Recogniser
 from extras.recordings import windows
-from extras.streaming.listener import Listener
+from extras.streaming.encoder import Listener
 from model import Heard
 from text import BLANK, join_words
 

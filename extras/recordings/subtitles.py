@@ -13,6 +13,7 @@ import pysubs2
 
 from console import printable
 from extras.annotations import drafts
+from extras.annotations.drafts import Phrase
 from extras.recordings.align import CLOSING, OPENING, Word, sentence_starts
 from text import Normalizer, join_words, split_words
 
@@ -34,14 +35,6 @@ class Transcript(NamedTuple):
 Channels = dict[int | None, Transcript]
 
 
-class _Phrase(NamedTuple):
-    start: float
-    end: float
-    text: str
-    words: list[Word]
-    channel: int | None = None
-
-
 def _may_part(before: Word, after: Word) -> bool:
     return not (OPENING.fullmatch(before.word) or CLOSING.fullmatch(after.word))
 
@@ -56,7 +49,7 @@ def _pause(before: Word, after: Word) -> float:
 
 def _phrases(
     transcript: Transcript, most_seconds: float, most_characters: int, longest_pause: float
-) -> Iterator[_Phrase]:
+) -> Iterator[Phrase]:
     """Cut at the longest pauses and at full stops."""
     text, words, duration = transcript
     ends = [0]  # of each word in the text
@@ -79,11 +72,11 @@ def _phrases(
         after = max(pauses[last], 0) / 2 if last < len(words) else duration - words[-1].end
         start = words[first].start - min(before, _MARGIN_SECONDS)
         end = words[last - 1].end + min(after, _MARGIN_SECONDS)
-        yield _Phrase(start, end, text[ends[first] : ends[last]].strip(), words[first:last])
+        yield Phrase(start, end, text[ends[first] : ends[last]].strip(), words[first:last])
         first = last
 
 
-def _in_time_order(channels: Channels, *limits: Any) -> list[_Phrase]:
+def _in_time_order(channels: Channels, *limits: Any) -> list[Phrase]:
     phrases = [
         phrase._replace(channel=channel)
         for channel, transcript in channels.items()
@@ -92,7 +85,7 @@ def _in_time_order(channels: Channels, *limits: Any) -> list[_Phrase]:
     return sorted(phrases, key=lambda phrase: phrase.words[0].start)
 
 
-def _wrapped(phrase: _Phrase, width: int) -> str:
+def _wrapped(phrase: Phrase, width: int) -> str:
     """In lines that end between words, also where a script has no spaces."""
     lines, rest = [phrase.words[0].word], phrase.text.removeprefix(phrase.words[0].word)
     for before, word in pairwise(phrase.words):
@@ -120,7 +113,7 @@ def _subtitles(channels: Channels, kind: str) -> str:
     return cues.to_string(kind, keep_ssa_tags=True)
 
 
-def _sentences(channels: Channels) -> list[_Phrase]:
+def _sentences(channels: Channels) -> list[Phrase]:
     return _in_time_order(channels, _ROW_SECONDS, 10_000, _ROW_PAUSE_SECONDS)
 
 
@@ -165,14 +158,10 @@ def formatted(
         return printable("\n".join(lines)) + "\n"
     if kind in ("srt", "vtt"):
         return _subtitles(channels, kind)
-    if kind in ("eaf", "textgrid"):
-        phrases = [
-            drafts.Phrase(each[:3], [(w.start, w.end, w.word) for w in each.words], each.channel)
-            for each in _sentences(channels)
-        ]
-        return (
-            drafts.elan(phrases, path, folder) if kind == "eaf" else drafts.praat(phrases, seconds)
-        )
+    if kind == "eaf":
+        return drafts.elan(_sentences(channels), path, folder)
+    if kind == "textgrid":
+        return drafts.praat(_sentences(channels), seconds)
     records = [_whole(channels, path, seconds)]
     if kind == "manifest":
         records = [x for x in manifest_rows(channels, path) if x["confidence"] >= min_confidence]

@@ -15,7 +15,7 @@ from decode import Errors, Listened, Recogniser, Result
 from extras.ngrams import fusion
 from extras.pictures import search
 from extras.reports import comparison
-from extras.search import options, tuning
+from extras.search import options
 from manifest import Selection
 from text import is_unspaced
 
@@ -55,7 +55,7 @@ class Additions:
             results = decode.score(kept, weighted(weight, bonus))
             return decode.total(results).rate(self._by_character)
 
-        self._weights = tuning.tune(error_rate)
+        self._weights = options.tune(error_rate)
         batches = kept if every == 1 else decode.listen(recogniser.trained, rows)
         return weighted(*self._weights), batches
 
@@ -70,9 +70,9 @@ class Additions:
             figures["by"] = _by_value(results, args.by)
             lines += _table(figures["by"], args.by, "cer" if self._by_character else "wer")
         if args.against:
-            compared = comparison.compared(results, self._theirs, self._by_character, args.against)
-            figures |= compared.figures
-            lines += compared.lines
+            theirs, by_character = self._theirs, self._by_character
+            more, shown = comparison.compared(results, theirs, by_character, args.against)
+            figures, lines = figures | more, lines + shown
         if args.tune:
             lines.append(f"best here: --lm-weight {weight:g} --word-bonus {bonus:g}")
         for line in lines:

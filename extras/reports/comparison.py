@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +20,6 @@ from manifest import Selection
 from text import Normalizer
 
 _FEWEST_CHANGES = 6  # with fewer, even all of them falling one way is no rarer than 5% by chance
-
-
-class Comparison(NamedTuple):
-    figures: dict[str, Any]
-    lines: list[str]
 
 
 def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str]) -> list[float]:
@@ -42,8 +37,8 @@ def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str])
 
 def compared(
     results: list[Result], theirs: list[str], by_character: bool, path: Path
-) -> Comparison:
-    """`theirs` is what the other system wrote for each row."""
+) -> tuple[dict[str, Any], list[str]]:
+    """The figures, and the lines to show. `theirs` is what the other system wrote for each row."""
     errors, sizes = np.array([each.errors.tally(by_character) for each in results]).T
     counts = (count_errors([x.reference], [text]) for x, text in zip(results, theirs, strict=True))
     their_errors = np.array([each.tally(by_character)[0] for each in counts])
@@ -65,7 +60,7 @@ def compared(
         shown.append(each.row.named(f"has {abs(change)} {'more' if change > 0 else 'fewer'} wrong"))
         texts = {"ref:": each.reference, "this:": each.hypothesis, "other:": theirs[row]}
         shown += (f"  {label:7}{text[:94]}" for label, text in texts.items())
-    return Comparison({"difference": difference, "difference_interval": [low, high]}, shown)
+    return {"difference": difference, "difference_interval": [low, high]}, shown
 
 
 def _key(fields: dict[str, Any]) -> tuple[str, float, int]:

@@ -1,14 +1,19 @@
-"""From the flags of a search to the `Recogniser` that does it."""
+"""From the flags of a search to the `Recogniser` that does it, and --tune's weights for it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from config import BONUS_PER_WEIGHT, USUAL_BEAM, USUAL_LM_WEIGHT
-from console import UserError
+from console import UserError, say
 from decode import Recogniser, Scorer
 from extras.heads.rescoring import Rescoring
 from extras.ngrams import fusion
 from extras.ngrams.hotwords import Boosted, read_hotwords
+
+_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1, 1.5, 2)
+_BONUSES = (-2, -1, 0, 1, 2, 3, 4.5, 6)
 
 
 def weights(lm_weight: float | None, word_bonus: float | None) -> tuple[float, float]:
@@ -39,3 +44,17 @@ def applied(
     if mode == "ctc":
         return replace(recogniser, beam=beam, scorer=scorer)
     return Rescoring(trained, beam, scorer, mode=mode)
+
+
+def tune(error_rate: Callable[[float, float], float]) -> tuple[float, float]:
+    """The weight and bonus with the least error, moving one at a time. Ties go to the smaller."""
+
+    @cache
+    def error(pair: tuple[float, float]) -> float:
+        rate = error_rate(*pair)
+        say(f"--lm-weight {pair[0]:<4g} --word-bonus {pair[1]:<4g} {rate:.2%}")
+        return rate
+
+    best = min(((weight, round(BONUS_PER_WEIGHT * weight, 2)) for weight in _WEIGHTS), key=error)
+    best = min([best, *((best[0], bonus) for bonus in _BONUSES)], key=error)
+    return min([best, *((weight, best[1]) for weight in _WEIGHTS)], key=error)

@@ -148,6 +148,11 @@ class StreamingEncoder(Encoder):
             raise UserError(f"this model's frames are {frame_ms} ms long. Try --chunk-ms {above}.")
         self.chunk_frames = milliseconds * FRAME_RATE // 1000
 
+    def closing_samples(self, samples: int) -> int:
+        """Of silence after so many, for the tail and to fill the last chunk."""
+        chunks = math.ceil((frame_count(samples) + TAIL_FRAMES) / self.chunk_frames)
+        return chunks * self.chunk_frames * HOP_SAMPLES + EDGE_SAMPLES - samples
+
     def features(  # type: ignore[override]
         self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
     ) -> tuple[Tensor, ...]:
@@ -215,3 +220,32 @@ class StreamingEncoder(Encoder):
         else:
             context.mask = real_mask(lengths, x.shape[1], x.device)[:, None, None]
         return self._blocks(x, context), lengths
+
+
+class Listener:
+    """Samples in, however they are cut, and states out as soon as a chunk is whole."""
+
+    def __init__(self, encoder: StreamingEncoder) -> None:
+        self._encoder, self._device = encoder, encoder.norm.weight.device
+        self._held, self._samples = torch.zeros(1, 0), 0
+        self._packed: Tensor | None = None
+
+    @torch.inference_mode()
+    def hear(self, samples: Tensor) -> list[Tensor]:
+        """The states (T, D) of each chunk that these samples complete."""
+        shift = self._encoder.chunk_frames * HOP_SAMPLES
+        states: list[Tensor] = []
+        self._held = torch.cat([self._held, samples[None]], 1)
+        self._samples += len(samples)
+        while True:
+            held = features.begun(self._held) if self._packed is None else self._held
+            if held.shape[1] < shift + 2 * EDGE_SAMPLES:
+                return states
+            spectra = features.power(held[:, : shift + 2 * EDGE_SAMPLES].to(self._device))
+            x, self._packed = self._encoder.step(features.log_mels(spectra), self._packed)
+            self._held = held[:, shift:]
+            states.append(x[0])
+
+    def end(self) -> list[Tensor]:
+        """The rest, with the silence that `Model.hear` also adds."""
+        return self.hear(torch.zeros(self._encoder.closing_samples(self._samples)))
