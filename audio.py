@@ -28,7 +28,9 @@ from console import needs
 
 SAMPLE_RATE = 16_000  # as in model.py
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
-_OPENINGS = {"FLAC": b"fLaC\0\0\0", "OGG": b"OggS\0\2"}  # which come again in joined files
+# How each kind of file begins, which comes again where files were joined.
+_OPENINGS = {"FLAC": b"fLaC\0\0\0", "OGG": b"OggS\0\2", "AIFF": b"AIFFCOMM"}
+_OPENINGS |= {"CAF": b"caff\0\1\0\0desc", "AU": b".snd\0\0\0"}
 _ZERO_CROSSINGS, _ROLLOFF = 12, 0.97  # of the resampling filter, on each side
 
 

@@ -32,7 +32,7 @@ from console import ProgressBar, UserError, escaped, nearest, say
 from text import NUMBER, TAG
 
 VERSION = 5  # raise it when any corpus would be read differently
-NO_TRANSCRIPT = "has no transcript. Give it as a string, under the name `text`"
+NO_TRANSCRIPT = "has no transcript. Give it a `text`, as a string, or in a folder a .txt"
 _MOST_ROWS, _MOST_CHARACTERS = 2**31 - 1, 100_000  # the latter in one transcript
 _PLAIN_NAMES = {"audio_filepath", "duration", "text", "offset", "speaker"}
 _PLAIN_NAMES |= {"byte_offset", "byte_size", "plainasr_problem"}

@@ -91,6 +91,15 @@ def test_joined_flac_files_are_a_bad_row(tmp_path, name):
             audio.read(clip)
 
 
+@pytest.mark.parametrize("name", ["a.aiff", "a.caf", "a.au"])
+def test_joined_files_of_the_rarer_kinds_are_bad_rows(tmp_path, name):
+    soundfile.write(path := tmp_path / name, tone(), 16000)
+    assert len(audio.read(path)) == 16000
+    path.write_bytes(path.read_bytes() * 3)
+    with pytest.raises(BadAudio, match="joined"):
+        audio.read(path)
+
+
 @pytest.mark.parametrize("name", ["a.m4a", "a.mp4", "a.webm", "piped.webm"])
 def test_other_kinds_that_end_at_their_joint_are_bad_rows_too(tmp_path, name):
     path = saved(tmp_path, name)
