@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import manifest
 from console import UserError
-from extras.corpus import annotated, folders, kaldi, listed, tars, transcripts
+from extras.corpus import annotated, embedded, folders, kaldi, listed, tars, transcripts
 from extras.corpus.columns import AUDIO_NAME
 from manifest import Row
 
@@ -27,7 +27,9 @@ _RUN_FILES = re.compile(r"config\.json|(metrics|skipped|held_out|valid(-earlier.
 
 
 class _Reading(NamedTuple):
-    kind: Literal["listed", "mls", "kaldi", "fairseq", "tars", "annotation", "recordings"]
+    kind: Literal[
+        "listed", "mls", "kaldi", "fairseq", "tars", "parquet", "annotation", "recordings"
+    ]
     paths: list[Path]
 
 
@@ -55,10 +57,12 @@ def _file(path: Path) -> _Reading:
     name = path.name.lower()
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the manifest as one.")
-    if name.endswith((".xls", ".xlsx", ".ods", ".parquet", ".zip")):
+    if name.endswith((".xls", ".xlsx", ".ods", ".zip")):
         raise UserError(f"{path} is a {path.suffix} file. Save it as CSV, or unpack it.")
     if AUDIO_NAME.search(name):
         raise UserError(f"{path} is audio. Give a manifest, or a folder with a .txt beside each.")
+    if name.endswith(".parquet"):
+        return _Reading("parquet", [path])
     if name.endswith((".tar", ".tar.gz", ".tgz")):
         return _Reading("tars", [path])
     if annotated.ANNOTATION_NAME.search(name) or transcripts.is_labels(path):
@@ -97,11 +101,16 @@ def _possible(folder: Path) -> dict[str, _Reading]:
     found |= {str(each.relative_to(folder)): _file(each) for each in filter(has_transcripts, files)}
     if archives := _in_number_order(folder.glob("*.tar")):
         found[f"tars such as {archives[0].name}"] = _Reading("tars", archives)
+    parquets = _in_number_order(folders.parquets(folder))
+    if any(map(embedded.has_transcripts, parquets)):
+        embedded.refuse_splits(folder, parquets)
+        name = f"Parquet such as {parquets[0].relative_to(folder)}"
+        return found | {name: _Reading("parquet", parquets)}
     if files and not found:  # a list of noises, or a table that will say what is wrong with it
         found = {str(each.relative_to(folder)): _file(each) for each in files}
     elif not (files or transcript) and any(map(AUDIO_NAME.search, folders.files(folder))):
         found["recordings"] = recordings
-    return found
+    return found or {each.name: _file(each) for each in parquets[:1]}  # to say what it lacks
 
 
 def _readings(path: Path) -> list[_Reading]:
@@ -131,6 +140,8 @@ def sources(path: Path, data_root: str | None = None) -> Iterator[str | Path]:
         first = paths[0]
         if kind == "recordings":
             yield from folders.files(first)
+        elif kind == "parquet":  # what was deleted from the cache comes back here
+            yield from map(embedded.unpacked, paths)
         elif kind == "kaldi":
             yield from map(first.with_name, kaldi.NAMES)
         elif kind in ("annotation", "fairseq"):  # and its recording, or its .wrd
@@ -152,6 +163,8 @@ def _read(
         return kaldi.rows(paths[0].parent, data_root)
     if kind == "fairseq":
         return kaldi.fairseq(paths[0], data_root)
+    if kind == "parquet":
+        return embedded.rows(paths, data_root)
     if kind == "tars":
         return tars.webdataset(paths)
     if len(paths) == 1 and paths[0].stem != "metadata" and manifest.is_ours(paths[0]):

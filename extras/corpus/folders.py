@@ -51,6 +51,11 @@ def files(folder: Path) -> Iterator[str]:
                 yield root + name
 
 
+def parquets(folder: Path) -> Iterator[Path]:
+    for root, names in _walk(folder):
+        yield from (Path(root, name) for name in names if name.lower().endswith(".parquet"))
+
+
 def _texts_of(name: str, present: set[str]) -> list[str]:
     names = (stem + end for stem in (os.path.splitext(name)[0], name) for end in _TEXT_SUFFIXES)
     return [each for each in names if each in present]

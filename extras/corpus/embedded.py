@@ -1,0 +1,198 @@
+"""Rows with their audio inside, from Parquet or from Python, as a manifest and one large file.
+
+The clips are laid end to end, so that a row is a byte range, as in a tar. Both files are named by a
+digest of their contents: the same rows come back to the same paths, and other rows never do.
+"""
+
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+import soundfile
+
+import console
+import manifest
+import ranks
+from console import ProgressBar, UserError, say
+from extras.corpus import columns
+
+_SHARD_NUMBER = re.compile(r"(\d+-of-\d+[^/\\]*|\d+)(?=\.parquet$)", re.I)
+_FORMS = "Give a dict whose `audio` is a path, or has `bytes`, or `array` and `sampling_rate`"
+_OF_THE_WHOLE_RECORDING = ("offset", "duration", "channel", "plainasr_problem")
+
+
+def _encoded(array: Any, rate: Any) -> bytes:
+    samples = np.asarray(array)
+    samples = samples.T if samples.shape[0] < samples.shape[-1] else samples  # time is the longer
+    if samples.dtype.kind != "f":
+        if samples.dtype.kind != "i" or (samples != samples.astype("i2")).any():
+            raise ValueError("its samples are neither floats nor 16-bit integers")
+        samples = samples / 2**15
+    file = io.BytesIO()
+    # A WAV of floats would hold the time of writing, and so change the digest.
+    soundfile.write(file, samples.astype("f4"), int(rate), "FLOAT", format="AU")
+    return file.getvalue()
+
+
+def _path_or_file(sound: Any) -> str | bytes:
+    if isinstance(sound, Mapping) and sound.get("array") is None:
+        sound = sound.get("bytes") or sound.get("path")
+    if sound is None or (isinstance(sound, str | bytes) and not sound):
+        raise ValueError("it is empty")
+    if isinstance(sound, str | bytes | os.PathLike):
+        return os.fspath(sound)
+    if isinstance(sound, bytearray | memoryview):
+        return bytes(sound)
+    return _encoded(sound["array"], sound["sampling_rate"])
+
+
+def _audio_column(names: Iterable[str]) -> str:
+    """Hugging Face often has a `path` or a `file` too, which is on someone else's disk."""
+    names = tuple(names)
+    return "audio" if "audio" in names else columns.roles(names).get("path", "audio")
+
+
+def _converted(row: Any, root: str) -> tuple[dict[str, Any], bytes]:
+    """A record of our own form, and the file that was inside the row, unless it had a path."""
+    if not isinstance(row, Mapping):
+        return {"text": None, "plainasr_problem": f"is a {type(row).__name__}. {_FORMS}"}, b"\0"
+    row = {str(name): x.item() if getattr(x, "ndim", 1) == 0 else x for name, x in row.items()}
+    sound = row.pop(_audio_column(row), None)
+    row.pop("shard_id", None)  # which would make the manifest look like one of NeMo's tarred sets
+    record = columns.our_form({k: x for k, x in row.items() if isinstance(x, str | int | float)})
+    del record["audio_filepath"]
+    if not isinstance(sound, str | os.PathLike):  # it has been cut out already
+        record = {name: x for name, x in record.items() if name not in _OF_THE_WHOLE_RECORDING}
+    try:
+        found = _path_or_file(sound)
+    except Exception as error:  # a decoder may raise anything
+        problem = f"has unusable audio ({type(error).__name__}: {str(error)[:200]}). {_FORMS}"
+        return record | {"plainasr_problem": problem}, b"\0"
+    if isinstance(found, bytes):
+        return record, found
+    return record | {"audio_filepath": os.path.join(root, found)}, b""
+
+
+def _store(rows: Iterable[Any], folder: Path, root: str, writes: bool = True) -> Path:
+    """Gives the manifest, whose relative paths have `root` put before them."""
+    of_clips, of_records, size = hashlib.sha256(), hashlib.sha256(), 0
+    unnamed = folder / "unnamed.clips"
+    with TemporaryFile(dir=folder) as records, ProgressBar(None, 0, "storing", " rows") as bar:
+        with console.replacing(unnamed) if writes else open(os.devnull, "wb") as file:
+            for row in rows:
+                record, clip = _converted(row, root)
+                if clip:
+                    record |= {"byte_offset": size, "byte_size": len(clip)}
+                size += file.write(clip)
+                of_clips.update(clip)
+                records.write(line := manifest.line(record))
+                of_records.update(line)
+                bar.update()
+        clips = folder / f"{of_clips.hexdigest()[:20]}.clips"
+        listing = folder / f"{clips.stem}-{of_records.hexdigest()[:20]}.jsonl"
+        if writes:
+            unnamed.replace(clips)
+            records.seek(0)
+            with console.replacing(listing) as file:
+                for line in records:
+                    file.write(manifest.line({"audio_filepath": str(clips)} | json.loads(line)))
+    return listing
+
+
+def stored(rows: Iterable[Any], out: str | Path | None) -> str:
+    """The manifest of these rows, in the run's folder. Every rank must have the same rows."""
+    if not out:
+        raise UserError("rows need a folder to be stored in. Give Config(out='runs/mine').")
+    if isinstance(rows, Mapping | str | os.PathLike):
+        raise UserError(
+            f"the rows are a {type(rows).__name__}. Give an iterable of dicts, such as one split: "
+            "dataset['train']. A corpus on disk goes in Config(train=...)."
+        )
+    folder = Path(os.path.abspath(console.expanded(out)), "rows")
+    folder.mkdir(parents=True, exist_ok=True)
+    writes = ranks.RANK == 0  # the others only work out the name, and later wait for this one
+    with console.locked(folder / ".lock") if writes else nullcontext():
+        return str(_store(rows, folder, os.getcwd(), writes))
+
+
+# Parquet.
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    # Without the first two, a whole group of rows is read at once, and that may be the whole file.
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    with path.open("rb") as file:
+        try:
+            yield pyarrow.parquet.ParquetFile(file, **options)
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            raise UserError(
+                f"{path} is damaged, or is not Parquet ({' '.join(str(error).split())[:200]}). "
+                "Download it again, or in a git clone, run git lfs pull."
+            ) from None
+
+
+def has_transcripts(path: Path) -> bool:
+    with _opened(path) as table:
+        return {"path", "text"} <= columns.roles(tuple(table.schema_arrow.names)).keys()
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow.types import is_nested, is_temporal
+
+    with _opened(path) as table:
+        schema = table.schema_arrow
+        if not has_transcripts(path):
+            raise UserError(
+                f"{path} has the columns {', '.join(schema.names)}. Call the one with the sound "
+                "`audio`, and the one with the transcript `text`."
+            )
+        plain = [x.name for x in schema if not (is_nested(x.type) or is_temporal(x.type))]
+        wanted = list(dict.fromkeys([*plain, _audio_column(schema.names)]))
+        for batch in table.iter_batches(8, columns=wanted, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def unpacked(path: Path) -> Path:
+    """The manifest of one Parquet file, in the cache."""
+
+    def stamp(folder: Path) -> str:
+        files = [path.resolve(), *folder.glob("*.clips"), *folder.glob("*.jsonl")]
+        return f"{manifest.VERSION} {console.stamp(map(os.path.realpath, files))}"
+
+    def build(folder: Path) -> None:
+        say(f"unpacking {path} into {folder}")
+        _store(_parquet_rows(path), folder.absolute(), "")
+        (folder / "stamp").write_text(stamp(folder))
+
+    def is_current(folder: Path) -> bool:
+        return (folder / "stamp").read_text() == stamp(folder)
+
+    return next(console.cached(["parquet", str(path.resolve())], is_current, build).glob("*.jsonl"))
+
+
+def rows(paths: list[Path], data_root: str | None) -> Iterator[manifest.Row]:
+    """A row's line is its place in its Parquet file."""
+    for path in paths:
+        for row in manifest.json_rows(unpacked(path), data_root or str(path.parent)):
+            yield row._replace(source=str(path))
+
+
+def refuse_splits(folder: Path, paths: list[Path]) -> None:
+    """The shards of one split have paths that differ only in the number at their end."""
+    splits = sorted({_SHARD_NUMBER.sub("*", str(path.relative_to(folder))) for path in paths})
+    if len(splits) > 1:
+        raise UserError(
+            f"{folder} holds several splits: {', '.join(splits[:12])}. Give the one that you mean, "
+            "by its files or in a folder of its own."
+        )
