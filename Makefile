@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many Pythons and free many tensors. So they cache their bytecode, and glibc keeps
+# freed memory, in huge pages, rather than ask the kernel for it again.
+MALLOC := glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
+PYTEST := PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC) $(BIN)/python -m pytest -n 2
 
 .PHONY: demo test seeds lint docs
 
@@ -8,10 +12,10 @@ demo: .venv/requirements.done
 	$(BIN)/python decode.py runs/demo runs/demo/valid.jsonl
 
 test: .venv/requirements-dev.done
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST) --dist worksteal
 
 seeds: .venv/requirements-dev.done
-	for seed in 1 2 3 4 5; do PLAINASR_TEST_SEED=$$seed $(BIN)/python -m pytest -n 2 -m learning || exit; done
+	for seed in 1 2 3 4 5; do PLAINASR_TEST_SEED=$$seed $(PYTEST) -m learning || exit; done
 
 docs: .venv/requirements.done
 	$(BIN)/python docs/reference.py > docs/flags.md

@@ -1,14 +1,16 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
+from filelock import FileLock
 from helpers import SEED, SMALL, train
 from hypothesis import HealthCheck, settings
 
 import data
-import monitor
 from extras.demo import synth
 
 settings.register_profile(
@@ -21,6 +23,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the models are so small that more threads only get in the way
+shortcuts.collect_seldom()
 
 
 def pytest_collection_finish():
@@ -38,30 +41,57 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def curves():
-    """Drawing takes longer than a toy run, so runs in this process only leave an empty file."""
-    with pytest.MonkeyPatch.context() as patch:
-        real = monitor.curves
-        patch.setattr(monitor, "curves", lambda lines, picture, leading: picture.touch())
-        yield real
+def originals():
+    """Every test takes the shortcuts. This gives what they replace."""
+    found = {}
 
-
-@pytest.fixture(scope="module")
-def unforked():
-    """Only training has workers. For a module of many toy runs, which spend their time forking."""
-
-    def loading(dataset, jobs, worker_count, device, real=data.loading):
-        return real(dataset, jobs, worker_count * hasattr(dataset, "plan"), device)
+    def replace(owner, name, value):
+        found[name] = getattr(owner, name)
+        patch.setattr(owner, name, value)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data, "loading", loading)
-        yield
+        shortcuts.never_sync(replace)
+        shortcuts.never_draw(replace)
+        shortcuts.read_in_place(replace)
+        shortcuts.seed_only_the_cpu(replace)
+        yield found
+
+
+@pytest.fixture
+def curves(originals):
+    return originals["curves"]
+
+
+@pytest.fixture
+def readers(originals, monkeypatch):
+    """Other processes read for the hold-out and for scoring, in many threads, as for a user."""
+    for name in "loading", "_READS_IN_FLIGHT":
+        monkeypatch.setattr(data, name, originals[name])
 
 
 @pytest.fixture(scope="session")
-def speech(tmp_path_factory):
+def once(tmp_path_factory):
+    """Gives the folder of this name, which the first of pytest's workers to ask for it fills."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder(name, fill):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                shutil.rmtree(base / name, ignore_errors=True)
+                (base / name).mkdir()
+                fill(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def speech(once):
     """A synthetic corpus: its training and validation manifests."""
-    return synth.make_corpus(tmp_path_factory.mktemp("speech"), train_rows=60, valid_rows=11)
+    folder = once("speech", lambda out: synth.make_corpus(out, train_rows=60, valid_rows=11))
+    return folder / "train.jsonl", folder / "valid.jsonl"
 
 
 @pytest.fixture(scope="session")
@@ -71,20 +101,18 @@ def small(speech):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, small):
+def trained(once, small):
     """A run folder whose model has begun to say words. Tests must not change it."""
-    out = tmp_path_factory.mktemp("trained")
-    train(*small, *SEED, "--out", out, "--width", 48, "--max-steps", 200, "--augment", "none")
-    return out
+    flags = [*small, *SEED, "--width", 48, "--max-steps", 200, "--augment", "none"]
+    return once("trained", lambda out: train(*flags, "--out", out))
 
 
 @pytest.fixture(scope="session")
-def streaming(tmp_path_factory, small):
+def streaming(once, small):
     """The same, for live speech."""
-    out = tmp_path_factory.mktemp("streaming")
-    size = ["--width", 48, "--max-steps", 300, "--valid-every", 300]
-    train(*small, *SEED, *size, "--out", out, "--augment", "none", "--streaming")
-    return out
+    flags = [*small, *SEED, "--width", 48, "--max-steps", 300, "--valid-every", 300]
+    flags += ["--augment", "none", "--streaming"]
+    return once("streaming", lambda out: train(*flags, "--out", out))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import shortcuts
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import console
@@ -21,6 +22,9 @@ import train
 if __name__ == "__main__":
     kind, step, rank = os.environ["FAULT"].split()
     real_step = train._step
+    shortcuts.for_a_script()
+    if kind == "worker":
+        shortcuts.notice_deaths_soon()
 
     def faulty_step(model, *rest):
         settings, progress = rest[-2:]

@@ -10,12 +10,16 @@ import os
 import runpy
 import sys
 
+import shortcuts
+
 _LIBRARIES = "torch torch._dynamo torchaudio jiwer sentencepiece soundfile filelock tqdm"
 _LIBRARIES += " matplotlib.figure matplotlib.backends.backend_agg torch.distributed.run"
 
 
 def _become(script, words, cwd, environment, folder):
     gc.freeze()  # or each full collection would walk, and so copy, all of the libraries
+    shortcuts.collect_seldom()
+    shortcuts.never_sync()
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -27,6 +31,8 @@ def _become(script, words, cwd, environment, folder):
     checkout = os.path.dirname(os.path.dirname(__file__))
     sys.path[:] = [os.path.dirname(script), *(each for each in sys.path if each != checkout)]
     sys.argv = [script, *words]
+    if os.path.basename(script) == "train.py":
+        shortcuts.for_a_script()
     runpy.run_path(script, run_name="__main__")
 
 

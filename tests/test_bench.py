@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import shortcuts
 
 ROOT = Path(__file__).resolve().parent.parent
 IMPORTED_ONCE = ["torch._dynamo", "torch.distributed.run", "train"]
@@ -71,6 +72,8 @@ class _Forking(subprocess.Popen):
 if __name__ == "__main__":
     subprocess.Popen = _Forking
     sys.path.insert(0, str(ROOT))
+    shortcuts.collect_seldom()
+    shortcuts.never_sync()
     for name in IMPORTED_ONCE:
         importlib.import_module(name)
     gc.freeze()  # or each fork's collector would touch, and so copy, all of their memory

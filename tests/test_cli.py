@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, SOURCES, TIME_LIMIT, copy_source, free_port, metric, rows_of
+from helpers import ROOT, SOURCES, TIME_LIMIT, copy_source, free_port, metric, rows_of, run
 
 import cli
 import lm
@@ -25,6 +25,8 @@ def call(*words, status=0, **options):
     return done.stdout, done.stderr
 
 
+# A third of so short a process goes on looking for garbage, among the imports and at its exit.
+SELDOM_COLLECTING = "import atexit, gc\ngc.set_threshold(10**6)\natexit.register(gc.freeze)\n"
 USERS_PROGRAM = """
 import importlib, pickle, pkgutil, sys
 import config, data, plainasr
@@ -69,15 +71,17 @@ def test_a_wheel_trains_on_two_ranks_decodes_and_can_be_imported(small, speech, 
     for command in [plainasr], [sys.executable, "-m", "plainasr"]:
         assert call(*command, "--version", **there)[0] == f"plainasr {cli.VERSION}\n"
 
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "plainasr"]
-    call(*launch, "train", *small, "--out", "run", "--max-steps", 3, "--workers", 1, **there)
+    (at_start := site / "sitecustomize.py").write_text(SELDOM_COLLECTING)
+    launch = ["tests/launch.py", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    launch += ["--master-port", free_port(), "-m", "plainasr", "train", *small]
+    run(*launch, "--out", "run", "--max-steps", 3, "--workers", 1, cwd=home, **there["env"])
     assert [len(rows) for rows in metric(home / "run", "rows_by_rank")] == [2] * 3
     lm.main(["train", str(speech[0]), str(home / "lm.arpa")])
-    spawning = site / "sitecustomize.py"  # only here, as each such worker imports torch again
-    spawning.write_text("import multiprocessing\nmultiprocessing.set_start_method('spawn')")
+    # Only here, as each such worker imports torch again.
+    spawning = "import multiprocessing\nmultiprocessing.set_start_method('spawn')"
+    at_start.write_text(SELDOM_COLLECTING + spawning)
     out, _ = call(plainasr, "decode", "run", speech[1], **there)
-    spawning.unlink()
+    at_start.write_text(SELDOM_COLLECTING)
     assert json.loads(out.splitlines()[-1])["utterances"] == 11
     _, err = call(plainasr, "lm", "score", "config.py", status=2, **there)
     assert "plainasr lm train TEXT" in err

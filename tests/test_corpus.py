@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+import shortcuts
 from helpers import (
     SMALL,
     after_step,
@@ -169,7 +170,7 @@ def test_a_dead_worker_on_one_rank_ends_all_after_a_save(small, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_dead_search_process_is_an_error(trained, speech, monkeypatch):
+def test_a_dead_search_process_is_an_error(trained, speech, monkeypatch, readers):
     def killing(*args, real=decode._listened):
         children = multiprocessing.active_children()
         for child in [each for each in children if not each.daemon][:1]:  # readers are daemons
@@ -221,11 +222,13 @@ def crashing_on(patch, name, crash):
         return real(clip, *rest, **named)
 
     patch.setattr(audio, "decode", decoding)
+    shortcuts.notice_deaths_soon(patch.setattr)
 
 
 CRASHES = [lambda: os._exit(1), lambda: os.kill(os.getpid(), signal.SIGKILL)]
 
 
+@pytest.mark.usefixtures("readers")
 @pytest.mark.parametrize("crash", CRASHES)
 def test_a_decoder_that_crashes_in_validation_is_an_error_after_a_save(small, tmp_path, crash):
     flags = [*small, "--out", tmp_path, "--max-steps", 3]
@@ -238,7 +241,7 @@ def test_a_decoder_that_crashes_in_validation_is_an_error_after_a_save(small, tm
     assert metric(tmp_path, "step") == [1, 2, 3, 3]
 
 
-def test_a_decoder_that_crashes_at_the_start_is_an_error(small, tmp_path, monkeypatch):
+def test_a_decoder_that_crashes_at_the_start_is_an_error(small, tmp_path, monkeypatch, readers):
     crashing_on(monkeypatch, "valid/0004.wav", CRASHES[0])
     with pytest.raises(UserError, match="has died.*crashes its decoder: prepare.py check.$"):
         train(*small, "--out", tmp_path)

@@ -60,8 +60,15 @@ def shortened(words):
     return [*words, *size, *length]
 
 
+def save_stand_ins(folder):
+    for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
+        saved_by_transformers(folder / "facebook" / name)
+    for name in "openai/whisper-base", "nvidia/parakeet-ctc-0.6b":
+        saved_with_mels(folder / name, re.split("[/-]", name)[1])
+
+
 @pytest.fixture
-def home(speech, tmp_path, monkeypatch):
+def home(speech, once, tmp_path, monkeypatch):
     """A folder with the files that the manual speaks of. Published models are small stand-ins."""
     monkeypatch.chdir(tmp_path)
     rows = rows_of(speech[0])[:12]
@@ -78,10 +85,7 @@ def home(speech, tmp_path, monkeypatch):
     shutil.copy(rows[0]["audio_filepath"], "talk.wav")
     for name in "talk.txt", "sentences.txt", "names.txt":
         (tmp_path / name).write_text(rows[0]["text"])
-    for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
-        saved_by_transformers(tmp_path / "facebook" / name)
-    for name in "openai/whisper-base", "nvidia/parakeet-ctc-0.6b":
-        saved_with_mels(tmp_path / name, re.split("[/-]", name)[1])
+    shutil.copytree(once("stand-ins", save_stand_ins), tmp_path, dirs_exist_ok=True)
     make = importlib.import_module("extras.demo.synth").make_corpus
     monkeypatch.setattr(
         "extras.demo.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)

@@ -229,10 +229,12 @@ def test_frozen_weights_cost_no_gradient_state_or_average(
     ("family", "entries"),
     [("whisper", ["speed", "specaugment", "tempo"]), ("parakeet", ["encoder_mask"])],
 )
-def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, tmp_path, family, entries):
-    flags = [*tuning(family), "--train-layers", 1, "--freeze-steps", 1, "--augment", *entries]
-    longer = [*flags, "--max-steps", 24]  # into a second epoch
-    train(*longer, "--out", tmp_path / "alone", "--save-every", 21)
+def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, speech, tmp_path, family, entries):
+    flags = ["--train", write_lines(tmp_path / "m.jsonl", rows_of(speech[0])[:5])]
+    flags += [*tuning(family)[2:], "--train-layers", 1, "--freeze-steps", 1, "--augment", *entries]
+    longer = [*flags, "--max-steps", 9]
+    train(*longer, "--out", tmp_path / "alone", "--save-every", 6)
+    assert metric(tmp_path / "alone", "epoch")[5] > 1  # it is resumed past the first epoch
     shutil.copytree(
         tmp_path / "alone", tmp_path / "again", ignore=shutil.ignore_patterns("last.pt")
     )

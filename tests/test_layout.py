@@ -86,9 +86,8 @@ def alone(tmp_path):
 def test_the_thirteen_alone_train_on_two_ranks_resume_and_decode(alone, small, speech, tmp_path):
     flags = [*small[:2], *small[4:], "--warmup-steps", 1, "--decay-epochs", 9, "--augment-ramp", 1]
     for steps in 2, 4:
-        _, err = run(
-            alone / "train.py", *flags, "--out", "a", "--max-steps", steps, ranks=2, cwd=alone
-        )
+        more = ["--out", "a", "--max-steps", steps]
+        _, err = run(alone / "train.py", *flags, *more, ranks=2, cwd=alone, AS_IT_IS="1")
     assert "resuming after step 2" in err
     train(*flags, "--out", tmp_path / "whole", "--max-steps", 4)
     assert metric(alone / "a", "loss") == pytest.approx(metric(tmp_path / "whole", "loss"), 1e-4)
@@ -107,7 +106,7 @@ def test_the_thirteen_alone_train_on_two_ranks_resume_and_decode(alone, small, s
 )
 def test_a_flag_that_needs_a_missing_extra_says_so_in_one_line(alone, small, more, folder):
     flags = [*small, "--out", "x", *more] if more else []
-    _, err = run(alone / "train.py", *flags, status=2, cwd=alone)
+    _, err = run(alone / "train.py", *flags, status=2, cwd=alone, AS_IT_IS="1")
     assert err.startswith(f"error: this needs extras/{folder}/") and err.count("\n") == 1
 
 

@@ -17,8 +17,6 @@ from checkpoint import Progress
 from config import Config
 from decode import Errors, Hypothesis, Result
 
-pytestmark = pytest.mark.usefixtures("unforked")
-
 
 @pytest.fixture(scope="module")
 def corpus(speech):

@@ -54,8 +54,8 @@ def test_a_padded_batch_equals_transformers_on_each_row_alone(tmp_path, variant)
 def test_real_weights_equal_transformers_and_read_real_speech(real):
     rows = sorted(rows_of(real("librispeech/dev-clean-2.jsonl")), key=lambda row: row["duration"])
     waves = [
-        torch.from_numpy(soundfile.read(rows[i]["audio_filepath"], dtype="float32")[0])
-        for i in (3, 41)
+        torch.from_numpy(soundfile.read(rows[i]["audio_filepath"], n, 6000, dtype="float32")[0])
+        for i, n in ((3, 9000), (41, 13_000))
     ]
     name = "facebook/wav2vec2-base-960h"
     try:

@@ -63,6 +63,7 @@ def test_any_ranks_train_the_same(flags, alone, tmp_path, ranks, micro_seconds, 
         "--workers",
         workers,
         ranks=ranks,
+        AS_IT_IS="1",
     )
     assert_same_training(tmp_path, alone)
     assert all(

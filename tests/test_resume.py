@@ -31,8 +31,6 @@ from checkpoint import FORMAT
 from console import UserError
 from extras.demo import synth
 
-pytestmark = pytest.mark.usefixtures("unforked")
-
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):

@@ -14,7 +14,6 @@ import console
 import monitor
 from console import UserError
 
-pytestmark = pytest.mark.usefixtures("unforked")
 STATES = ("absent", "damaged", "step 0", "trained")
 COMMANDS = {
     "the same": [],

@@ -390,7 +390,7 @@ def test_a_cpu_uses_bfloat16_only_where_that_is_faster(monkeypatch, has_bf16, as
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
-def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch):
+def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch, readers):
     seen, step = [], train_module._step
 
     def watching(*args):
@@ -495,7 +495,7 @@ def state_of_the_process():
 @pytest.mark.parametrize("in_a_thread", [False, True])
 @pytest.mark.parametrize("fails", [False, True])
 def test_from_python_it_gives_the_model_and_leaves_the_process_as_it_was(
-    speech, tmp_path, monkeypatch, in_a_thread, fails
+    speech, tmp_path, monkeypatch, readers, in_a_thread, fails
 ):
     size = {"layers": 1, "width": 8, "max_steps": 3, "workers": 1, "device": "cpu"}
     config = Config(train=(speech[0],), valid=(speech[1],), out=tmp_path, **size)
