@@ -1,8 +1,9 @@
 """The run folder: saving, loading, and deciding where a command starts.
 
-A checkpoint is complete in itself, and holds no code. `best.pt` has the settings, the tokenizer,
-the averaged weights, and the history of what was heard. `last.pt`, and `previous.pt` before it, add
-`training`: the raw weights, the optimizers and the position.
+A checkpoint holds no code. `best.pt` has the settings, the tokenizer, the averaged weights, and the
+history of what was heard. `last.pt`, and `previous.pt` before it, add `training`: the raw weights,
+the optimizers and the position. Each is complete, but for a pretrained model's frozen weights,
+which they share in one more file.
 
 The same command must give the same losses, so any change that would alter them is refused and
 named. No start loses a trained model: one that is in the way is kept under another name.
@@ -46,7 +47,7 @@ DEMO_OUT, DEMO_CORPUS = "runs/demo", "synthetic-speech"
 
 # The settings that no later run can change, and those that only --init can.
 ARCHITECTURE = "preset encoder layers width subsampling mel_norm pretrained streaming".split()
-ONLY_BY_INIT = "normalize keep_chars tokens vocab_size head optimizer train_layers".split()
+ONLY_BY_INIT = "normalize keep_chars tokens vocab_size head language optimizer train_layers".split()
 FIXED = [each.name for each in fields(Config) if not each.metadata.get("free")]
 
 
@@ -116,6 +117,7 @@ class Checkpoint:
     history: History
     code: dict[str, Any]  # from `this_code`
     training: Resumable | None = None
+    frozen: Sequence[str] = ()  # the names of the weights that never change
     recall: Callable[[Config], History] | None = None  # from `migrate`, where none was stored
 
     def history_for(self, config: Config) -> History:
@@ -207,6 +209,10 @@ def save(saved: Checkpoint, path: Path) -> None:
         "history": {k: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for k, x in history},
     }
     del contents["recall"]
+    if saved.frozen:
+        from extras.pretrained import frozen
+
+        contents = frozen.taken_out(contents, path.parent)
     with console.replacing(path, path.with_name(PREVIOUS) if path.name == LAST else None) as file:
         torch.save(contents, file)
 
@@ -245,16 +251,23 @@ def _load_file(path: Path) -> Checkpoint:
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
     contents = migrate(contents, path)
+    if contents.get("frozen"):
+        from extras.pretrained import frozen
 
+        frozen.put_back(contents, path)
+    return from_contents(contents, path)
+
+
+def from_contents(contents: dict[str, Any], path: Path) -> Checkpoint:
     for name in contents["config"].keys() - asdict(Config()).keys():
         warn(f"{path} is from a fork with the flag {flag(name)}, which is ignored here.")
         del contents["config"][name]
     config = settled(Config(**contents["config"]))
     tokenizer = Tokenizer(contents["tokenizer"], Normalizer(**contents["normalizer"]))
-    if config.tokens == "published" or tokenizer.normalize.version != Normalizer.version:
+    if contents["layout"] or tokenizer.normalize.version != Normalizer.version:
         from extras.models import variants
 
-        tokenizer = variants.tokenizer(config, tokenizer)
+        tokenizer = variants.tokenizer(config, tokenizer, contents["layout"])
     history = contents["history"].items()
     arrays: dict[str, Any] = {k: x.numpy() if isinstance(x, Tensor) else x for k, x in history}
     contents |= {"config": config, "tokenizer": tokenizer, "history": History(**arrays)}
@@ -272,6 +285,10 @@ def whole(path: Path) -> Checkpoint | None:
 
 def load(run: str | Path, names: Sequence[str] = (BEST, LAST, PREVIOUS)) -> Checkpoint:
     """A checkpoint, or the first of `names` in a run folder that is undamaged."""
+    if is_published(str(run)):
+        from extras.exporting import portable
+
+        return portable.opened(str(run))
     run = console.expanded(run)
     paths = list(filter(Path.is_file, [run / name for name in names] if run.is_dir() else [run]))
     if not paths:
@@ -288,11 +305,12 @@ def load(run: str | Path, names: Sequence[str] = (BEST, LAST, PREVIOUS)) -> Chec
 
 def restored(saved: Checkpoint, to_train: Config | None = None) -> Model:
     """With the averaged weights, to decode or to go on with the settings `to_train`."""
-    model = build_model(
-        to_train or saved.config, len(saved.tokenizer), saved.layout, bool(to_train)
-    )
+    config = to_train or saved.config
+    is_large = bool(saved.layout and not to_train)  # so it takes these tensors, and makes none
+    with torch.device("meta" if is_large else "cpu"):
+        model = build_model(config, len(saved.tokenizer), saved.layout, bool(to_train))
     try:
-        model.load_state_dict(saved.weights)
+        model.load_state_dict(saved.weights, assign=is_large)
     except RuntimeError as error:
         raise UserError(
             f"the weights of {saved.config.out} do not fit this code's model. Use the code that "
@@ -310,12 +328,12 @@ def is_published(source: str) -> bool:
 
 
 def trained(source: str | Path, device: torch.device) -> Trained:
-    """The model of a run folder or a checkpoint, or one that was published with a CTC head."""
+    """The model of a run folder or a checkpoint, or one that was published."""
     if is_published(str(source)):
         from extras.pretrained import published
 
-        model, tokenizer = published.recogniser(str(source))
-        return Trained(model.to(device), tokenizer)
+        if not published.is_ours(str(source)):
+            return published.recogniser(str(source), device)
     saved = load(source)
     model = restored(saved).to(device).eval()
     return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.history)
@@ -552,10 +570,11 @@ def set_up(
 def reserve_space(out: Path, model: Model, history: History) -> None:
     """Say the most that the checkpoints will take, and refuse if the disk does not have it."""
     # There are four files, with one being written. All but best.pt have four tensors for each
-    # weight that trains.
-    in_each = sum(weight.nbytes for weight in model.parameters()) + history.heard.nbytes + 500_000
-    needed = 4 * in_each + 9 * sum(weight.nbytes for weight in model.trained_weights())
-    held = filter(Path.exists, [out / BEST, out / LAST, out / PREVIOUS])
+    # weight that trains. Those that are frozen are stored once.
+    needed = sum(weight.nbytes for weight in model.parameters())
+    needed += 12 * sum(weight.nbytes for weight in model.trained_weights())
+    needed += 4 * (history.heard.nbytes + len(str(model.encoder.layout)) + 500_000)
+    held = filter(Path.exists, [out / BEST, out / LAST, out / PREVIOUS, *out.glob("frozen-*.pt")])
     free = shutil.disk_usage(out).free + sum(path.stat().st_size for path in held)
     if free < needed:
         raise UserError(

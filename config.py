@@ -38,6 +38,7 @@ PRESETS = {
     "medium": Preset(layers=12, width=320, subsampling=8, under_hours=800),
     "large": Preset(layers=19, width=512, subsampling=8, under_hours=math.inf),
 }
+HEADS = "ctc", "attention", "transducer", "published"
 # Each size of vocabulary, and the most characters of training text for which it is the default.
 _VOCAB_SIZES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}
 
@@ -108,9 +109,9 @@ class Config:
     mel_norm: str = setting(
         "speech", "What the features are normalised over. utterance counts the pauses too.",
         choices=("speech", "utterance"))
-    head: str = setting(
-        "ctc", "CTC alone, or a second decoder that trains beside it.",
-        choices=("ctc", "attention", "transducer"))
+    head: str | None = setting(
+        None, "CTC alone, or a second decoder that trains beside it. By default ctc, or the "
+        "published decoder of --pretrained, if that knows the language.", choices=HEADS)
     streaming: bool = setting(
         False, "Train one model for live speech and for whole files.")
     dropout: float | None = setting(
@@ -118,6 +119,9 @@ class Config:
         "model no larger than the tiny preset.", least=0, below=1)
     pretrained: str | None = setting(
         None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.")
+    language: str | None = setting(
+        None, "For the decoder of --pretrained: an ISO 639-1 code, such as fr. By default, it is "
+        "found from the corpus.")
     train_layers: int | None = setting(
         None, "How many layers of a pretrained encoder train, from the top. 0 freezes it. By "
         "default, fewer on a CPU and for a small corpus.", least=0)
@@ -143,7 +147,7 @@ class Config:
     lr: float | None = setting(
         None, "The peak learning rate. By default, lower for a wider model.", above=0)
     encoder_lr: float | None = setting(
-        None, "The peak learning rate of a pretrained encoder.", above=0)
+        None, "The peak learning rate of all pretrained weights.", above=0)
     freeze_steps: int | None = setting(
         None, "Updates in which a pretrained encoder waits, while the new head learns.", least=0)
     warmup_steps: int | None = setting(
@@ -221,6 +225,7 @@ class Settings(Config):
 
     out: str
     tokens: str
+    head: str
     layers: int
     width: int
     dropout: float
@@ -247,10 +252,11 @@ def _filled(config: Config, **defaults: object) -> Config:
 def sized(config: Config, hours: float, characters: int) -> Config:
     """Choose what follows from the size of the corpus: the model, the tokens and the batch."""
     if not config.pretrained:  # a pretrained model brings its own size and rates
-        unused = config.encoder_lr, config.freeze_steps, config.train_layers is not None
-        if any(unused) or config.tokens == "published":
-            flags = "--encoder-lr, --freeze-steps, --train-layers and --tokens published"
-            raise UserError(f"{flags} need --pretrained. Leave them out.")
+        for name in "encoder_lr", "freeze_steps", "train_layers", "language":
+            if getattr(config, name) not in (None, 0):
+                raise UserError(f"{flag(name)} is for --pretrained. Leave it out.")
+        if "published" in (config.tokens, config.head):
+            raise UserError("a published head or its tokens need --pretrained. Leave them out.")
         fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
         preset = PRESETS[config.preset or fitting]
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
@@ -264,7 +270,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         if config.init:  # a trained model needs only a nudge
             lr /= 3
         config = _filled(config, lr=float(f"{lr:.2g}"))
-    config = _filled(config, dropout=0.1)
+    config = _filled(config, dropout=0.1, head="ctc")
 
     # Pieces of words need enough text to be seen often, or the model learns each by heart.
     has_much_text = characters > 100_000
@@ -432,8 +438,11 @@ def recognising_flags(script: str, about: str) -> Parser:
     """What every command that turns speech into text takes. `decode.load` has the same options."""
     parser = Parser(script, description=about)
     add = parser.add_argument
-    add("run", help="a run folder, a checkpoint, or a published CTC model's hub name or folder")
-    add("--mode", choices=("ctc", "attention", "transducer"), default="ctc", help="the head to use")
+    add("run", help="a run folder, a checkpoint, or a published model's hub name or folder")
+    about = "the head to use (default: ctc, or a published decoder where that is the better one)"
+    add("--mode", choices=HEADS, help=about)
+    about = "for a published decoder, such as fr (default: the run's, or else it is detected)"
+    add("--language", metavar="CODE", help=about)
     about = f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)"
     add("--beam", type=within(int, 1, 10_000), metavar="N", help=about)
     add("--lm", type=Path, metavar="ARPA", help="an n-gram language model: plain, .gz or .xz")
@@ -472,6 +481,8 @@ def decode_flags(argv: list[str]) -> argparse.Namespace:
         raise UserError("--nbest writes its texts into the rows of --output. Give that file.")
     if (args.nbest or 0) > (args.beam or math.inf):
         raise UserError(f"--nbest {args.nbest} needs a --beam at least as wide. Raise it.")
+    if args.plot:
+        args.mode = args.mode or "ctc"
     if args.nbest:
         args.beam = args.beam or max(args.nbest, USUAL_BEAM)
     return args

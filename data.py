@@ -324,6 +324,7 @@ class Utterance(NamedTuple):
     weight: float = 1.0  # of its loss
     problem: str = ""  # what is wrong with its row, if anything
     mark: np.ndarray = np.zeros(6, np.int32)  # a fingerprint of its sound: see `mark` below
+    written: list[int] = []  # its text again, if there is a published decoder with its own tokens
 
 
 # It keeps a batch at its fixed shape, and stands in for a row that cannot be used.
@@ -338,6 +339,7 @@ class Batch(NamedTuple):
     weights: Tensor  # (B,): 1, or 0 for filler
     rows: np.ndarray  # their numbers in the index, bad ones too. Added filler has none.
     marks: np.ndarray  # (B, 6)
+    written: np.ndarray  # (B,) of lists
     problems: dict[int, str]  # by row
     draws: augment.Draws | None = None  # only in training, as is the next
     edge: int = 0
@@ -402,6 +404,7 @@ def collate(utterances: list[Utterance], rows: np.ndarray) -> Batch:
         weights=torch.tensor([each.weight for each in utterances]),
         rows=rows,
         marks=np.stack([each.mark for each in utterances]),
+        written=np.fromiter((each.written for each in utterances), object),
         problems={row: each.problem for row, each in numbered if each.problem},
     )
 
@@ -431,6 +434,12 @@ def _read(index: Index, numbers: np.ndarray, tokenizer: Tokenizer, strict: bool)
             utterance = _FILLER
             if wave is not None:
                 utterance = Utterance(wave, tokenizer.encode(row.text), mark=mark(row, wave))
+            if wave is not None and strict:
+                try:
+                    written = tokenizer.as_written(row.text, len(wave) / SAMPLE_RATE)
+                    utterance = utterance._replace(written=written)
+                except ValueError as error:
+                    utterance, problem = _FILLER, str(error)
             utterances.append(utterance._replace(problem=problem))
     return utterances
 
@@ -502,7 +511,7 @@ def worst_batch(entries: list[augment.Entry], rows: int, edge: int, framing: Fra
     """For the memory trial: full rows, the heaviest draws, and as many tokens as CTC can take."""
     draws, samples = augment.heaviest(entries, rows, edge)
     tokens = [1 + place % 2 for place in range(max(framing.frames(edge * HOP_SAMPLES) - 3, 1))]
-    utterances = [Utterance(torch.rand(samples) - 0.5, tokens)] * rows
+    utterances = [Utterance(torch.rand(samples) - 0.5, tokens, written=tokens)] * rows
     return collate(utterances, np.zeros(0, int))._replace(draws=draws, edge=edge)
 
 
@@ -521,12 +530,14 @@ class Scoring(Dataset):
         return [collate([utterances[i] for i in group], rows[group]) for group in groups if group]
 
 
-def scoring_batches(index: Index, rows: np.ndarray, seconds: float) -> Iterator[np.ndarray]:
+def scoring_batches(
+    index: Index, rows: np.ndarray, seconds: float, least_seconds: float = 0.5
+) -> Iterator[np.ndarray]:
     """Every row once, longest first, in batches of at most `seconds` with their padding."""
     durations = index.records["duration"]
     rows = rows[np.argsort(-durations[rows], kind="stable")]
     while len(rows):
-        count = max(1, int(seconds / max(durations[rows[0]], 0.5)))
+        count = max(1, int(seconds / max(durations[rows[0]], least_seconds)))
         yield rows[:count]
         rows = rows[count:]
 

@@ -41,7 +41,7 @@ import manifest
 import ranks
 from checkpoint import Trained
 from manifest import Index, Row, Selection
-from model import BLANK, SAMPLE_RATE, Heard, Model, ctc_losses
+from model import BLANK, FRAME_RATE, SAMPLE_RATE, Heard, Model, ctc_losses
 from text import Tokenizer, is_unspaced, scored_characters
 
 LONGEST_SECONDS = 120  # of a row that gets a loss, whose table grows with the square of this
@@ -61,6 +61,11 @@ def greedy(log_probs: Tensor, frame_lengths: Tensor) -> list[list[int]]:
 class Hypothesis(NamedTuple):
     text: str
     score: float = 0.0  # a natural log-probability, with what an LM adds
+
+    @property
+    def written(self) -> str:
+        """What is shown. A published decoder's has capitals and punctuation, unlike `text`."""
+        return self.text
 
 
 class Scorer(Protocol):
@@ -237,6 +242,7 @@ class Recogniser:
     scorer: Scorer | None = None
     variants: bool = False  # are other texts than the best wanted too?
     mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
+    mode: str = "ctc"  # the head. The others' searches are in `extras/`.
 
     @property
     def model(self) -> Model:
@@ -270,16 +276,19 @@ class Recogniser:
 
 
 def load(
-    run: str | Path, *, mode: str = "ctc", beam: int | None = None, lm: str | Path | None = None,
-    lm_weight: float | None = None, word_bonus: float | None = None, device: str | None = None,
-    chunk_ms: int | None = None, hotwords: str | Path | None = None,
+    run: str | Path, *, mode: str | None = None, beam: int | None = None,
+    lm: str | Path | None = None, lm_weight: float | None = None, word_bonus: float | None = None,
+    device: str | None = None, chunk_ms: int | None = None, hotwords: str | Path | None = None,
+    language: str | None = None,
 ) -> Recogniser:  # fmt: skip
     """From a run folder, a checkpoint or a published model. The options are the flags'."""
     recogniser = Recogniser(checkpoint.trained(run, ranks.device_named(device)), beam or 0)
-    if mode != "ctc" or lm or hotwords or chunk_ms or (lm_weight, word_bonus) != (None, None):
+    more = lm, lm_weight, word_bonus, hotwords, chunk_ms, language
+    is_plain = mode in (None, "ctc") and all(each is None for each in more)
+    if not is_plain or recogniser.trained.head == "published":
         from extras.search import options
 
-        return options.applied(recogniser, mode, lm, lm_weight, word_bonus, hotwords, chunk_ms)
+        return options.applied(recogniser, mode, *more)
     return recogniser
 
 
@@ -399,14 +408,21 @@ def evaluate(
 ) -> list[Result]:
     """Training's validation: every row by greedy search."""
     with closing(listen(trained, rows, workers)) as batches:
-        return score(takewhile(lambda _: not interrupted(), batches), Recogniser(trained))
+        wanted = takewhile(lambda _: not interrupted(), batches)
+        if trained.head == "published":
+            from extras.decoders import search
+
+            return search.validated(wanted, trained)
+        return score(wanted, Recogniser(trained))
 
 
 def listen(trained: Trained, rows: Selection, workers: int | None = None) -> Generator[Listened]:
     """Run the model on this rank's share of the batches."""
     seconds = 240 if trained.device.type == "cuda" else 40
     # The batches are cut with no regard to the ranks, so that any number of them scores the same.
-    jobs = list(data.scoring_batches(rows.index, rows.rows, seconds))[ranks.RANK :: ranks.COUNT]
+    least = max(trained.model.encoder.least_frames / FRAME_RATE / 4, 0.5)  # Whisper pads its rows
+    jobs = list(data.scoring_batches(rows.index, rows.rows, seconds, least))
+    jobs = jobs[ranks.RANK :: ranks.COUNT]
     # Another process reads, so that a file which crashes its decoder cannot end a run unsaved.
     workers = 0 if workers == 0 else max(ranks.default_workers(trained.device) // 2, 1)
     dataset = data.Scoring(rows.index, trained.tokenizer)
@@ -433,7 +449,7 @@ def _listened(model: Model, batch: data.Batch, index: Index) -> Listened:
     heard = model.hear(batch.waves, batch.sample_lengths)
     seconds = (batch.sample_lengths * batch.weights / SAMPLE_RATE).tolist()
     losses = None
-    if max(seconds) <= LONGEST_SECONDS:
+    if max(seconds) <= LONGEST_SECONDS and heard.log_probs.numel():  # there may be no CTC head
         tokens = batch.tokens.to(heard.log_probs.device)
         losses = ctc_losses(heard.log_probs, heard.lengths, tokens, batch.token_lengths).tolist()
     results = {}
@@ -546,7 +562,10 @@ def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, 
     """A row of --output."""
     fields = result.row.fields()
     fields.pop("nbest", None)  # an earlier search's, if the manifest is itself an --output
-    fields |= {"pred_text": result.hypothesis, "errors": result.errors.tally(by_character)[0]}
+    fields |= {
+        "pred_text": result.hypotheses[0].written,
+        "errors": result.errors.tally(by_character)[0],
+    }
     fields["loss"] = 1e9 if result.loss == math.inf else result.loss  # JSON has no infinity
     if with_nbest:
         fields["nbest"] = [each._asdict() for each in result.hypotheses]
@@ -556,7 +575,7 @@ def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, 
 def main(argv: list[str]) -> None:
     args = decode_flags(argv)
     with ranks.connected():
-        options = "mode beam lm lm_weight word_bonus device chunk_ms hotwords".split()
+        options = "mode beam lm lm_weight word_bonus device chunk_ms hotwords language".split()
         recogniser = load(args.run, **{name: getattr(args, name) for name in options})
         rows = manifest.everything(manifest.open_index([args.manifest], args.data_root, args.tier))
         if args.row and args.row > len(rows.rows):
@@ -565,10 +584,10 @@ def main(argv: list[str]) -> None:
         inputs = [args.manifest, args.run, args.lm, args.hotwords, args.against]
         check_outputs([args.output, args.plot], args.overwrite, inputs + rows.index.sources)
         recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest)
-        if args.mode != recogniser.trained.head:
+        if recogniser.mode == "ctc" != recogniser.trained.head:
             say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
         more = None
-        if args.against or args.by or args.plot or args.lm or args.mode != "ctc":
+        if args.against or args.by or args.plot or args.lm or recogniser.mode != "ctc":
             from extras.reports import additions
 
             more = additions.Additions(args, rows, recogniser)  # a mistake there costs no waiting

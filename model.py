@@ -353,9 +353,12 @@ class Model(nn.Module):
 
     def forward(
         self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
-        augment: Augment = unaugmented,
+        augment: Augment = unaugmented, written: Any = (),
     ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
-        """For training: what the model heard, and each of its losses (B,) by name."""
+        """For training: what the model heard, and each of its losses (B,) by name.
+
+        `written` is only for a model whose decoder has tokens of its own.
+        """
         # Even in mixed precision, the powers of a spectrum need all of float32.
         with torch.autocast(waves.device.type, enabled=False):
             features = self.encoder.features(waves, sample_lengths, augment)
@@ -382,6 +385,9 @@ class Model(nn.Module):
     def trained_weights(self) -> list[Tensor]:
         """All but any that are frozen."""
         return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def pretrained_weights(self) -> list[nn.Parameter]:
+        return self.encoder.pretrained_weights()
 
     def block_matrices(self) -> list[nn.Parameter]:
         """The weights that suit Muon: the matrices inside the blocks."""

@@ -267,6 +267,10 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self._pieces.encode(self.normalize(text))
 
+    def as_written(self, text: str, seconds: float) -> list[int]:
+        """For a published decoder, which has tokens of its own. It raises for too long a row."""
+        return []
+
     def decode(self, tokens: list[int]) -> str:
         return " ".join("".join(self.spellings[token] for token in tokens).split())
 

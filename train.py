@@ -24,6 +24,7 @@ import copy
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -101,7 +102,7 @@ def main(flags: list[str] | Config) -> None:
                 config, asked, saved, corpus.train, device
             )
             # Validate a published model before step 1, so that best.pt is never worse than it.
-            progress.validation_due = config.tokens == "published"
+            progress.validation_due = "published" in (config.tokens, config.head)
         else:
             config = sized(config, corpus.train.hours, sum(index.characters.values()))
             rules = read_rules(config.text_rules)
@@ -116,8 +117,9 @@ def main(flags: list[str] | Config) -> None:
         model.to(device)
         # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
         # and makes fewer errors. It is what is validated, and what decoding uses.
-        frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-        ema = copy.deepcopy(model, frozen).eval()  # what is in `frozen` is shared, not copied
+        frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+        shared = {id(weight): weight for weight in frozen.values()}  # which are then not copied
+        ema = copy.deepcopy(model, shared).eval()
 
         # The plan of batches. Its length decides the schedule, and then no choice is left open.
         assert config.batch_seconds
@@ -147,6 +149,7 @@ def main(flags: list[str] | Config) -> None:
             tokenizer=tokenizer,
             weights=ema.state_dict(),
             layout=model.encoder.layout,
+            frozen=list(frozen),
             usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
             history=corpus.history,
             code=checkpoint.this_code(),
@@ -227,9 +230,8 @@ def main(flags: list[str] | Config) -> None:
 
         def validate() -> None:
             nonlocal best
-            results = decode.evaluate(
-                Trained(ema, tokenizer), corpus.valid, stop.is_set, config.workers
-            )
+            latest = Trained(ema, tokenizer, settings.head)
+            results = decode.evaluate(latest, corpus.valid, stop.is_set, config.workers)
             if len(results) < len(corpus.valid.rows):
                 return  # it was stopped half-way, and is still due
             score = watch.score(results)
@@ -281,8 +283,15 @@ def main(flags: list[str] | Config) -> None:
             raise UserError(f"{halt} The run is saved, and the same command goes on.") from None
 
 
-def train(config: Config) -> decode.Recogniser:
-    """The same from Python. It gives the trained model, as `decode.load(config.out)` would."""
+def train(config: Config, rows: Iterable[Any] | None = None) -> decode.Recogniser:
+    """The same from Python. It gives the trained model, as `decode.load(config.out)` would.
+
+    `rows` are dicts with `text` and `audio`, such as those of a Hugging Face dataset.
+    """
+    if rows is not None:
+        from extras.corpus import embedded
+
+        config = replace(config, train=(*config.train, embedded.stored(rows, config.out)))
     main(config)
     with ranks.borrowed(ranks.CPU):  # building a model draws random weights
         return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
@@ -332,7 +341,9 @@ def _step(
 def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tensor]:
     """Each row's losses (B,) by name, with their weights. Training lowers the sum of them all."""
     targets = batch.tokens, batch.token_lengths
-    heard, terms = model(batch.waves, batch.sample_lengths, *targets, batch.augmented)
+    heard, terms = model(
+        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written
+    )
 
     # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
     middle = settings.intermediate_weight if "intermediate" in terms else 0.0
@@ -406,7 +417,7 @@ def _finished(settings: Settings, progress: Progress) -> bool:
 def _optimizers(model: Model, settings: Settings) -> list[Optimizer]:
     """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn."""
     for_muon = set(model.block_matrices() if settings.optimizer == "muon" else [])
-    pretrained = set(model.encoder.pretrained_weights())
+    pretrained = set(model.pretrained_weights())
     alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
     for weight in model.trained_weights():
         decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms

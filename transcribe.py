@@ -1,6 +1,6 @@
 """Recordings of any length to text, word times and subtitles.
 
-Try: python transcribe.py nvidia/parakeet-ctc-0.6b talk.mp3 --format srt
+Try: python transcribe.py nvidia/parakeet-tdt-0.6b-v3 talk.mp3 --format srt
 
     from transcribe import load
     recognise = load("runs/mine")
@@ -62,7 +62,7 @@ def flags(argv: list[str]) -> Namespace:
         args.min_confidence = 0.001 if args.align and args.format == "manifest" else 0.0
     if args.tier and not args.align:
         raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
-    if args.align and (args.beam or args.lm or args.hotwords or args.mode != "ctc"):
+    if args.align and (args.beam or args.lm or args.hotwords or args.mode not in (None, "ctc")):
         raise UserError("--align searches for no text. Leave out --beam, --lm, --hotwords, --mode.")
     return args
 

@@ -15,6 +15,7 @@ import decode
 from checkpoint import Trained
 from console import ProgressBar, UserError, say, warn
 from decode import Errors, count_errors, greedy
+from extras.decoders.search import require_ctc
 from extras.exporting import writing
 from extras.exporting.forms import Chunked, Whole
 from extras.recordings.windows import window_seconds
@@ -92,6 +93,7 @@ def _checked(
 
 
 def _check_before(trained: Trained, form: Whole | Chunked, run: str) -> None:
+    require_ctc(trained, "an ONNX file")
     size = sum(weight.nbytes for weight in trained.model.encoder.parameters())
     if size > _MOST_BYTES:
         raise UserError(

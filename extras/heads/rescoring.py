@@ -19,8 +19,6 @@ from model import BLANK, Heard, ctc_losses
 class Rescoring(Recogniser):
     """With no beam, which only a transducer may have, it is that head's own greedy search."""
 
-    mode: str = "attention"
-
     def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
         if self.mode == "transducer":
             best = self.model.decoder.greedy(heard.encoded, heard.lengths)

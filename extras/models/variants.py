@@ -5,6 +5,8 @@ from typing import Any
 
 import augment
 from config import Config
+from extras.decoders.hybrid import Hybrid
+from extras.decoders.vocabulary import Paired
 from extras.heads.attention import AttentionDecoder
 from extras.heads.transducer import Transducer
 from extras.older.features import UtteranceEncoder
@@ -32,6 +34,8 @@ def freeze(model: Model, config: Config) -> None:
         is_repeated = all(entry.domain == "encoder" for entry in augment.parse(config.augment))
         encoder: Any = model.encoder
         encoder.train_top(config.train_layers, is_repeated)
+    if isinstance(model, Hybrid):
+        model.decoder.freeze(config.train_layers)
 
 
 def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_train: bool) -> Model:
@@ -44,12 +48,18 @@ def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_tra
     elif config.head == "transducer":
         decoder = Transducer(vocab_size, config.width, config.dropout)
     model = Model(encoder, vocab_size, decoder)
+    if config.head == "published":
+        model = hybrid = Hybrid(encoder, vocab_size, config.dropout)
+        if config.language:
+            hybrid.keep_to(config.language)
     if to_train:
         freeze(model, config)
     return model
 
 
-def tokenizer(config: Config, stored: Tokenizer) -> Tokenizer:
+def tokenizer(config: Config, stored: Tokenizer, layout: dict[str, Any] | None) -> Tokenizer:
     """With a published model's own tokens, or the normalisation of an earlier release."""
     normalize = NORMALIZERS[stored.normalize.version](**asdict(stored.normalize))
+    if layout and config.head == "published":
+        return Paired(stored.model, normalize, layout)
     return (Alphabet if config.tokens == "published" else Tokenizer)(stored.model, normalize)

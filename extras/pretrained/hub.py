@@ -15,6 +15,7 @@ from torch import Tensor
 
 from console import UserError, say
 
+NO_LICENCE = "not stated with its files"
 _WHOLE = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS = (*_WHOLE, *(f"{name}.index.json" for name in _WHOLE))
 
@@ -33,8 +34,12 @@ def find(source: str, *names: str, download: bool = True) -> Path | None:
         for name in (name for name in names if download and cached[name] is None):
             if name == "config.json":  # the first that is read
                 say(f"there is no folder {source} here, so it is taken for a model on the hub.")
-            with suppress(hub.errors.RemoteEntryNotFoundError):
+            try:
                 return Path(hub.hf_hub_download(source, name))
+            except hub.errors.EntryNotFoundError as error:  # a mirror's 404 is only its cause
+                answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+                if name == "config.json" or getattr(answer, "status_code", 0) != 404:
+                    raise
     except Exception as error:  # the hub's client has many, from several libraries
         raise UserError(
             f"there is no folder {source} here, and the Hugging Face hub did not give its "
@@ -51,7 +56,7 @@ def settings(source: str, *names: str) -> dict[str, Any]:
         raise UserError(f"{path} is not a JSON object ({error}). Copy it again.") from None
 
 
-def _loaded(path: Path) -> dict[str, Tensor]:
+def loaded(path: Path) -> dict[str, Tensor]:
     import safetensors.torch
 
     try:
@@ -73,12 +78,12 @@ def tensors(source: str) -> dict[str, Tensor]:
     if not path:
         raise UserError(f"{source} has no {' and no '.join(_WHOLE)}. Download its weights too.")
     if path.suffix != ".json":
-        return _loaded(path)
+        return loaded(path)
     found: dict[str, Tensor] = {}
     for name in sorted(set(map(str, settings(source, path.name).get("weight_map", {}).values()))):
         if not (part := find(source, Path(name).name)):
             raise UserError(f"{source} lacks {name}, a part of its weights. Download that too.")
-        found |= _loaded(part)
+        found |= loaded(part)
     return found
 
 
@@ -88,4 +93,4 @@ def licence(source: str) -> str:
         card = find(source, "README.md", download=not find(source, *_WEIGHTS, download=False))
         if card and (named := re.search(rb"(?m)^license: *['\"]?([\w.+-]+)", card.read_bytes())):
             return named[1].decode()
-    return "not stated with its files"
+    return NO_LICENCE

@@ -115,6 +115,9 @@ class Layered(AnyEncoder):
         spectra, lengths = spectra[:, :-1], (lengths - 1).clamp(min=1)  # as they were trained
         mask = real_mask(lengths, spectra.shape[1], waves.device)[..., None]
         mels, lengths = augment("features", self._log_mels(spectra, mask) * mask, lengths)
+        return self._with_masks(mels, lengths, augment)
+
+    def _with_masks(self, mels: Tensor, lengths: Tensor, augment: Augment) -> tuple[Tensor, ...]:
         if not self.training:
             return mels, lengths
         kept = mels.new_ones(len(mels), (mels.shape[1] + 1) // 2, self.layout["hidden_size"])

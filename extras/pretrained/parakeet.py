@@ -1,4 +1,4 @@
-"""Parakeet CTC: NeMo's FastConformer (Rekesh et al., 2023), with transformers' names for weights.
+"""Parakeet: NeMo's FastConformer (Rekesh et al., 2023), with transformers' names for weights.
 
 Try: python transcribe.py nvidia/parakeet-ctc-0.6b talk.wav
 
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.pretrained.layered import Layered, power, slaney_filters
+from extras.pretrained.top import Top, Topped
 from model import FFT_SAMPLES, HOP_SAMPLES, WINDOW_SAMPLES, Framing, real_mask
 
 # What we read of the encoder's config, with the values that transformers assumes.
@@ -154,10 +155,10 @@ class ParakeetEncoder(Layered):
 
     def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self.subsampling(mels, lengths)
-        return x.type_as(mels) * (self.width**0.5 if self.layout["scale_input"] else 1), lengths
+        return x.type_as(mels) * (x.shape[2] ** 0.5 if self.layout["scale_input"] else 1), lengths
 
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
-        rates = 1e4 ** (-torch.arange(0, self.width, 2, device=x.device) / self.width)
+        rates = 1e4 ** (-torch.arange(0, x.shape[2], 2, device=x.device) / x.shape[2])
         angles = torch.arange(x.shape[1] - 1, -x.shape[1], -1, device=x.device)[:, None] * rates
         distances = torch.stack([angles.sin(), angles.cos()], -1).flatten(1).type_as(x)
         for layer in layers:
@@ -169,3 +170,22 @@ class ParakeetEncoder(Layered):
     ) -> tuple[Tensor, Tensor]:
         """States (1, B, T, D), and their lengths."""
         return self.published_states(mels, lengths, kept)[None], (lengths + 7) // 8
+
+
+class TdtEncoder(Topped, ParakeetEncoder):
+    """The same under our blocks, which split its frames: people say over 12 letters a second."""
+
+    def __init__(
+        self, layout: dict[str, Any], layers: int, width: int, subsampling: int, dropout: float
+    ) -> None:
+        super().__init__(layout, dropout)  # type: ignore[call-arg]
+        self.width, self.framing = width, Framing(subsampling * HOP_SAMPLES, HOP_SAMPLES)
+        self.top = Top(layout["hidden_size"], layers, width, dropout, split=8 // subsampling)
+
+    def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
+        return self.published_states(mels, lengths, kept)
+
+    def topped(
+        self, x: Tensor, mels: Tensor, lengths: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self.top(x, (lengths + 7) // 8, kept)

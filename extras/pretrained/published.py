@@ -1,32 +1,44 @@
-"""A published model by its name or folder: which family it is, its weights, and its CTC head."""
+"""A published model by its name or folder: which family it is, its weights, and its head."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from checkpoint import Trained
 from config import Config
 from console import UserError, say
+from extras.decoders.hybrid import Hybrid
+from extras.decoders.vocabulary import Paired, described
 from extras.pretrained import alphabet, hub, parakeet, wav2vec2, whisper
 from model import SAMPLE_RATE, AnyEncoder, Model
-from text import Tokenizer
+from text import Normalizer, Tokenizer
 
-PARAKEET, WHISPER = "parakeet_ctc", "whisper"
+PARAKEET, TDT, WHISPER = "parakeet_ctc", "parakeet_tdt", "whisper"
+_FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
+_HEARING = "preprocessor_config.json", "processor_config.json"  # a model has one or the other
+
+
+def is_ours(source: str) -> bool:
+    """Did export.py write it?"""
+    return "plainasr" in hub.settings(source, "config.json")
 
 
 def read_layout(source: str) -> dict[str, Any]:
     """All that it takes to build the encoder, which a checkpoint keeps."""
     config = hub.settings(source, "config.json")
     family = config.get("model_type")
-    if family not in (*wav2vec2.FAMILIES, PARAKEET, WHISPER):
+    if family not in (*wav2vec2.FAMILIES, PARAKEET, TDT, WHISPER):
         raise UserError(
-            f"{source} is a {family or 'different kind of'} model. Give a Parakeet CTC, Whisper, "
-            "wav2vec2, XLS-R, HuBERT or WavLM one, as transformers saves it."
+            f"{source} is a {family or 'different kind of'} model. Give a Parakeet CTC or TDT, "
+            "Whisper, wav2vec2, XLS-R, HuBERT or WavLM one, as transformers saves it."
         )
-    hearing = hub.settings(source, "preprocessor_config.json", "processor_config.json")
+    hearing = hub.settings(source, *_HEARING)
     hearing = hearing.get("feature_extractor", hearing)
     only: dict[str, Any]
-    if family == PARAKEET:
+    if family in (PARAKEET, TDT):
         config, only = config.get("encoder_config") or {}, parakeet.ONLY
         layout = {name: config.get(name, usual) for name, usual in parakeet.LAYOUT.items()}
     elif family == WHISPER:
@@ -44,38 +56,74 @@ def read_layout(source: str) -> dict[str, Any]:
             )
     if missing := [name for name, value in layout.items() if value is None]:
         raise UserError(f"the config.json of {source} gives no {missing[0]}. Download it again.")
-    say(f"licence  of {source}: {hub.licence(source)}")
-    return layout | {"model_type": family}
+    say(f"licence  of {source}: {(licence := hub.licence(source))}")
+    hub_name = None if Path(source).is_dir() else source
+    return layout | {"model_type": family, "licence": licence, "hub_name": hub_name}
+
+
+def files(source: str) -> dict[str, str]:
+    """Those that describe it to transformers: its sizes, its tokens and its features."""
+    paths = [*(hub.find(source, name) for name in _FILES), hub.find(source, *_HEARING)]
+    return {path.name: json.dumps(hub.settings(source, path.name)) for path in paths if path}
+
+
+def with_decoder(layout: dict[str, Any], source: str) -> dict[str, Any] | None:
+    """The layout with all that its decoder needs, if it has one with its tokens."""
+    if layout["model_type"] not in (TDT, WHISPER):
+        return None
+    layout = layout | {"files": files(source)}
+    return layout if described(layout, "tokenizer.json").get("decoder") else None
 
 
 def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
     """With no weights yet."""
     dropout = config.dropout
     assert dropout is not None, "sized chooses it"
-    if layout["model_type"] == WHISPER:
+    if layout["model_type"] in (TDT, WHISPER):
         assert config.layers and config.width and config.subsampling
-        size = config.layers, config.width, config.subsampling
-        return whisper.WhisperEncoder(layout, *size, dropout)
+        size = config.layers, config.width, config.subsampling, dropout
+        if layout["model_type"] == TDT:
+            return parakeet.TdtEncoder(layout, *size)
+        kind = whisper.PaddedEncoder if "files" in layout else whisper.WhisperEncoder
+        return kind(layout, *size)
     if layout["model_type"] == PARAKEET:
         return parakeet.ParakeetEncoder(layout, dropout)
     return wav2vec2.WaveEncoder(layout, dropout)
 
 
-def load_weights(encoder: AnyEncoder, source: str) -> dict[str, Tensor]:
-    """Fill the encoder, and return all the model's tensors, which may include a CTC head."""
-    assert encoder.layout
+def published_names(model: Model) -> dict[str, str]:
+    """From our name of each weight that transformers has too, but for a CTC head's, to theirs."""
+    assert model.encoder.layout
+    prefixes = {"encoder.": "encoder."}
+    if isinstance(model, Hybrid):
+        prefixes |= {f"decoder.{ours}": theirs for ours, theirs in model.decoder.NAMES.items()}
+    outer = "model." if model.encoder.layout["model_type"] == WHISPER else ""
+    return {
+        name: outer + theirs + name.removeprefix(ours)
+        for name in model.state_dict()
+        for ours, theirs in prefixes.items()
+        if name.startswith(ours) and not name.startswith("encoder.top.")
+    }
+
+
+def load_weights(model: Model, source: str, assign: bool = False) -> dict[str, Tensor]:
+    """Fill the encoder and any published decoder. Return all the tensors, for a CTC head's sake.
+
+    With `assign` the model takes the file's own tensors, so that they are in memory only once.
+    """
+    assert model.encoder.layout
     weights = hub.tensors(source)
     try:
-        if encoder.layout["model_type"] in (PARAKEET, WHISPER):
-            weights = {
-                name.removeprefix("model.").removeprefix("encoder."): tensor
-                for name, tensor in weights.items()
-            }
-            own = {name: x for name, x in encoder.state_dict().items() if name.startswith("top.")}
-            weights |= own  # our blocks on Whisper
+        if model.encoder.layout["model_type"] in wav2vec2.FAMILIES:
+            renamed = wav2vec2.renamed(weights, model.encoder)
+            found = {f"encoder.{name}": renamed[name] for name in model.encoder.state_dict()}
         else:
-            weights = wav2vec2.renamed(weights, encoder)
-        encoder.load_state_dict({name: weights[name] for name in encoder.state_dict()})
+            weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+            names = published_names(model).items()
+            found = {ours: weights[theirs.removeprefix("model.")] for ours, theirs in names}
+        wanted = model.state_dict()
+        found = {name: tensor.to(wanted[name].dtype) for name, tensor in found.items()}
+        model.load_state_dict(found, strict=False, assign=assign)
     except (KeyError, RuntimeError) as error:
         raise UserError(
             f"the weights of {source} do not fit its config.json ({str(error)[:200]!r}). Download "
@@ -95,7 +143,7 @@ def _blank(source: str, tokens: dict[str, int]) -> int:
     return hub.settings(source, "config.json").get("pad_token_id") or 0
 
 
-def _token_order(source: str) -> list[tuple[int, str]]:
+def token_order(source: str) -> list[tuple[int, str]]:
     """The number and the name of each token of its CTC head, with the blank first."""
     config = hub.settings(source, "config.json")
     if not any("CTC" in name for name in config.get("architectures") or ["CTC"]):
@@ -117,12 +165,12 @@ def _token_order(source: str) -> list[tuple[int, str]]:
 
 def tokenizer(source: str) -> Tokenizer | None:
     """That of its CTC head, if it has one."""
-    order = _token_order(source)
+    order = token_order(source)
     return alphabet.of([name for _, name in order]) if order else None
 
 
 def load_head(model: Model, source: str, weights: dict[str, Tensor]) -> None:
-    order = [token for token, _ in _token_order(source)]
+    order = [token for token, _ in token_order(source)]
     prefix = next((each for each in ("lm_head", "ctc_head") if f"{each}.bias" in weights), None)
     if not prefix or len(weights[f"{prefix}.bias"]) != len(order):
         raise UserError(_no_head(source))
@@ -137,17 +185,28 @@ def _no_head(source: str) -> str:
     )
 
 
-def recogniser(source: str) -> tuple[Model, Tokenizer]:
-    """A model that was published with its CTC head, ready to decode."""
+def with_its_decoder(source: str, layout: dict[str, Any], device: torch.device) -> Trained:
+    """Untrained, and so with no CTC head."""
+    with torch.device("meta"):  # random first weights would take seconds
+        smallest = Config(layers=1, width=8, subsampling=8, dropout=0)
+        model = Hybrid(encoder(layout, smallest), 0, dropout=0)
+    load_weights(model, source, assign=True)
+    for ours in model.encoder.top, model.head:  # whose output is never used
+        ours.to_empty(device="cpu")
+    return Trained(model.to(device).eval(), Paired(b"", Normalizer(), layout), "published")
+
+
+def recogniser(source: str, device: torch.device) -> Trained:
+    """A model that was published with its CTC head or its decoder, ready to decode."""
     layout = read_layout(source)
-    if layout["model_type"] == WHISPER:
-        raise UserError(
-            f"only the encoder of {source} can be used here, so train a head on it first (train.py "
-            f"--pretrained {source}), or for English give nvidia/parakeet-ctc-0.6b."
-        )
+    if whole := with_decoder(layout, source):
+        return with_its_decoder(source, whole, device)
+    if layout["model_type"] in (TDT, WHISPER):
+        raise UserError(f"{source} has no tokenizer.json, which its decoder needs. Add that file.")
     if not (tokens := tokenizer(source)):
         raise UserError(_no_head(source))
-    with torch.device("meta"):  # random first weights would take seconds
+    with torch.device("meta"):
         model = Model(encoder(layout, Config(dropout=0)), len(tokens))
-    load_head(model.to_empty(device="cpu"), source, load_weights(model.encoder, source))
-    return model.eval(), tokens
+    model.head.to_empty(device="cpu")
+    load_head(model, source, load_weights(model, source, assign=True))
+    return Trained(model.to(device).eval(), tokens)

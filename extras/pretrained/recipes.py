@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 from config import Config
-from extras.pretrained.published import PARAKEET, WHISPER
+from extras.pretrained.published import PARAKEET, TDT, WHISPER
 
 _REMEMBERING = ("encoder_mask[rate=2]",)  # nothing before the frozen layers, so they run only once
 
 
-def _on_whisper(config: Config, depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
+def _on_our_blocks(config: Config, depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
     layers, width = (2, 128) if hours < 1 else (2, 192) if hours < 50 else (4, 256)
     is_frozen = on_cpu or hours < 1
     tokens = config.tokens or ("bpe" if hours >= 2 or config.vocab_size else "char")
@@ -40,14 +40,30 @@ def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _with_its_decoder(family: str, depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
+    """CTC learns beside it at --lr, and in the same few epochs."""
+    chosen = {"freeze_steps": 0, "epochs": min(max(3, round(1.5 / hours)), 8)}
+    if family == WHISPER:
+        return chosen | {"encoder_lr": 5e-5}
+    return chosen | {
+        "encoder_lr": 1e-4,
+        "train_layers": _with_its_head(depth, hours, on_cpu)["train_layers"],
+    }
+
+
 def defaults(
     config: Config, layout: dict[str, Any], hours: float, on_cpu: bool, keeps_head: bool
 ) -> dict[str, Any]:
-    depth = layout["num_hidden_layers"]
-    if layout["model_type"] == WHISPER:
-        return _on_whisper(config, depth, hours, on_cpu)
-    chosen: dict[str, Any] = {"train_layers": depth, "augment": ("speed", "encoder_mask")}
-    if layout["model_type"] == PARAKEET:
+    depth, family = layout["num_hidden_layers"], layout["model_type"]
+    if family in (TDT, WHISPER):
+        chosen = _on_our_blocks(config, depth, hours, on_cpu)
+        if family == TDT:
+            chosen["subsampling"] = 4
+        if config.head == "published":
+            chosen |= _with_its_decoder(family, depth, hours, on_cpu)
+        return chosen
+    chosen = {"train_layers": depth, "augment": ("speed", "encoder_mask")}
+    if family == PARAKEET:
         chosen["train_layers"] = min(4, depth) if on_cpu else depth
         chosen["augment"] = ("encoder_mask",) if on_cpu else ("speed", "specaugment")
     return chosen | _with_its_head(depth, hours, on_cpu) if keeps_head else chosen

@@ -1,12 +1,11 @@
 """Whisper's encoder (Radford et al., 2022), under a few of our own blocks.
 
-It has heard about a hundred languages, but was trained for a decoder and not for CTC. A linear
-head on it stalls, where two small blocks learn at once. Rows are not padded to Whisper's 30 s,
-which would cost several times as much, but only to 4 s. A longer one is heard in pieces of 30 s.
+Its decoder needs every row padded to 30 s, as it was trained. Without the decoder, a row is padded
+only to 4 s, which costs a fraction. A longer one is heard in pieces of 30 s.
 
 Try: python train.py --pretrained openai/whisper-base --train train.jsonl --out runs/mine
 
-Shapes: B rows, T frames, D width.
+Shapes: B rows, T frames, D width, H heads.
 """
 
 from collections.abc import Iterable
@@ -16,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.pretrained.layered import Layered, freeze, power, slaney_filters
-from model import HOP_SAMPLES, WINDOW_SAMPLES, ConformerBlock, Framing, real_mask, rotary_table
+from extras.pretrained.layered import freeze, power, slaney_filters
+from extras.pretrained.top import Top, Topped
+from model import HOP_SAMPLES, WINDOW_SAMPLES, Augment, Framing, frame_count, real_mask, unaugmented
 
 # Our names for what we read of config.json.
 NAMES = {
@@ -28,20 +28,26 @@ NAMES = {
 ONLY = {"activation_function": "gelu", "n_fft": WINDOW_SAMPLES, "hop_length": HOP_SAMPLES}
 
 _LEAST_FRAMES = 400  # with no silence after it, a lone word is heard badly
+_ADDED_FRAMES = 4  # by `PaddedEncoder.features`
 
 
-class _Attention(nn.Module):
+Pair = tuple[Tensor, Tensor]  # keys and values, each (B, H, T, D / H)
+
+
+class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.k_proj = heads, nn.Linear(width, width, bias=False)
         self.q_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(3))
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        q, k, v = (
-            each(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for each in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        x = F.scaled_dot_product_attention(q, k, v, mask[:, None, None, :])
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+    def pair(self, source: Tensor) -> Pair:
+        return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
+
+    def forward(self, x: Tensor, pair: Pair, **options: Any) -> Tensor:
+        x = F.scaled_dot_product_attention(self._by_head(self.q_proj(x)), *pair, **options)
         return self.out_proj(x.transpose(1, 2).flatten(2))
 
 
@@ -49,43 +55,19 @@ class _Layer(nn.Module):
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
         width, inner = layout["hidden_size"], layout["intermediate_size"]
-        self.self_attn = _Attention(width, layout["num_attention_heads"])
+        self.self_attn = Attention(width, layout["num_attention_heads"])
         self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.fc1, self.fc2 = nn.Linear(width, inner), nn.Linear(inner, width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.self_attn_layer_norm(x), mask))
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        normed = self.self_attn_layer_norm(x)
+        pair = self.self_attn.pair(normed)
+        x = x + self.dropout(self.self_attn(normed, pair, attn_mask=mask))
         return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
 
 
-class _Top(nn.Module):
-    """Ours: each feature standardised, a few frames joined into one, and Conformer blocks."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, inputs: int, joined: int, layers: int, width: int, dropout: float) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(inputs))
-        self.register_buffer("scale", torch.ones(inputs))
-        self.joined, self.dropout = joined, nn.Dropout(dropout)
-        self.project = nn.Linear(joined * inputs, width)
-        self.blocks = nn.ModuleList(ConformerBlock(width, dropout) for _ in range(layers))
-
-    def forward(self, x: Tensor, lengths: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:
-        x = (x - self.mean) * self.scale * real_mask(lengths, x.shape[1], x.device)[..., None]
-        x = F.pad(x if kept is None else x * kept, (0, 0, 0, -x.shape[1] % self.joined))
-        x = self.dropout(self.project(x.unflatten(1, (-1, self.joined)).flatten(2))).type_as(x)
-        lengths = (lengths + self.joined - 1) // self.joined
-        mask = real_mask(lengths, x.shape[1], x.device)
-        rotary = rotary_table(torch.arange(x.shape[1], device=x.device), x.shape[2])
-        for block in self.blocks:
-            x = block(x, mask, rotary)
-        return x[None], lengths
-
-
-class WhisperEncoder(Layered):
+class WhisperEncoder(Topped):
     mask_samples, least_frames = 2 * HOP_SAMPLES, _LEAST_FRAMES
 
     def __init__(
@@ -103,18 +85,7 @@ class WhisperEncoder(Layered):
         self.layers = nn.ModuleList(_Layer(layout, dropout) for _ in range(depth))
         self.layer_norm = nn.LayerNorm(inner)
         freeze(self.layer_norm)  # our standardising follows it
-        self.top = _Top(inner, subsampling // 2, layers, width, dropout)
-
-    @property
-    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
-        return self.top.blocks
-
-    def heavy_modules(self) -> list[nn.Module]:
-        return [*self.layers, *self.blocks]
-
-    def pretrained_weights(self) -> list[nn.Parameter]:
-        ours = set(self.top.parameters())
-        return [weight for weight in self.parameters() if weight not in ours]
+        self.top = Top(inner, layers, width, dropout, joined=subsampling // 2)
 
     def _stem_modules(self) -> list[nn.Module]:
         return [self.conv1, self.conv2]
@@ -136,11 +107,12 @@ class WhisperEncoder(Layered):
         return x + self.embed_positions.weight[: x.shape[1]], (lengths + 1) // 2
 
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
+        is_padded = isinstance(self, PaddedEncoder)  # to which all frames are real
         for layer in layers:
-            x = layer(x, mask)
+            x = layer(x, None if is_padded else mask[:, None, None, :])
         return x
 
-    def _heard(self, mels: Tensor, lengths: Tensor) -> Tensor:
+    def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         frames = mels.shape[1]
         missing: Any = torch.sym_max(_LEAST_FRAMES - frames, 0)  # `max`, which can be exported
         mels = F.pad(mels, (0, 0, 0, missing))
@@ -152,19 +124,37 @@ class WhisperEncoder(Layered):
         x = self.published_states(mels, lengths).narrow(1, 0, (frames + 1) // 2)
         return self.layer_norm(x)
 
-    @torch.no_grad()
-    def calibrate(self, waves: Iterable[Tensor]) -> None:
-        """A few of Whisper's features are far larger than the rest, and would drown them."""
-        was_training = self.training
-        self.eval()
-        inputs = (self.features(wave[None], torch.tensor([len(wave)])) for wave in waves)
-        x = torch.cat([self._heard(*each)[0] for each in inputs])
-        self.top.mean.copy_(x.mean(0))
-        self.top.scale.copy_((x.var(0, correction=0) + 1e-4).rsqrt())
-        self.train(was_training)
+    def topped(self, x: Tensor, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Pair:
+        x = F.pad(x, (0, 0, 0, (mels.shape[1] + 1) // 2 - x.shape[1]))  # which may shorten it
+        return self.top(x, (lengths + 1) // 2, kept)
 
-    def forward(
-        self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """States (1, B, T, D) after our blocks, and their lengths."""
-        return self.top(self._heard(mels, lengths), (lengths + 1) // 2, kept)
+
+class PaddedEncoder(WhisperEncoder):
+    """As the decoder needs it: with the very features of a row that has silence up to 30 s."""
+
+    def __init__(self, *size: Any) -> None:
+        super().__init__(*size)
+        self.least_frames = self.piece_frames
+
+    def features(
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+    ) -> tuple[Tensor, ...]:
+        """Here the padding is not 0, but silence. The last frame is always padding."""
+        waves, sample_lengths = augment("signal", waves, sample_lengths)
+        waves = F.pad(waves, (0, 2 * HOP_SAMPLES))
+        spectra = self._power(waves, real_mask(sample_lengths, waves.shape[1], waves.device))
+        spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
+        spectra = F.pad(spectra, (0, 0, 0, 1))
+        # One more frame has the end of the row in its window, but effects know nothing of that.
+        sounding = real_mask(lengths + (not self.training), spectra.shape[1], waves.device)
+        mels, lengths = self._log_mels(spectra, sounding[..., None]), (lengths - 1).clamp(min=1)
+        mask = real_mask(lengths, mels.shape[1], waves.device)[..., None]
+        augmented, _ = augment("features", mels * mask, lengths)
+        return self._with_masks(augmented.where(mask, mels), lengths, augment)
+
+    def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
+        size = self.piece_frames
+        pieces = (mels.shape[1] - _ADDED_FRAMES + size - 1) // size
+        frames: Any = torch.sym_max(pieces, 1) * size
+        padded = mels[:, torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)]
+        return self.layer_norm(self.published_states(padded, lengths * 0 + frames))

@@ -18,6 +18,7 @@ from extras.corpus.annotated import ANNOTATION_NAME
 from extras.corpus.columns import AUDIO_NAME
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from extras.recordings.subtitles import Channels, formatted, manifest_rows
+from extras.recordings.transcripts import has_times
 
 _SUFFIXES = {"manifest": ".jsonl", "textgrid": ".TextGrid"}
 
@@ -116,6 +117,11 @@ def _warn_of_unheard(words: list[Word], source: Path) -> None:
 
 
 def run(recognise: Recogniser, jobs: list[Job], text: str | None, args: Namespace) -> None:
+    if args.format not in ("txt", "manifest") and not (text or has_times(recognise)):
+        raise UserError(
+            f"{args.format} needs the times of words, and Whisper has none until fine-tuning has "
+            "taught it a CTC head. Use --format txt or manifest, or nvidia/parakeet-tdt-0.6b-v3."
+        )
     failed = 0
     kept_seconds: dict[bool, list[float]] = {True: [], False: []}
     for number, (path, target, source) in enumerate(jobs, 1):

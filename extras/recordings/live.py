@@ -85,8 +85,8 @@ def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> 
         else:
             continue
         stretches = windows.stretches(recogniser.trained, iter([held[:cut]]))
-        texts = [next(recogniser.search(heard))[0].text for _, heard in stretches]
-        if text := join_words(filter(None, texts)):
+        found = [next(recogniser.search(heard))[0] for _, heard in stretches]
+        if text := join_words(each.written for each in found if each.text):
             yield text + "\n"
         held = held[cut:]
 
@@ -96,7 +96,7 @@ class _Line:
 
     def __init__(self, recogniser: Recogniser) -> None:
         self._recogniser, self._frame_seconds = recogniser, recogniser.trained.frame_seconds
-        self._is_greedy = not recogniser.beam and getattr(recogniser, "mode", "ctc") == "ctc"
+        self._is_greedy = not recogniser.beam and recogniser.mode == "ctc"
         self._states: list[Tensor] = []
         self._last_token, self._quiet_frames, self._gap, self._is_begun = BLANK, 0, "", False
 

@@ -31,6 +31,12 @@ class Transcript(NamedTuple):
     duration: float  # of the recording, in seconds
 
 
+class Untimed(Transcript):
+    """From a model that cannot time its words. Each stretch that it heard stands for one."""
+
+    stretches: list[Word]
+
+
 # A recording's transcripts by channel. One that was mixed has a single one, under None.
 Channels = dict[int | None, Transcript]
 
@@ -52,6 +58,8 @@ def _phrases(
 ) -> Iterator[Phrase]:
     """Cut at the longest pauses and at full stops."""
     text, words, duration = transcript
+    if isinstance(transcript, Untimed):
+        words = transcript.stretches
     ends = [0]  # of each word in the text
     for word in words:
         ends.append(text.index(word.word, ends[-1]) + len(word.word))

@@ -12,10 +12,12 @@ import audio
 from audio import SAMPLE_RATE
 from console import ProgressBar, UserError, escaped, warn
 from decode import Recogniser
+from extras.decoders.search import NO_CTC, Published, can_align
 from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.stream import stream
-from extras.recordings.subtitles import Transcript
+from extras.recordings.subtitles import Transcript, Untimed
+from model import Heard
 from text import join_words
 
 
@@ -75,9 +77,38 @@ def _seekable(sound: Any) -> BinaryIO:
     return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
 
 
+def _said(recogniser: Recogniser, start: float, heard: Heard) -> tuple[str, list[Word]]:
+    """One stretch's text, and its words. With no way to time those, it is all one word."""
+    trained = recogniser.trained
+    if isinstance(recogniser, Published):
+        [said] = recogniser.said(heard)
+        text = recogniser.text(said)
+        if trained.model.decoder.has_times:
+            return text, recogniser.words(said, start)
+        if not recogniser.has_times:
+            end = start + int(heard.lengths[0]) * trained.frame_seconds
+            confidence = min((each.probability for each in said), default=0.0)
+            return text, [Word(text, start, end, round(confidence, 3))] if text else []
+    else:
+        text = next(recogniser.search(heard))[0].text
+    stretch = _log_probs(start, heard)
+    return text, align([stretch], trained.frame_seconds, text, trained.tokenizer.for_output)
+
+
+def _log_probs(start: float, heard: Heard) -> tuple[float, np.ndarray]:
+    return start, heard.log_probs[0, : heard.lengths[0]].cpu().numpy()
+
+
+def has_times(recogniser: Recogniser) -> bool:
+    return not isinstance(recogniser, Published) or recogniser.has_times
+
+
 def _timed(
     recogniser: Recogniser, pieces: Iterator[Tensor], seconds: float, text: str | None
 ) -> Transcript:
+    if text is not None and not can_align(recogniser.trained):
+        raise UserError(f"timing a known text needs a CTC head that has learnt. {NO_CTC}")
+    is_timed = text is not None or has_times(recogniser)
     samples, tokenizer = 0, recogniser.tokenizer
     frame_seconds = recogniser.trained.frame_seconds
 
@@ -91,18 +122,19 @@ def _timed(
     with ProgressBar(round(seconds), name="listening", unit=" s") as bar:
         stretches = windows.stretches(recogniser.trained, counted())
         if text is None:
-            texts, words = [], []
-            for start, heard in stretches:
-                texts.append(next(recogniser.search(heard))[0].text)
-                stretch = start, heard.log_probs[0].cpu().numpy()
-                words += align([stretch], frame_seconds, texts[-1], tokenizer.for_output)
-            text = join_words(filter(None, texts))
+            found = [_said(recogniser, start, heard) for start, heard in stretches]
+            text = join_words(each for each, _ in found if each)
+            words = [word for _, some in found for word in some]
         else:
             text = " ".join(text.split())
-            arrays = ((start, heard.log_probs[0].cpu().numpy()) for start, heard in stretches)
+            arrays = (_log_probs(start, heard) for start, heard in stretches)
             words = align(arrays, frame_seconds, text, tokenizer)
     duration, now = samples / SAMPLE_RATE, 0.0
     for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio
         start = min(max(start, now), duration)
         words[place] = Word(word, start, now := min(max(end, start), duration), confidence)
-    return Transcript(text, words, duration)
+    if is_timed:
+        return Transcript(text, words, duration)
+    untimed = Untimed(text, [], duration)
+    untimed.stretches = words
+    return untimed

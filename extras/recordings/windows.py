@@ -59,7 +59,8 @@ def _between_words(log_probs: Tensor, spellings: list[str], wanted: int) -> int:
 
 
 def window_seconds(trained: Trained) -> float:
-    return min(max(1.3 * trained.usual_seconds, 4), 24)
+    most = 20 if trained.head == "published" else 24  # half as much again must fit Whisper's 30 s
+    return min(max(1.3 * trained.usual_seconds, 4), most)
 
 
 def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Heard]]:
@@ -89,6 +90,8 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             yield start / SAMPLE_RATE, hear(passed + SAMPLE_RATE // 2)
         elif ends:
             yield start / SAMPLE_RATE, hear(passed := len(held))
+        elif trained.head == "published":  # a decoder writes all that it hears, so no overlap
+            yield start / SAMPLE_RATE, hear(passed := pause_in(held[:most], window // 2))
         else:
             pause = pause_in(held[:window], window // 2 if takes_fragments else window // 18)
             log_probs, _, encoded = hear(pause + _OVERLAP_SAMPLES)

@@ -31,7 +31,7 @@ class Additions:
         self._by_character = is_unspaced(rows.index.characters)
         self._weights = options.weights(args.lm_weight, args.word_bonus)
         too_long = rows.where(rows.column("duration") > decode.LONGEST_SECONDS)
-        for row in too_long if args.mode != "ctc" and recogniser.beam else ():
+        for row in too_long if recogniser.mode != "ctc" and recogniser.beam else ():
             problem = f"is over the {decode.LONGEST_SECONDS} s that a second head can rescore"
             raise UserError(f"{row.named(problem)}. Use --mode ctc, or transcribe.py.")
         if args.by and not any(args.by in row.fields() for row in rows):
@@ -64,6 +64,11 @@ class Additions:
         args, (weight, bonus) = self._args, self._weights
         figures: dict[str, Any] = {"lm_weight": weight, "word_bonus": bonus} if args.lm else {}
         lines: list[str] = []
+        if recogniser.mode == "published":
+            texts = [" ".join(each.row.text.split()) for each in results]
+            written = [each.hypotheses[0].written for each in results]
+            figures["raw_wer"] = decode.count_errors(texts, written).wer
+            lines.append(f"raw WER {figures['raw_wer']:.2%}, with capitals and punctuation counted")
         if args.plot:
             search.draw(args.plot, results[0], recogniser)
         if args.by:

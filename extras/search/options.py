@@ -8,6 +8,7 @@ from pathlib import Path
 from config import BONUS_PER_WEIGHT, USUAL_BEAM, USUAL_LM_WEIGHT
 from console import UserError, say
 from decode import Recogniser, Scorer
+from extras.decoders import search
 from extras.heads.rescoring import Rescoring
 from extras.ngrams import fusion
 from extras.ngrams.hotwords import Boosted, read_hotwords
@@ -22,12 +23,19 @@ def weights(lm_weight: float | None, word_bonus: float | None) -> tuple[float, f
 
 
 def applied(
-    recogniser: Recogniser, mode: str, lm: str | Path | None, lm_weight: float | None,
+    recogniser: Recogniser, mode: str | None, lm: str | Path | None, lm_weight: float | None,
     word_bonus: float | None, hotwords: str | Path | None, chunk_ms: int | None,
+    language: str | None,
 ) -> Recogniser:  # fmt: skip
     trained, tokenizer = recogniser.trained, recogniser.tokenizer
-    if mode not in ("ctc", trained.head):
+    if mode not in (None, "ctc", trained.head):
         raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
+    if trained.head == "published":
+        mode = search.chosen_mode(trained, mode, bool(recogniser.beam or lm or hotwords))
+        if language:
+            trained.model.keep_to(language)  # type: ignore[operator]
+    elif language:
+        raise UserError("--language is for the decoder of Whisper or Parakeet TDT. Leave it out.")
     if not lm and (lm_weight, word_bonus) != (None, None):
         raise UserError("--lm-weight and --word-bonus need a language model. Give one with --lm.")
     if chunk_ms and "context" not in trained.model.encoder.domains:
@@ -35,15 +43,18 @@ def applied(
     if chunk_ms:
         trained.model.encoder.hear_in_chunks(chunk_ms)  # type: ignore[operator]
 
+    if mode == "published":
+        return search.Published(trained)
+
     phrases = read_hotwords(hotwords, tokenizer) if hotwords else frozenset()
     fused, cased = None, not tokenizer.normalize.enabled
     if lm:
         fused = fusion.Fusion(fusion.load(lm), *weights(lm_weight, word_bonus), cased, phrases)
     scorer: Scorer | None = Boosted(phrases, fused) if phrases else fused
     beam = recogniser.beam or (USUAL_BEAM if scorer or mode == "attention" else 0)
-    if mode == "ctc":
+    if mode in (None, "ctc"):
         return replace(recogniser, beam=beam, scorer=scorer)
-    return Rescoring(trained, beam, scorer, mode=mode)
+    return Rescoring(trained, beam, scorer, mode=str(mode))
 
 
 def tune(error_rate: Callable[[float, float], float]) -> tuple[float, float]:

@@ -15,6 +15,7 @@ import ranks
 from checkpoint import Checkpoint
 from config import Config, flag, sized
 from console import UserError, say
+from extras.decoders import keeping
 from extras.models import variants
 from extras.pretrained import published, recipes
 from manifest import Selection
@@ -57,6 +58,28 @@ def _own_tokens(
     return None
 
 
+def _with_its_decoder(
+    config: Config, layout: dict[str, Any], saved: Checkpoint | None, train: Selection,
+    normalize: Normalizer, device: torch.device,
+) -> tuple[Config, dict[str, Any]]:  # fmt: skip
+    """The settings and the layout, once it is known whether the published decoder stays."""
+    source, is_asked = str(config.pretrained), config.head == "published"
+    if saved:
+        if is_asked and saved.config.head != "published":
+            raise UserError(f"{config.init} no longer has that decoder. Leave --head out.")
+        return config, keeping.with_text(layout, config, train) if is_asked else layout
+    whole = published.with_decoder(layout, source) if is_asked or not config.head else None
+    if is_asked and not whole:
+        raise UserError(f"{source} has no decoder with its tokenizer.json. Leave --head out.")
+    if not whole:
+        return config, layout
+    whole = keeping.with_text(whole, config, train)
+    stays, language = keeping.decided(config, whole, train, normalize, device)
+    if not stays:
+        return config, layout
+    return replace(config, head="published", language=language), whole
+
+
 def _shaped(
     config: Config, layout: dict[str, Any], asked: dict[str, Any], hours: float,
     device: torch.device, keeps_head: bool,
@@ -64,7 +87,8 @@ def _shaped(
     """With the settings that the encoder decides, and its defaults for the others."""
     depth = layout["num_hidden_layers"]
     fixed: dict[str, Any] = {"preset": None, "encoder": "conformer"}
-    if layout["model_type"] != published.WHISPER:  # on which those size our own blocks
+    has_our_blocks = layout["model_type"] in (published.TDT, published.WHISPER)  # which those size
+    if not has_our_blocks:
         fixed |= {"layers": depth, "width": layout["hidden_size"], "subsampling": None}
     for name, value in fixed.items():
         if asked.get(name, value) != value:
@@ -118,7 +142,9 @@ def _take_over(model: Model, config: Config, tokenizer: Tokenizer, saved: Checkp
         pieces = enumerate(tokenizer.pieces())
         shared = [(BLANK, BLANK), *((new, old[piece]) for new, piece in pieces if piece in old)]
     new_tokens, old_tokens = torch.tensor(shared).T
-    layers = [model.head, *([model.decoder.embedding, model.decoder.head] if model.decoder else [])]
+    layers = [model.head]
+    if config.head in ("attention", "transducer"):
+        layers += model.decoder.embedding, model.decoder.head
     by_token, fresh = {weight for layer in layers for weight in layer.parameters()}, set()
     if model.decoder and config.head != saved.config.head:
         fresh = set(model.decoder.state_dict(keep_vars=True).values())
@@ -144,6 +170,9 @@ def prepared(
     layout, tokenizer, source = saved.layout if saved else None, None, config.pretrained
     if source:
         layout = layout or ranks.first(lambda: _layout_of(source))
+        config, layout = ranks.first(
+            lambda: _with_its_decoder(config, layout, saved, train, normalize, device)
+        )
         inherited = saved.tokenizer if saved and saved.config.tokens == "published" else None
         tokenizer = ranks.first(lambda: _own_tokens(config, layout, train, normalize, inherited))
         config = _shaped(config, layout, asked, train.hours, device, bool(tokenizer))
@@ -154,12 +183,15 @@ def prepared(
     if config.subsampling:  # it only warns, if the tokens do not fit
         data.subsampling_for(config, train, tokenizer)
 
+    if config.head == "published":
+        tokenizer = variants.tokenizer(config, tokenizer, layout)
+
     torch.manual_seed(config.seed)
     model = checkpoint.build_model(config, len(tokenizer), layout)
     if saved:
         _take_over(model, config, tokenizer, saved)
     elif source:
-        weights = published.load_weights(model.encoder, source)
+        weights = published.load_weights(model, source)
         if config.tokens == "published":
             published.load_head(model, source, weights)
         encoder: Any = model.encoder

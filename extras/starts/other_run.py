@@ -44,7 +44,7 @@ def _fine_tuning(asked: dict[str, Any], source: str) -> tuple[Config, Checkpoint
     saved = checkpoint.load(source)
     saved.training = None
     _refuse_changes(asked, saved.config, ARCHITECTURE, source)
-    kept = [*ARCHITECTURE, "head", "normalize", "keep_chars", "text_rules"]
+    kept = [*ARCHITECTURE, "head", "language", "normalize", "keep_chars", "text_rules"]
     return Config(**overridden({name: getattr(saved.config, name) for name in kept}, asked)), saved
 
 

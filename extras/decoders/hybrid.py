@@ -1,0 +1,77 @@
+"""A published encoder with two heads: the decoder that it came with, and CTC on blocks of ours.
+
+CTC starts from nothing, so its gradient stops short of the published layers, and cannot harm them.
+
+Shapes: B rows, T frames.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from console import UserError
+from extras.decoders.tdt import Tdt
+from extras.decoders.whisper import WhisperDecoder
+from extras.recordings.windows import still_spans
+from model import Augment, Heard, Model, ctc_losses, moved, unaugmented
+
+
+class Hybrid(Model):
+    encoder: Any  # it has `published`, and `topped` for our blocks
+    # Of the latest validation. They are buffers, so that a checkpoint has those of its weights.
+    ctc_error: Tensor
+    decoder_error: Tensor
+    ctc_cer: Tensor
+
+    def __init__(self, encoder: Any, vocab_size: int, dropout: float) -> None:
+        """With no tokens there is no CTC head, as in a model that has not trained here."""
+        kind = WhisperDecoder if encoder.layout["model_type"] == "whisper" else Tdt
+        super().__init__(encoder, max(vocab_size, 1), kind(encoder.layout, dropout))
+        self.has_ctc = vocab_size > 0
+        for name, value in ("ctc_error", 1.0), ("decoder_error", 0.0), ("ctc_cer", 1.0):
+            self.register_buffer(name, torch.tensor(value, device="cpu"))
+
+    def pretrained_weights(self) -> list[nn.Parameter]:
+        return [*super().pretrained_weights(), *self.decoder.parameters()]
+
+    def keep_to(self, language: str) -> None:
+        if language not in (known := self.decoder.languages):
+            raise UserError(
+                f"this model does not know --language {language}. It has {' '.join(known)}. To "
+                "train it on another language, leave the flag out."
+            )
+        self.decoder.keep_to(language)
+
+    def decoder_frames(self, ctc_frames: Tensor) -> Tensor:
+        samples = ctc_frames * self.encoder.framing.hop_samples
+        return (samples + self.encoder.mask_samples - 1) // self.encoder.mask_samples
+
+    def _heard(self, features: tuple[Tensor, ...]) -> Heard:
+        published = self.encoder.published(*features)
+        states, lengths = self.encoder.topped(published.detach(), *features)
+        log_probs = self.head(states[0]).float().log_softmax(-1)
+        return Heard(log_probs if self.has_ctc else log_probs[..., :0], lengths, published)
+
+    def forward(
+        self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
+        augment: Augment = unaugmented, written: Sequence[list[int]] = (),
+    ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
+        with torch.autocast(waves.device.type, enabled=False):
+            features = self.encoder.features(waves, sample_lengths, augment)
+        heard = self._heard(features)
+        losses = {"ctc": ctc_losses(heard.log_probs, heard.lengths, tokens, token_lengths)}
+        if len(written):
+            frames = self.decoder_frames(heard.lengths)
+            losses["decoder"] = self.decoder.losses(heard.encoded, frames, written)
+        return heard, losses
+
+    @torch.inference_mode()
+    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
+        heard = self._heard(self.encoder.features(moved(waves, self.head.weight.device), lengths))
+        # A decoder would make words up for silence, so it is given nothing to read.
+        for row, length in enumerate(lengths.tolist()):
+            if still_spans(waves[row, :length].cpu()).all():
+                heard.encoded[row] = 0
+        return heard

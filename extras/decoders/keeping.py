@@ -1,0 +1,104 @@
+"""Whether a run keeps the published decoder, and in which language.
+
+The one rule: it stays if, untrained, it gets half the characters right on a few training rows. A
+list of languages would not do, as Whisper names many that its smaller sizes cannot write.
+"""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import audio
+from checkpoint import Trained
+from config import Config
+from console import ProgressBar, UserError, say
+from decode import count_errors
+from extras.decoders import tdt
+from extras.decoders.search import Published
+from extras.decoders.vocabulary import scripts
+from extras.pretrained import published
+from manifest import Selection
+from model import Heard
+from text import Normalizer
+
+_TRIED_ROWS, _LONGEST_SECONDS = 16, 30
+_MOST_CER = 0.5
+
+
+def with_text(layout: dict[str, Any], config: Config, train: Selection) -> dict[str, Any]:
+    """With what the decoder has to know of the transcripts."""
+    characters = train.index.characters
+    found, wanted = scripts(characters), tdt.SCRIPTS.get(config.language or "")
+    if layout["model_type"] == published.TDT and found and wanted and wanted not in found:
+        raise UserError(
+            f"--language {config.language} is written in {wanted.title()}, and the transcripts "
+            f"are in {' and '.join(found).title()}. Correct the flag, or leave it out."
+        )
+    is_all_capitals = not any(map(str.islower, characters))
+    return layout | {"scripts": sorted(found), "is_all_capitals": is_all_capitals}
+
+
+def _heard(trained: Trained, train: Selection) -> list[tuple[Heard, str]]:
+    found = []
+    rows = train.where(train.column("duration") <= _LONGEST_SECONDS).sample(_TRIED_ROWS)
+    with ProgressBar(len(rows.rows), name="trying the decoder", unit=" rows") as bar:
+        for row in rows:
+            with suppress(audio.BadAudio):  # it is named when the run meets it
+                wave = audio.read(row.clip)
+                found.append((trained.model.hear(wave[None], torch.tensor([len(wave)])), row.text))
+            bar.update()
+    return found
+
+
+def _spoken(decoder: Any, rows: list[tuple[Heard, str]]) -> str:
+    """The language that Whisper hears. A longer row has more of a say."""
+    votes: Counter[str] = Counter()
+    for heard, _ in rows:
+        odds: Tensor = decoder.language_odds(heard.encoded)[0] * int(heard.lengths[0])
+        votes.update(dict(zip(decoder.languages, odds.tolist(), strict=True)))
+    return votes.most_common(1)[0][0]
+
+
+def decided(
+    config: Config, layout: dict[str, Any], train: Selection, normalize: Normalizer,
+    device: torch.device,
+) -> tuple[bool, str | None]:  # fmt: skip
+    """Whether the decoder stays, and the language."""
+    source, language = str(config.pretrained), config.language
+    trained = published.with_its_decoder(source, layout, device)
+    model: Any = trained.model
+    if language:
+        model.keep_to(language)
+    if not (rows := _heard(trained, train)):
+        raise UserError(
+            f"{train.index.sources[0]} has no row under {_LONGEST_SECONDS} s on which to try the "
+            "decoder. Cut the rows into sentences, or give --head ctc."
+        )
+
+    def cer(language: str | None) -> float:
+        if language:
+            model.keep_to(language)
+        texts = [next(Published(trained).search(heard))[0].text for heard, _ in rows]
+        return count_errors([normalize(text) for _, text in rows], texts).cer
+
+    if layout["model_type"] == published.TDT:
+        error = cer(language)
+        say(f"language its letters are {' and '.join(layout['scripts']).title() or 'of no script'}")
+    else:
+        spoken = _spoken(model.decoder, rows)
+        error = cer(language or spoken)
+        if language not in (None, spoken) and cer(spoken) < error / 2:
+            raise UserError(
+                f"this speech is in {spoken}: with --language {language}, {source} makes over "
+                "twice the errors. Correct the flag, or leave it out."
+            )
+        say(f"language {language or f'{spoken}, by the audio (see --language)'}")
+        language = language or spoken
+
+    stays = error < _MOST_CER or config.head == "published"
+    outcome = "it is kept" if stays else "it does not know this speech, and a new head replaces it"
+    say(f"decoder  untrained, it has {error:.0%} CER on {len(rows)} rows: {outcome} (see --head)")
+    return stays, language if stays else config.language
