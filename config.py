@@ -463,7 +463,7 @@ def recognising_flags(script: str, about: str) -> Parser:
 def decode_flags(argv: list[str]) -> argparse.Namespace:
     parser = recognising_flags("decode.py", "Score a model on a manifest.")
     add = parser.add_argument
-    add("manifest", help="a manifest or a corpus folder")
+    add("manifest", nargs="+", help="a manifest, a corpus folder, or several")
     add("--data-root", metavar="DIR", help="audio paths start here, not at the manifest")
     add("--output", type=Path, metavar="FILE.jsonl", help="write the rows with their results")
     add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")

@@ -577,13 +577,13 @@ def main(argv: list[str]) -> None:
     with ranks.connected():
         options = "mode beam lm lm_weight word_bonus device chunk_ms hotwords language".split()
         recogniser = load(args.run, **{name: getattr(args, name) for name in options})
-        rows = manifest.everything(manifest.open_index([args.manifest], args.data_root, args.tier))
+        rows = manifest.everything(manifest.open_index(args.manifest, args.data_root, args.tier))
         if args.row and args.row > len(rows.rows):
             raise UserError(f"--row cannot be {args.row}: there are {len(rows.rows):,} rows.")
         rows = Selection(rows.index, np.array([args.row - 1])) if args.row else rows
-        inputs = [args.manifest, args.run, args.lm, args.hotwords, args.against]
+        inputs = [*args.manifest, args.run, args.lm, args.hotwords, args.against]
         check_outputs([args.output, args.plot], args.overwrite, inputs + rows.index.sources)
-        recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest)
+        recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest[0])
         if recogniser.mode == "ctc" != recogniser.trained.head:
             say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
         more = None

@@ -25,7 +25,7 @@ def flags(argv: list[str]) -> Namespace:
         add("--url", help="a mirror of the folder that the archives are in")
         add_overwrite(parser)
         return parser.read(argv[1:])
-    add("manifest", help="a manifest or a corpus folder")
+    add("manifest", nargs="+", help="a manifest, a corpus folder, or several")
     add("--data-root", metavar="DIR", help="audio paths start here, not at the manifest")
     add_tier(parser)
     if argv[0] == "shard":
@@ -49,12 +49,12 @@ def main(argv: list[str]) -> None:
     if args.job in _CORPORA:
         where = args.url, args.archives
         return download.download(args.job, args.folder, args.parts, *where, args.overwrite)
-    index = manifest.open_index([args.manifest], args.data_root, args.tier)
+    index = manifest.open_index(args.manifest, args.data_root, args.tier)
     if args.job == "shard":
         manifest.probe(index)
         shards.write(index, args.folder)
         return print(args.folder / "manifest.jsonl")
-    inputs = [args.manifest, args.text_rules, *(args.valid or ()), *index.sources]
+    inputs = [*args.manifest, args.text_rules, *(args.valid or ()), *index.sources]
     console.check_outputs([args.output], args.overwrite, inputs)
     valid = args.valid and manifest.open_index(args.valid, args.data_root, args.tier)
     usable = check.check(check.of_split(index, args.split), valid, normalizer(args, Normalizer()))

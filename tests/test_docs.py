@@ -26,6 +26,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_ins import saved_with_decoder
 
 import config
 from docs import draw, reference
@@ -63,8 +64,9 @@ def shortened(words):
 def save_stand_ins(folder):
     for name in "wav2vec2-base-960h", "wav2vec2-xls-r-300m":
         saved_by_transformers(folder / "facebook" / name)
-    for name in "openai/whisper-base", "nvidia/parakeet-ctc-0.6b":
-        saved_with_mels(folder / name, re.split("[/-]", name)[1])
+    saved_with_mels(folder / "nvidia/parakeet-ctc-0.6b", "parakeet")
+    saved_with_decoder(folder / "nvidia/parakeet-tdt-0.6b-v3", "tdt")
+    saved_with_decoder(folder / "openai/whisper-base", "whisper")
 
 
 @pytest.fixture

@@ -253,8 +253,9 @@ def test_every_command_takes_parquet_and_a_run_outlives_the_cache(
     train(*FLAGS, "--train", embedded.stored(given, whole), "--out", whole, "--max-steps", 4)
     assert metric(out, "loss") == metric(whole, "loss")
 
-    assert decoded(capsys, out, corpus)[0]["utterances"] == 20
-    prepare.main(["check", str(corpus)])
+    shards = sorted(map(str, corpus.glob("data/train-*")))
+    assert decoded(capsys, out, *shards)[0]["utterances"] == 20
+    prepare.main(["check", *shards])
     assert "20 usable rows" in capsys.readouterr().out
     prepare.main(["shard", str(corpus), str(tmp_path / "shards")])
     for packed, row in zip(read(tmp_path / "shards"), read(corpus), strict=True):

@@ -14,6 +14,7 @@ import soundfile
 import torch
 from helpers import ROOT, rows_of, saved_by_transformers, saved_with_mels, train
 from onnxruntime import InferenceSession
+from stand_ins import saved_with_decoder
 
 import audio
 import checkpoint
@@ -138,15 +139,17 @@ def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_no
     assert (tmp_path / "tokens.txt").read_bytes() == before["tokens.txt"]
 
 
-@pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming"])
+@pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming", "with its decoder"])
 def test_other_encoders_export_at_any_length(family, small, tmp_path):
     source, flags = tmp_path / "source", [*small, "--layers", 1, "--streaming", "--subsampling", 8]
     if family != "streaming":
-        saved_with_mels(source, family)  # Whisper's window is 2 s
+        has_decoder = family == "with its decoder"  # Whisper's window is then 5 s, and else 2 s
+        saved_with_decoder(source, "whisper") if has_decoder else saved_with_mels(source, family)
         config = json.loads((source / "config.json").read_text()) | {"encoder_layers": 1}
         config.get("encoder_config", {})["num_hidden_layers"] = 1  # tracing is slow
         (source / "config.json").write_text(json.dumps(config))
         flags = [*small, "--layers", 1, "--pretrained", source]
+        flags += ["--head", "published"] if has_decoder else []
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
     exported(source, tmp_path / "x")

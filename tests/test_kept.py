@@ -23,17 +23,17 @@ from extras.corpus.convert import SHARD_FORMAT
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
-SEARCH = "mode beam lm lm-weight word-bonus device chunk-ms hotwords"
+SEARCH = "mode beam lm lm-weight word-bonus device chunk-ms hotwords language"
 FLAGS = {
     "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
     "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "
     "init resume-from epochs max-steps patience batch-seconds optimizer lr encoder-lr freeze-steps "
     "warmup-steps decay-epochs augment augment-ramp seed precision device micro-seconds compile "
     "workers log-every valid-every save-every save-minutes tensorboard dry-run tier "
-    "text-rules train-layers streaming mel-norm intermediate-weight overwrite",
+    "text-rules train-layers streaming mel-norm intermediate-weight overwrite language",
     "decode.py": f"{SEARCH} data-root output nbest tune row plot against by tier overwrite",
     "transcribe.py": f"{SEARCH} format align output tier channels min-confidence overwrite",
-    "export.py": "chunk-ms",
+    "export.py": "chunk-ms format",
     "prepare.py check": "data-root valid output tier normalize keep-chars text-rules",
     "prepare.py shard": "data-root tier",
     "prepare.py an4": "parts archives url",
@@ -191,3 +191,12 @@ def test_a_run_of_format_1_and_its_children_keep_their_features(tmp_path):
 @pytest.mark.parametrize("name", ["streaming.pt", "whisper.pt", "parakeet.pt"])
 def test_the_encoders_that_came_with_format_2_say_what_they_said(kept, name):
     assert transcribe.load(kept / name)(kept / "speech.flac").text == "red red"
+
+
+@pytest.mark.parametrize("kept", VERSIONS[2:], ids=lambda path: path.name)
+@pytest.mark.parametrize("family", ["tdt", "whisper"])
+@pytest.mark.parametrize("form", ["decoder.pt", "exported"])
+def test_the_decoders_that_came_with_format_3_say_what_they_said(kept, family, form):
+    for mode in "published", "ctc":
+        recognise = transcribe.load(kept / f"{family}-{form}", mode=mode)
+        assert recognise(kept / "speech.flac").text == "red red"

@@ -28,6 +28,7 @@ import transcribe
 from config import Config
 from console import UserError
 from extras.pretrained import layered, published
+from model import Model
 
 CPU = torch.device("cpu")
 FAMILIES = ["parakeet", "whisper", "wav2vec2"]
@@ -83,7 +84,7 @@ def assert_whispers_agree(source, reference, extractor, waves, atol):
     ours = published.encoder(
         published.read_layout(source), Config(layers=1, width=8, subsampling=4, dropout=0)
     )
-    published.load_weights(ours.eval(), source)
+    published.load_weights(Model(ours, 1).eval(), source)
     with torch.no_grad():
         states = ours.layer_norm(ours.published_states(*ours.features(*padded(waves))))
         positions = reference.embed_positions.weight
@@ -152,8 +153,8 @@ def test_rows_of_any_length_and_any_padding(tuning, tmp_path, family):
         )
 
 
-def test_whisper_alone_says_what_to_do(sources):
-    with pytest.raises(UserError, match="train a head on it first.*--pretrained"):
+def test_whisper_without_its_tokens_says_what_to_do(sources):
+    with pytest.raises(UserError, match="has no tokenizer.json"):
         transcribe.load(sources["whisper"])
 
 

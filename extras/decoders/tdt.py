@@ -99,9 +99,8 @@ class _Joined(torch.autograd.Function):
         for chunk in (~is_negligible).nonzero()[:, 0].split(ctx.size):
             with torch.enable_grad():
                 moves = _moves(heard, predicted, weight, bias, points[chunk], ctx.blank)
-            for total, more in zip(
-                totals, torch.autograd.grad(moves, inputs, grad[chunk]), strict=True
-            ):
+            grads = torch.autograd.grad(moves, inputs, grad[chunk])
+            for total, more in zip(totals, grads, strict=True):
                 total += more
         return None, None, *totals
 
@@ -117,9 +116,8 @@ class Tdt(nn.Module):
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
         config = described(layout)
-        width, size, durations = (
-            config[x] for x in "decoder_hidden_size vocab_size durations".split()
-        )
+        width, size = config["decoder_hidden_size"], config["vocab_size"]
+        durations = config["durations"]
         self.layout, self.blank = layout, size - 1
         if (config["blank_token_id"], durations) != (self.blank, list(range(len(durations)))):
             raise UserError("only a TDT with its blank last, and durations 0, 1, 2... works here.")
@@ -153,7 +151,8 @@ class Tdt(nn.Module):
         counts = torch.tensor(list(map(len, written)))
         tokens = [torch.tensor([self.blank, *each, self.blank]) for each in written]
         padded = pad_sequence(tokens, True, self.blank)  # (B, U + 2)
-        x, _ = self.lstm(self.dropout(self.embedding(moved(padded[:, :-1], states.device))))
+        with torch.autocast(states.device.type, enabled=False):  # not every CPU's LSTM has 16 bits
+            x, _ = self.lstm(self.dropout(self.embedding(moved(padded[:, :-1], states.device))))
         heard, predicted = self.project(states), self.predict(self.dropout(x))
 
         cpu, places = frames.device, predicted.shape[1]
@@ -179,12 +178,9 @@ class Tdt(nn.Module):
         said: list[list[Said]] = [[] for _ in ends]
         now, waits = [0] * len(ends), [0] * len(ends)
         while going := [row for row, end in enumerate(ends) if now[row] < end]:
-            logits = self.head(
-                (heard[going, [now[row] for row in going]] + predicted[going]).relu()
-            )
-            of_tokens, of_durations = logits.index_fill_(1, banned, _NEVER).tensor_split(
-                [self.blank + 1], 1
-            )
+            joined = heard[going, [now[row] for row in going]] + predicted[going]
+            logits = self.head(joined.relu()).index_fill_(1, banned, _NEVER)
+            of_tokens, of_durations = logits.tensor_split([self.blank + 1], 1)
             probabilities, best = of_tokens.softmax(1).max(1)
             choices = best.tolist(), probabilities.tolist(), of_durations.argmax(1).tolist()
             writing = []
@@ -199,8 +195,7 @@ class Tdt(nn.Module):
                     now[row], waits[row] = now[row] + max(duration, 1), 0
             if writing:
                 x = self.embedding(best[best != self.blank][:, None])
-                x, (hidden[:, writing], cell[:, writing]) = self.lstm(
-                    x, (hidden[:, writing], cell[:, writing])
-                )
+                before = hidden[:, writing], cell[:, writing]
+                x, (hidden[:, writing], cell[:, writing]) = self.lstm(x, before)
                 predicted[writing] = self.predict(x[:, 0])
         return said

@@ -36,11 +36,11 @@ class Additions:
             raise UserError(f"{row.named(problem)}. Use --mode ctc, or transcribe.py.")
         if args.by and not any(args.by in row.fields() for row in rows):
             known = {name: None for row in rows.sample(100) for name in row.fields()}
-            raise UserError(f"{args.manifest} has no column {args.by}. {nearest(args.by, known)}")
+            raise UserError(f"no row has a column {args.by}. {nearest(args.by, known)}")
         self._theirs = comparison.hypotheses(args.against, rows, normalize) if args.against else []
         if args.lm:
             texts = (normalize(row.text) for row in rows.sample(10_000))
-            fusion.load(args.lm).report_unknown(texts, args.manifest)
+            fusion.load(args.lm).report_unknown(texts, args.manifest[0])
 
     def tuned(self, recogniser: Recogniser) -> tuple[Recogniser, Iterable[Listened]]:
         """With the LM's weights that make the fewest errors here, and the batches to score."""

@@ -14,10 +14,18 @@ sys.path[:0] = [str(HERE.parent.parent), str(HERE.parent)]
 import soundfile  # noqa: E402
 import tones  # noqa: E402
 from helpers import rows_of, saved_by_transformers, saved_with_mels, train, write_lines  # noqa: E402
+from stand_ins import saved_with_decoder  # noqa: E402
 
+import export  # noqa: E402
 import prepare  # noqa: E402
 from checkpoint import FORMAT  # noqa: E402
 from extras.demo import synth  # noqa: E402
+
+
+def keep(run: Path, target: Path) -> None:
+    shutil.copy(run / "best.pt", target)
+    for frozen in run.glob("frozen-*.pt"):
+        shutil.copy(frozen, target.parent)
 
 
 def main(work: Path, kept: Path) -> None:
@@ -47,7 +55,7 @@ def main(work: Path, kept: Path) -> None:
     saved_by_transformers(work / "wav2vec2")
     tuning = ["--pretrained", work / "wav2vec2", "--encoder-lr", 0.01, "--lr", 0.02]
     train(*common, *tuning, "--max-steps", 800, "--head", "transducer", "--out", work / "tuned")
-    shutil.copy(work / "tuned" / "best.pt", kept / "pretrained.pt")
+    keep(work / "tuned", kept / "pretrained.pt")
 
     others = {"streaming": ["--streaming", "--layers", 1, "--width", 16]}
     for family, flags in ("whisper", size[:4]), ("parakeet", ["--train-layers", 3]):
@@ -55,7 +63,15 @@ def main(work: Path, kept: Path) -> None:
         others[family] = ["--pretrained", work / family, "--encoder-lr", 0.01, "--lr", 0.01, *flags]
     for name, flags in others.items():
         train(*common, *flags, "--max-steps", 500, "--out", work / f"{name}-run")
-        shutil.copy(work / f"{name}-run" / "best.pt", kept / f"{name}.pt")
+        keep(work / f"{name}-run", kept / f"{name}.pt")
+
+    tuning = ["--head", "published", "--encoder-lr", 0.02, "--lr", 0.01, "--train-layers", 1]
+    for family in "tdt", "whisper":
+        saved_with_decoder(source := work / f"with-{family}", family)
+        out = work / f"with-{family}-run"
+        train(*common, *size, *tuning, "--pretrained", source, "--out", out)
+        keep(out, kept / f"{family}-decoder.pt")
+        export.main([str(out), str(kept / f"{family}-exported"), "--format", "safetensors"])
 
 
 if __name__ == "__main__":
