@@ -411,7 +411,8 @@ class Monitor:
         remedy = f"The likely cause is too high a rate: try {lower}."
         if step < _FEW_UPDATES:
             remedy = f"The run may just be too short. If a longer one is no better, try {lower}."
-        if on_plateau and settings.pretrained:  # a new head may be silent for a long time
+        has_new_head = settings.pretrained and "published" not in (settings.tokens, settings.head)
+        if on_plateau and has_new_head:  # which may be silent for a long time
             if is_blank and is_last:
                 say("the run ended on fine-tuning's opening plateau. Extend it: raise its length.")
         elif is_blank and (is_last or not on_plateau):

@@ -32,7 +32,10 @@ def _tdt():
 
 
 def _whisper():
-    """With 128 mels, and fewer layers in the decoder than in the encoder, as large-v3-turbo has."""
+    """With 128 mels, and fewer layers in the decoder than in the encoder, as large-v3-turbo has.
+
+    Its tokens are bytes. Like the real one it may not begin with a space, nor write some marks.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = tokenizers.Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
     tokens.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -52,7 +55,8 @@ def _whisper():
         is_multilingual=True, no_timestamps_token_id=ids["notimestamps"], max_length=64,
         lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "fr", "ml")},
         task_to_id={task: ids[task] for task in ("translate", "transcribe")},
-        suppress_tokens=[1, 2, *list(ids.values())[1:]], begin_suppress_tokens=[ids["endoftext"]],
+        suppress_tokens=[*tokens.encode("#(.").ids, *list(ids.values())[1:]],
+        begin_suppress_tokens=[*tokens.encode(" ").ids, ids["endoftext"]],
         forced_decoder_ids=[[1, None], [2, ids["transcribe"]]], **marks,
     )  # fmt: skip
     return model, transformers.WhisperFeatureExtractor(128, chunk_length=WHISPER_SECONDS), tokens

@@ -140,7 +140,7 @@ def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_no
 
 
 @pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming", "with its decoder"])
-def test_other_encoders_export_at_any_length(family, small, tmp_path):
+def test_other_encoders_export_at_any_length(family, small, tmp_path, monkeypatch):
     source, flags = tmp_path / "source", [*small, "--layers", 1, "--streaming", "--subsampling", 8]
     if family != "streaming":
         has_decoder = family == "with its decoder"  # Whisper's window is then 5 s, and else 2 s
@@ -149,7 +149,8 @@ def test_other_encoders_export_at_any_length(family, small, tmp_path):
         config.get("encoder_config", {})["num_hidden_layers"] = 1  # tracing is slow
         (source / "config.json").write_text(json.dumps(config))
         flags = [*small, "--layers", 1, "--pretrained", source]
-        flags += ["--head", "published"] if has_decoder else []
+        flags += ["--head", "published" if has_decoder else "ctc"]
+        monkeypatch.setattr("extras.decoders.search._MOST_CER", 99)
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
     exported(source, tmp_path / "x")

@@ -26,6 +26,7 @@ import audio
 import checkpoint
 import decode
 import export
+import lm
 import transcribe
 from console import UserError
 from extras.decoders import keeping
@@ -86,6 +87,15 @@ def test_decoding_takes_the_head_that_was_better_in_validation(flags, corpus, tm
     assert metric(tmp_path, "wer")[-1] == by_mode["ctc"]["wer"]
 
 
+def test_a_ctc_head_that_has_not_learnt_is_used_only_by_name(flags, corpus, tmp_path, capsys):
+    train(*flags, "--head", "published", "--max-steps", 1, "--out", tmp_path)
+    with pytest.raises(UserError, match="ONNX file needs a CTC head that has learnt.*% CER"):
+        export.main([str(tmp_path), str(tmp_path / "x")])
+    with pytest.raises(UserError, match="that has learnt"):
+        decode.load(tmp_path, beam=4)
+    assert decoded(capsys, tmp_path, corpus, "--mode", "ctc")[0]["cer"] > 0.5
+
+
 def test_a_decoder_stays_only_if_it_knows_the_speech(flags, tmp_path, monkeypatch, capsys):
     train(*flags, "--max-steps", 1, "--out", tmp_path / "new")
     assert "a new head replaces it" in capsys.readouterr().err
@@ -124,22 +134,23 @@ def test_other_ways_to_train(flags, tmp_path, more):
 
 
 def test_a_child_begins_where_its_parent_ended(tuned, corpus, tmp_path):
-    train(
-        "--train", corpus, "--valid", corpus, "--init", tuned, "--out", tmp_path, "--max-steps", 1
-    )
+    flags = ["--train", corpus, "--valid", corpus, "--init", tuned, "--max-steps", 1]
+    train(*flags, "--out", tmp_path)
     assert read_lines(tmp_path / "metrics.jsonl")[0]["wer"] == 0
     assert checkpoint.load(tmp_path).config.head == "published"
+    train(*flags, "--out", tmp_path / "ctc", "--head", "ctc")
+    assert decode.load(tmp_path / "ctc").model.decoder is None
 
 
 @pytest.mark.parametrize("source", ["whisper"], indirect=True)
 def test_a_row_too_long_for_whisper_is_named(flags, speech, tmp_path, capsys):
     rows = rows_of(speech[0])[:30]
-    rows[0]["text"] = "a b " * 16
+    rows[0]["text"] = "a b " * 16 + "c"
     rows[1] = {"audio_filepath": str(write_tone(tmp_path / "a.wav", WHISPER_SECONDS + 1))}
     flags[1] = write_lines(tmp_path / "m.jsonl", [{"text": "a"} | row for row in rows])
     train(*flags, "--head", "published", "--epochs", 1, "--out", tmp_path / "run")
     printed = " ".join(capsys.readouterr().err.split())
-    assert "m.jsonl:1: " in printed and "has 64 tokens, and Whisper writes 60" in printed
+    assert "m.jsonl:1: " in printed and "has 65 tokens, and Whisper writes 60" in printed
     assert "m.jsonl:2: " in printed and "is over the 5 s that Whisper hears" in printed
 
 
@@ -199,16 +210,27 @@ def test_an_export_opens_here_and_in_transformers(tuned, corpus, tmp_path, capsy
 
 def test_an_export_trains_on_and_keeps_a_changed_card(tuned, corpus, tmp_path):
     folder = exported(tuned, tmp_path / "x")
-    for flag in "--init", "--pretrained":
-        more = [flag, folder, "--out", tmp_path / flag.strip("-"), "--max-steps", 1]
-        train("--train", corpus, "--valid", corpus, *more)
-        assert read_lines(more[3] / "metrics.jsonl")[0]["wer"] == 0
+    flags = ["--train", corpus, "--valid", corpus, "--out", tmp_path / "child", "--max-steps", 1]
+    with pytest.raises(UserError, match="Give it to --init"):
+        train(*flags, "--pretrained", folder)
+    train(*flags, "--init", folder)
+    assert read_lines(tmp_path / "child" / "metrics.jsonl")[0]["wer"] == 0
+    with pytest.raises(UserError, match="no sentences"):
+        lm.main(["train", str(folder), str(tmp_path / "lm.arpa")])
     exported(tuned, folder)
     (folder / "README.md").write_text("my own words")
     with pytest.raises(UserError, match="--overwrite"):
         exported(tuned, folder)
     with pytest.raises(UserError, match="for the export alone"):
         exported(tuned, tuned)
+
+
+def test_a_new_export_in_the_same_folder_transcribes_anew(tuned, trained, corpus, tmp_path):
+    sound, said = rows_of(corpus)[0]["audio_filepath"], []
+    for source in tuned, trained:
+        transcribe.main([str(exported(source, tmp_path / "x")), sound, "--output", str(tmp_path)])
+        said += [path.read_text() for path in tmp_path.glob("*.txt")]
+    assert said[0] != said[1]
 
 
 def test_a_model_from_nothing_is_exported_too(trained, speech, tmp_path, capsys):
@@ -234,3 +256,6 @@ def test_parakeet_with_its_ctc_head_opens_in_transformers(speech, tmp_path):
         heard = model.hear(torch.from_numpy(samples)[None], torch.tensor([len(samples)]))
         expected = theirs[: heard.lengths[0]].log_softmax(1).roll(1, 1)
         torch.testing.assert_close(heard.log_probs[0, : len(expected)], expected, atol=1e-3, rtol=0)
+    shutil.rmtree(tmp_path / "base")
+    alone = decode.load(exported(tmp_path / "run" / "last.pt", tmp_path / "y"), device="cpu")
+    assert alone.model.head.weight.equal(model.head.weight)

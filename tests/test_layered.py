@@ -47,7 +47,7 @@ def sources(tmp_path_factory):
 def tuning(speech, sources):
     def flags(family):
         corpus = ["--train", speech[0], "--valid", speech[1], "--pretrained", sources[family]]
-        size = ["--layers", 1, "--width", 16] if family == "whisper" else []
+        size = ["--layers", 1, "--width", 16, "--head", "ctc"] if family == "whisper" else []
         return [*corpus, *size, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 
     return flags

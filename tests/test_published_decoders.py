@@ -9,7 +9,7 @@ import transformers
 from helpers import decoded, read_lines, rows_of, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
-from stand_ins import TDT_PIECES, saved_with_decoder, transformers_tokens
+from stand_ins import TDT_PIECES, WHISPER_SECONDS, saved_with_decoder, transformers_tokens
 from torch.nn.utils.rnn import pad_sequence
 from transformers.loss.loss_tdt import tdt_loss
 
@@ -129,6 +129,14 @@ def test_silence_and_steady_noise_give_no_words(models, waves, family):
     assert recogniser(torch.zeros(160_000), 16000).text == ""
 
 
+def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves):
+    recogniser = decode.load(models["whisper"][0], device="cpu")
+    window = torch.cat(waves * 2)[: 16000 * WHISPER_SECONDS]
+    silent, sounding = (torch.cat([window, end]) for end in (torch.zeros(32_000), waves[0]))
+    alone, with_silence, with_more = our_tokens(recogniser, [window, silent, sounding])
+    assert alone == with_silence != with_more
+
+
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 5), st.integers(12, 40))
 def test_a_loop_is_cut_to_one_round(before, period, length):
     tokens = [*before, *(10 + place % period for place in range(length))]
@@ -163,7 +171,7 @@ def test_an_untrained_whisper_labels_a_corpus_and_says_that_it_has_no_times(mode
     [row] = map(json.loads, capsys.readouterr().out.splitlines())
     assert row["text"] == text and row["duration"] == pytest.approx(duration, abs=0.05)
     for kind in "srt", "vtt", "json", "eaf", "textgrid":
-        with pytest.raises(UserError, match="needs the times of words"):
+        with pytest.raises(UserError, match="no word times.* needs a CTC head"):
             transcribe.main([folder, sound, "--format", kind])
 
 

@@ -71,7 +71,10 @@ class Hybrid(Model):
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
         heard = self._heard(self.encoder.features(moved(waves, self.head.weight.device), lengths))
         # A decoder would make words up for silence, so it is given nothing to read.
+        frames = self.decoder.most_frames or heard.encoded.shape[1]
         for row, length in enumerate(lengths.tolist()):
-            if still_spans(waves[row, :length].cpu()).all():
-                heard.encoded[row] = 0
+            pieces = waves[row, :length].cpu().split(frames * self.encoder.mask_samples)
+            for piece, states in zip(pieces, heard.encoded[row].split(frames), strict=False):
+                if still_spans(piece).all():
+                    states.zero_()
         return heard

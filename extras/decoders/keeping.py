@@ -4,6 +4,7 @@ The one rule: it stays if, untrained, it gets half the characters right on a few
 list of languages would not do, as Whisper names many that its smaller sizes cannot write.
 """
 
+import json
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,7 @@ from console import ProgressBar, UserError, say
 from decode import count_errors
 from extras.decoders import tdt
 from extras.decoders.search import Published
-from extras.decoders.vocabulary import scripts
+from extras.decoders.vocabulary import described, scripts, vocabulary
 from extras.pretrained import published
 from manifest import Selection
 from model import Heard
@@ -38,7 +39,17 @@ def with_text(layout: dict[str, Any], config: Config, train: Selection) -> dict[
             f"are in {' and '.join(found).title()}. Correct the flag, or leave it out."
         )
     is_all_capitals = not any(map(str.islower, characters))
-    return layout | {"scripts": sorted(found), "is_all_capitals": is_all_capitals}
+    layout = layout | {"scripts": sorted(found), "is_all_capitals": is_all_capitals}
+    return _allowing(layout, {*characters, " "}) if "max_source_positions" in layout else layout
+
+
+def _allowing(layout: dict[str, Any], characters: set[str]) -> dict[str, Any]:
+    """Whisper is banned from marks such as ( and ;. Taught them, it would lose its way there."""
+    usual, own = described(layout, "generation_config.json"), vocabulary(layout)
+    marks = {token: own.decode([token]) for token in usual.get("suppress_tokens") or ()}
+    banned = [token for token, mark in marks.items() if not (mark and set(mark) <= characters)]
+    changed = json.dumps(usual | {"suppress_tokens": banned})
+    return layout | {"files": layout["files"] | {"generation_config.json": changed}}
 
 
 def _heard(trained: Trained, train: Selection) -> list[tuple[Heard, str]]:

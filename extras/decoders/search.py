@@ -16,8 +16,7 @@ from extras.recordings.align import LEAST_CONFIDENCE, Word
 from model import Heard
 from text import is_unspaced
 
-NO_CTC = "Fine-tuning adds one (train.py --pretrained), and nvidia/parakeet-ctc-0.6b has its own."
-_MOST_CER_FOR_TIMES = 0.5  # a worse CTC head cannot tell where a word is
+_MOST_CER = 0.5  # a worse CTC head has not yet learnt, and cannot tell where a word is
 
 
 class _Cased(Hypothesis):
@@ -31,14 +30,13 @@ class Published(Recogniser):
     @property
     def has_times(self) -> bool:
         model: Any = self.model
-        return model.decoder.has_times or can_align(self.trained)
+        return model.decoder.has_times or _has_learnt_ctc(self.trained)
 
     def said(self, heard: Heard) -> list[list[Said]]:
         model: Any = self.model
-        is_sound = heard.encoded[:, 0].any(1).cpu()
-        seconds = (heard.lengths * self.trained.frame_seconds).tolist()
+        is_sound = heard.encoded[..., 0].any(1).cpu()  # see `Hybrid.hear`
         frames = model.decoder_frames(heard.lengths) * is_sound
-        return model.decoder.greedy(heard.encoded, frames, seconds)
+        return model.decoder.greedy(heard.encoded, frames)
 
     def text(self, said: list[Said]) -> str:
         return vocabulary(self.model.decoder.layout).decode(each.token for each in said)
@@ -65,15 +63,23 @@ class Published(Recogniser):
         return words
 
 
-def can_align(trained: Trained) -> bool:
+def _has_learnt_ctc(trained: Trained) -> bool:
     model: Any = trained.model
-    return trained.head != "published" or bool(model.ctc_cer < _MOST_CER_FOR_TIMES)
+    return trained.head != "published" or bool(model.ctc_cer < _MOST_CER)
 
 
-def require_ctc(trained: Trained, what: str) -> None:
+def require_ctc(trained: Trained, what: str, learnt: bool = True) -> None:
     model: Any = trained.model
     if trained.head == "published" and not model.has_ctc:
-        raise UserError(f"{what} needs a CTC head, and this model has only a decoder. {NO_CTC}")
+        raise UserError(
+            f"{what} needs a CTC head, and this model has only a decoder. Fine-tuning adds one "
+            "(train.py --pretrained), and nvidia/parakeet-ctc-0.6b has its own."
+        )
+    if learnt and not _has_learnt_ctc(trained):
+        raise UserError(
+            f"{what} needs a CTC head that has learnt, and this one had {model.ctc_cer:.0%} CER in "
+            "validation. Try the run's last.pt, or train for longer."
+        )
 
 
 def chosen_mode(trained: Trained, mode: str | None, is_searched: bool) -> str:
@@ -83,12 +89,12 @@ def chosen_mode(trained: Trained, mode: str | None, is_searched: bool) -> str:
     if is_searched and mode == "published":
         raise UserError(f"{flags} is for the CTC head. Leave those out, or --mode.")
     if is_searched or mode == "ctc":
-        require_ctc(trained, flags if is_searched else "--mode ctc, like --plot,")
+        require_ctc(trained, flags if is_searched else "--mode ctc, like --plot,", learnt=not mode)
     if is_searched and not mode and model.ctc_error > model.decoder_error:
-        rates = (
-            f"{model.ctc_error:.1%} errors in validation, and the decoder {model.decoder_error:.1%}"
+        say(
+            f"this search uses the CTC head. By itself that had {model.ctc_error:.1%} errors in "
+            f"validation, and the decoder {model.decoder_error:.1%}."
         )
-        say(f"this search uses the CTC head. By itself that had {rates}.")
     return mode or ("ctc" if is_searched or model.ctc_error < model.decoder_error else "published")
 
 

@@ -112,6 +112,7 @@ class Tdt(nn.Module):
         "lstm.": "decoder.lstm.", "predict.": "decoder.decoder_projector.", "head.": "joint.head.",
     }  # fmt: skip
     has_times = True
+    most_frames = None  # that it reads at once
 
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
@@ -169,7 +170,7 @@ class Tdt(nn.Module):
         return -path_sums(moves, frames, counts)
 
     @torch.inference_mode()
-    def greedy(self, states: Tensor, frames: Tensor, seconds: list[float]) -> list[list[Said]]:
+    def greedy(self, states: Tensor, frames: Tensor) -> list[list[Said]]:
         """In each round, every row that has frames left takes its best token and best duration."""
         heard, device, ends = self.project(states), states.device, frames.tolist()
         x, (hidden, cell) = self.lstm(self.embedding.weight[self.blank].expand(len(heard), 1, -1))

@@ -90,6 +90,8 @@ class Paired(Tokenizer):
         if seconds > most_seconds:
             raise ValueError(f"is over the {most_seconds:g} s that Whisper hears. Cut it up")
         tokens = vocabulary(self.layout).encode(text and " " + text)
+        if tokens[:1] == vocabulary(self.layout).encode(" "):  # with which it may never begin
+            tokens = tokens[1:]
         if len(tokens) > (most := described(self.layout)["max_target_positions"] - _PROMPT_TOKENS):
             raise ValueError(f"has {len(tokens)} tokens, and Whisper writes {most}. Cut it up")
         return tokens

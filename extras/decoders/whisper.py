@@ -21,6 +21,7 @@ from extras.decoders.vocabulary import Said, described, vocabulary
 from extras.pretrained.whisper import Attention, Pair
 from model import moved
 
+_FRAME_RATE = 50
 _MULTILINGUAL_TOKENS = 51_865  # a model with fewer knows only English
 # Nobody says more, so a longer text is a loop.
 _MOST_CHARACTERS_A_SECOND, _SPARE_CHARACTERS = 30, 30
@@ -76,6 +77,7 @@ class WhisperDecoder(nn.Module):
         self.layers = nn.ModuleList(_Layer(*size) for _ in range(config["decoder_layers"]))
         self.layer_norm = nn.LayerNorm(width)
 
+        self.most_frames = layout["max_source_positions"]  # that it reads at once: 30 s
         self.end, self.language = ids["<|endoftext|>"], None
         self._banned = usual.get("suppress_tokens") or []  # such as ♪ and brackets
         self._banned_first = usual.get("begin_suppress_tokens") or []
@@ -103,7 +105,7 @@ class WhisperDecoder(nn.Module):
 
     def _audio(self, states: Tensor) -> list[Pair]:
         """For each layer, the keys and values of the first 30 s."""
-        states = states[:, : self.layout["max_source_positions"]]
+        states = states[:, : self.most_frames]
         return [layer.encoder_attn.pair(states) for layer in self.layers]  # type: ignore[union-attr,operator]
 
     def forward(
@@ -144,13 +146,13 @@ class WhisperDecoder(nn.Module):
         return F.linear(x[:, 0], self.embed_tokens.weight[choices]).softmax(1)
 
     @torch.inference_mode()
-    def greedy(self, states: Tensor, frames: Tensor, seconds: list[float]) -> list[list[Said]]:
+    def greedy(self, states: Tensor, frames: Tensor) -> list[list[Said]]:
         """A longer row is written 30 s at a time."""
-        said: list[list[Said]] = [[] for _ in seconds]
-        size = self.layout["max_source_positions"]
-        for number, piece in enumerate(states.split(size, 1)):
-            rows = (frames > number * size).nonzero()[:, 0].tolist()
-            found = self._written(piece[rows], [seconds[row] for row in rows]) if rows else []
+        said: list[list[Said]] = [[] for _ in frames]
+        for number, piece in enumerate(states.split(self.most_frames, 1)):
+            seconds = (frames - number * self.most_frames).clamp(max=self.most_frames) / _FRAME_RATE
+            rows = ((seconds > 0) & piece[:, 0].any(1).cpu()).nonzero()[:, 0].tolist()
+            found = self._written(piece[rows], seconds[rows].tolist()) if rows else []
             for row, more in zip(rows, found, strict=True):
                 said[row] += more
         return said

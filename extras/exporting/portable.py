@@ -16,9 +16,9 @@ from torch import Tensor
 import checkpoint
 import console
 import decode
-from checkpoint import ARCHITECTURE, ONLY_BY_INIT, Checkpoint
+from checkpoint import ARCHITECTURE, BEST, LAST, ONLY_BY_INIT, Checkpoint
 from config import Settings
-from console import UserError, say
+from console import UserError, say, warn
 from extras.decoders.tdt import Tdt
 from extras.pretrained import hub, published
 from model import Model
@@ -89,6 +89,10 @@ def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs:
     lines = ["A speech recogniser, trained with plainasr."]
     if saved.layout:
         licence = saved.layout.get("licence", hub.NO_LICENCE)
+        if licence == hub.NO_LICENCE and (name := _base(saved)):
+            licence = hub.licence(name, download=True)
+        if licence == hub.NO_LICENCE:
+            warn(f"the base model's licence is not known. Look it up, and add it to {_CARD}.")
         header |= {"base_model": _base(saved), "license": None if " " in licence else licence}
         base = _base(saved) or "a model that is not on the hub"
         lines.append(f"It was fine-tuned from {base}, whose licence is {licence}.")
@@ -110,13 +114,13 @@ def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs:
 
 def write(run: str, folder: Path, overwrite: bool) -> None:
     saved, recogniser = checkpoint.load(run), decode.load(run, device="cpu")
-    if (
-        folder.is_file()
-        or (folder / checkpoint.LAST).exists()
-        or (folder / checkpoint.BEST).exists()
-    ):
+    if folder.is_file() or any((folder / name).exists() for name in (BEST, LAST)):
         raise UserError(f"{folder} must be a folder for the export alone. Try exported/.")
-    theirs, files = _for_transformers(saved, recogniser.model)
+    try:
+        theirs, files = _for_transformers(saved, recogniser.model)
+    except UserError:  # a Parakeet CTC's run has no copy of the files that describe it
+        warn(f"{saved.config.pretrained} cannot be found, so transformers will not open this.")
+        theirs, files = {}, {}
     shared = set(map(id, theirs.values()))
     ours = {name: x for name, x in saved.weights.items() if id(x) not in shared}
     files.setdefault("config.json", {"model_type": "plainasr"})["plainasr"] = _described(saved)
@@ -136,7 +140,7 @@ def write(run: str, folder: Path, overwrite: bool) -> None:
             contents[name] = safetensors.torch.save(plain, {"format": "pt"})
         with console.output(folder / name) as file:
             file.write(contents.pop(name))
-    say(f"{folder} opens wherever a run does{', and in transformers' if theirs else ''}.")
+    say(f"{folder} opens in place of a run{', and in transformers' if theirs else ''}.")
 
 
 def _file(source: str, name: str) -> Path:

@@ -70,6 +70,10 @@ def of(args: Namespace) -> Iterator[str]:
         run = source.parent if source.name == BEST else source
         saved = checkpoint.load(run, (LAST, PREVIOUS, BEST))
         normalize, texts = saved.tokenizer.normalize, (x.text for x in _trained_rows(saved, source))
+    elif source.is_dir() and checkpoint.is_published(str(source)):
+        raise UserError(
+            f"{source} is a model, with no sentences. Give its run's folder, or a text."
+        )
     elif _is_plain_text(source):
         texts = (line for _, line in lines(source))
     else:

@@ -87,10 +87,11 @@ def tensors(source: str) -> dict[str, Tensor]:
     return found
 
 
-def licence(source: str) -> str:
+def licence(source: str, download: bool = False) -> str:
     """As the model's card names it."""
     with suppress(UserError):  # it is worth no wait for a network, once the weights are here
-        card = find(source, "README.md", download=not find(source, *_WEIGHTS, download=False))
+        download = download or not find(source, *_WEIGHTS, download=False)
+        card = find(source, "README.md", download=download)
         if card and (named := re.search(rb"(?m)^license: *['\"]?([\w.+-]+)", card.read_bytes())):
             return named[1].decode()
     return NO_LICENCE

@@ -68,11 +68,16 @@ def files(source: str) -> dict[str, str]:
 
 
 def with_decoder(layout: dict[str, Any], source: str) -> dict[str, Any] | None:
-    """The layout with all that its decoder needs, if it has one with its tokens."""
+    """The layout with all that its decoder needs, if it has one."""
     if layout["model_type"] not in (TDT, WHISPER):
         return None
     layout = layout | {"files": files(source)}
-    return layout if described(layout, "tokenizer.json").get("decoder") else None
+    if not described(layout, "tokenizer.json").get("decoder"):
+        raise UserError(
+            f"{source} has no tokenizer.json, which its decoder needs. Copy in that of the model "
+            "that it was made from, or train it without its decoder: --head ctc."
+        )
+    return layout
 
 
 def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
@@ -201,8 +206,6 @@ def recogniser(source: str, device: torch.device) -> Trained:
     layout = read_layout(source)
     if whole := with_decoder(layout, source):
         return with_its_decoder(source, whole, device)
-    if layout["model_type"] in (TDT, WHISPER):
-        raise UserError(f"{source} has no tokenizer.json, which its decoder needs. Add that file.")
     if not (tokens := tokenizer(source)):
         raise UserError(_no_head(source))
     with torch.device("meta"):

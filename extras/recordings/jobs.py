@@ -16,6 +16,7 @@ from decode import Recogniser
 from extras.corpus import transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
 from extras.corpus.columns import AUDIO_NAME
+from extras.decoders.search import require_ctc
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from extras.recordings.subtitles import Channels, formatted, manifest_rows
 from extras.recordings.transcripts import has_times
@@ -56,8 +57,8 @@ def planned(args: Namespace) -> list[Job]:
         return [Job(path) for path, _ in recordings]
 
     flags = {name: x for name, x in vars(args).items() if name not in ("audio", "overwrite")}
-    read = list(filter(None, [args.lm, args.hotwords, args.align]))
-    read.append(Path(args.run, checkpoint.BEST) if Path(args.run).is_dir() else args.run)
+    read, run = list(filter(None, [args.lm, args.hotwords, args.align])), Path(args.run)
+    read += [run / checkpoint.BEST, *sorted(run.glob("*.safetensors"))] if run.is_dir() else [run]
     jobs, owners = [], dict[Path, str]()
     for path, name in recordings:
         target = args.output / name.with_suffix(_SUFFIXES.get(args.format, f".{args.format}"))
@@ -118,10 +119,8 @@ def _warn_of_unheard(words: list[Word], source: Path) -> None:
 
 def run(recognise: Recogniser, jobs: list[Job], text: str | None, args: Namespace) -> None:
     if args.format not in ("txt", "manifest") and not (text or has_times(recognise)):
-        raise UserError(
-            f"{args.format} needs the times of words, and Whisper has none until fine-tuning has "
-            "taught it a CTC head. Use --format txt or manifest, or nvidia/parakeet-tdt-0.6b-v3."
-        )
+        what = f"Whisper has no word times. It can write txt and manifest, but {args.format}"
+        require_ctc(recognise.trained, what)
     failed = 0
     kept_seconds: dict[bool, list[float]] = {True: [], False: []}
     for number, (path, target, source) in enumerate(jobs, 1):

@@ -12,7 +12,7 @@ import audio
 from audio import SAMPLE_RATE
 from console import ProgressBar, UserError, escaped, warn
 from decode import Recogniser
-from extras.decoders.search import NO_CTC, Published, can_align
+from extras.decoders.search import Published, require_ctc
 from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.stream import stream
@@ -106,8 +106,8 @@ def has_times(recogniser: Recogniser) -> bool:
 def _timed(
     recogniser: Recogniser, pieces: Iterator[Tensor], seconds: float, text: str | None
 ) -> Transcript:
-    if text is not None and not can_align(recogniser.trained):
-        raise UserError(f"timing a known text needs a CTC head that has learnt. {NO_CTC}")
+    if text is not None:
+        require_ctc(recogniser.trained, "timing a known text")
     is_timed = text is not None or has_times(recogniser)
     samples, tokenizer = 0, recogniser.tokenizer
     frame_seconds = recogniser.trained.frame_seconds

@@ -32,6 +32,8 @@ def _layout_of(source: str) -> dict[str, Any]:
             f"{source} is neither a folder that transformers has saved nor a name on the hub, such "
             "as openai/whisper-base. To start from a plainasr run, use --init."
         )
+    if published.is_ours(source):
+        raise UserError(f"{source} was trained with plainasr. Give it to --init, which keeps more.")
     return published.read_layout(source)
 
 
@@ -67,10 +69,12 @@ def _with_its_decoder(
     if saved:
         if is_asked and saved.config.head != "published":
             raise UserError(f"{config.init} no longer has that decoder. Leave --head out.")
+        if is_asked and config.language:
+            say(f"language {config.language}. For speech in another, give --language.")
         return config, keeping.with_text(layout, config, train) if is_asked else layout
     whole = published.with_decoder(layout, source) if is_asked or not config.head else None
     if is_asked and not whole:
-        raise UserError(f"{source} has no decoder with its tokenizer.json. Leave --head out.")
+        raise UserError(f"{source} has no decoder. Leave --head out.")
     if not whole:
         return config, layout
     whole = keeping.with_text(whole, config, train)
@@ -183,7 +187,7 @@ def prepared(
     if config.subsampling:  # it only warns, if the tokens do not fit
         data.subsampling_for(config, train, tokenizer)
 
-    if config.head == "published":
+    if layout:
         tokenizer = variants.tokenizer(config, tokenizer, layout)
 
     torch.manual_seed(config.seed)

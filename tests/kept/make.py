@@ -58,7 +58,10 @@ def main(work: Path, kept: Path) -> None:
     keep(work / "tuned", kept / "pretrained.pt")
 
     others = {"streaming": ["--streaming", "--layers", 1, "--width", 16]}
-    for family, flags in ("whisper", size[:4]), ("parakeet", ["--train-layers", 3]):
+    for family, flags in (
+        ("whisper", [*size[:4], "--head", "ctc"]),
+        ("parakeet", ["--train-layers", 3]),
+    ):
         saved_with_mels(work / family, family)
         others[family] = ["--pretrained", work / family, "--encoder-lr", 0.01, "--lr", 0.01, *flags]
     for name, flags in others.items():
