@@ -90,6 +90,8 @@ def test_a_padded_batch_has_the_losses_and_gradients_of_transformers(
         assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
     theirs = {name.removeprefix("model."): x for name, x in reference.named_parameters()}
     for name, weight in model.decoder.named_parameters():
+        if name == "embed_tokens.weight":  # which is frozen
+            continue
         [(ours, its)] = [pair for pair in model.decoder.NAMES.items() if name.startswith(pair[0])]
         expected = theirs[its + name.removeprefix(ours)].grad
         torch.testing.assert_close(weight.grad, expected, atol=2e-3, rtol=2e-3)
@@ -107,6 +109,21 @@ def test_a_padded_batch_has_the_greedy_tokens_of_transformers(
     found = our_tokens(decode.load(folder, device="cpu", **options), waves)
     assert found == [transformers_tokens(reference, extractor, x, **options) for x in waves]
     assert all(found) and len(set(map(tuple, found))) > 1
+
+
+def test_training_on_a_sample_of_the_padding_gives_the_loss_of_all_of_it(models, waves):
+    """Where its frames are all alike, as they are with no positions, the sample is exact."""
+    model = decode.load(models["whisper"][0], device="cpu", language="en").model
+    table, wave = model.encoder.embed_positions.weight.data, waves[0][None, :12_800]
+    table[45:] = table[45]
+    model.encoder.conv1.weight.data[..., 2] = 0  # or the last frame would know of the edge
+    model.encoder.conv2.weight.data[..., 2] = 0
+    features = model.encoder.features(wave, torch.tensor([12_800]))
+    whole, part = (model.encoder.train(mode).published(*features) for mode in (False, True))
+    assert part.shape[1] < whole.shape[1] / 2
+    torch.testing.assert_close(part[:, :60], whole[:, :60], atol=1e-4, rtol=0)
+    losses = (model.decoder.losses(each, None, [[20, 21, 22]]) for each in (whole, part))
+    torch.testing.assert_close(*losses)
 
 
 def test_a_language_keeps_parakeet_to_its_script(models, waves):
@@ -129,12 +146,13 @@ def test_silence_and_steady_noise_give_no_words(models, waves, family):
     assert recogniser(torch.zeros(160_000), 16000).text == ""
 
 
-def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves):
+def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves, monkeypatch):
+    monkeypatch.setattr(whisper, "unlooped", list)  # so it writes all its 60 tokens for a window
     recogniser = decode.load(models["whisper"][0], device="cpu")
     window = torch.cat(waves * 2)[: 16000 * WHISPER_SECONDS]
     silent, sounding = (torch.cat([window, end]) for end in (torch.zeros(32_000), waves[0]))
-    alone, with_silence, with_more = our_tokens(recogniser, [window, silent, sounding])
-    assert alone == with_silence != with_more
+    lengths = list(map(len, our_tokens(recogniser, [window, silent, sounding])))
+    assert lengths[0] == lengths[1] == 60 < lengths[2]
 
 
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 5), st.integers(12, 40))

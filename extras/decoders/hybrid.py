@@ -72,9 +72,9 @@ class Hybrid(Model):
         heard = self._heard(self.encoder.features(moved(waves, self.head.weight.device), lengths))
         # A decoder would make words up for silence, so it is given nothing to read.
         frames = self.decoder.most_frames or heard.encoded.shape[1]
+        samples = frames * self.encoder.mask_samples
         for row, length in enumerate(lengths.tolist()):
-            pieces = waves[row, :length].cpu().split(frames * self.encoder.mask_samples)
-            for piece, states in zip(pieces, heard.encoded[row].split(frames), strict=False):
-                if still_spans(piece).all():
+            for number, states in enumerate(heard.encoded[row].split(frames)):
+                if still_spans(waves[row, :length][number * samples :][:samples].cpu()).all():
                     states.zero_()
         return heard

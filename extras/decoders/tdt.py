@@ -144,9 +144,6 @@ class Tdt(nn.Module):
         if SCRIPTS[language] not in self.layout.get("scripts", ()):  # a run may have several
             self.banned = self._outside([SCRIPTS[language]])
 
-    def freeze(self, train_layers: int) -> None:
-        """It is small, so all of it trains."""
-
     def losses(self, states: Tensor, frames: Tensor, written: Sequence[list[int]]) -> Tensor:
         """(B,): each row's negative log-likelihood."""
         counts = torch.tensor(list(map(len, written)))

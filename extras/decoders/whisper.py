@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from extras.decoders.vocabulary import Said, described, vocabulary
-from extras.pretrained.whisper import Attention, Pair
+from extras.pretrained.whisper import Attention, Pair, sampled
 from model import moved
 
 _FRAME_RATE = 50
@@ -37,14 +37,17 @@ class _Layer(nn.Module):
         self.fc1, self.fc2 = nn.Linear(width, inner), nn.Linear(inner, width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, audio: Pair, past: Pair | None) -> tuple[Tensor, Pair]:
+    def forward(
+        self, x: Tensor, audio: Pair, past: Pair | None, shares: Tensor | None
+    ) -> tuple[Tensor, Pair]:
         """With the keys and values of the `past`, `x` is one more token."""
         normed = self.self_attn_layer_norm(x)
         keys, values = self.self_attn.pair(normed)
         if past:
             keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
         x = x + self.dropout(self.self_attn(normed, (keys, values), is_causal=not past))
-        x = x + self.dropout(self.encoder_attn(self.encoder_attn_layer_norm(x), audio))
+        normed = self.encoder_attn_layer_norm(x)
+        x = x + self.dropout(self.encoder_attn(normed, audio, attn_mask=shares))
         x = x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
         return x, (keys, values)
 
@@ -72,7 +75,7 @@ class WhisperDecoder(nn.Module):
         width, ids = layout["hidden_size"], vocabulary(layout).ids
         size = width, config["decoder_attention_heads"], config["decoder_ffn_dim"], dropout
         self.layout, self.blocks = layout, nn.ModuleList()  # nothing here is for Muon
-        self.embed_tokens = nn.Embedding(config["vocab_size"], width)
+        self.embed_tokens = nn.Embedding(config["vocab_size"], width).requires_grad_(False)
         self.embed_positions = nn.Embedding(config["max_target_positions"], width)
         self.layers = nn.ModuleList(_Layer(*size) for _ in range(config["decoder_layers"]))
         self.layer_norm = nn.LayerNorm(width)
@@ -90,14 +93,6 @@ class WhisperDecoder(nn.Module):
     def keep_to(self, language: Any) -> None:
         self.language = language
 
-    def freeze(self, train_layers: int) -> None:
-        """Under a frozen encoder, what reads its 1,500 frames would take most of a step."""
-        if not train_layers:
-            self.embed_tokens.requires_grad_(False)
-            for layer in self.layers:
-                layer.get_submodule("encoder_attn.k_proj").requires_grad_(False)
-                layer.get_submodule("encoder_attn.v_proj").requires_grad_(False)
-
     def _prompt(self, language: str | None) -> list[int]:
         task = [language, "transcribe"] if self._is_multilingual else []
         names = "startoftranscript", *task, "notimestamps"
@@ -109,14 +104,15 @@ class WhisperDecoder(nn.Module):
         return [layer.encoder_attn.pair(states) for layer in self.layers]  # type: ignore[union-attr,operator]
 
     def forward(
-        self, tokens: Tensor, audio: list[Pair], pasts: Sequence[Pair] = ()
-    ) -> tuple[Tensor, list[Pair]]:
+        self, tokens: Tensor, audio: list[Pair], pasts: Sequence[Pair] = (),
+        shares: Tensor | None = None,
+    ) -> tuple[Tensor, list[Pair]]:  # fmt: skip
         """States (B, U, D), and each layer's keys and values so far."""
         first = pasts[0][0].shape[2] if pasts else 0
         x = self.embed_tokens(tokens) + self.embed_positions.weight[first : first + tokens.shape[1]]
         presents = []
         for depth, layer in enumerate(self.layers):
-            x, present = layer(x, audio[depth], pasts[depth] if pasts else None)
+            x, present = layer(x, audio[depth], pasts[depth] if pasts else None, shares)
             presents.append(present)
         return self.layer_norm(x), presents
 
@@ -128,7 +124,8 @@ class WhisperDecoder(nn.Module):
         prompt, most = self._prompt(self.language), len(self.embed_positions.weight)
         rows = [[*prompt, *each][:most] for each in written]  # only the memory trial's is longer
         tokens = pad_sequence([torch.tensor([*row, self.end]) for row in rows], True, self.end)
-        x, _ = self(moved(tokens[:, :-1], states.device), self._audio(states))
+        _, shares = sampled(states, self.most_frames)
+        x, _ = self(moved(tokens[:, :-1], states.device), self._audio(states), shares=shares)
         # Only real tokens meet the vocabulary, which is the largest product here.
         places = [(n, u) for n, row in enumerate(rows) for u in range(len(prompt) - 1, len(row))]
         row, place = torch.tensor(places).T

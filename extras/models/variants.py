@@ -34,8 +34,6 @@ def freeze(model: Model, config: Config) -> None:
         is_repeated = all(entry.domain == "encoder" for entry in augment.parse(config.augment))
         encoder: Any = model.encoder
         encoder.train_top(config.train_layers, is_repeated)
-    if isinstance(model, Hybrid):
-        model.decoder.freeze(config.train_layers)
 
 
 def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_train: bool) -> Model:

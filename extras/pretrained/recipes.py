@@ -42,13 +42,14 @@ def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
 
 def _with_its_decoder(family: str, depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
     """CTC learns beside it at --lr, and in the same few epochs."""
-    chosen = {"freeze_steps": 0, "epochs": min(max(3, round(1.5 / hours)), 8)}
-    if family == WHISPER:
-        return chosen | {"encoder_lr": 5e-5}
-    return chosen | {
-        "encoder_lr": 1e-4,
-        "train_layers": _with_its_head(depth, hours, on_cpu)["train_layers"],
-    }
+    chosen: dict[str, Any] = {"encoder_lr": 3e-4}
+    least_layers, most_epochs = 1, 8
+    if family == WHISPER:  # which gains little until its encoder learns too
+        chosen = {"encoder_lr": 3e-5, "augment": ("speed", "specaugment")}
+        least_layers, most_epochs = 6, 6
+    top = least_layers if on_cpu else max(depth // 4, least_layers) if hours < 10 else depth
+    epochs = min(max(3, round(1.5 / hours)), most_epochs)
+    return chosen | {"train_layers": min(top, depth), "epochs": epochs, "freeze_steps": 0}
 
 
 def defaults(

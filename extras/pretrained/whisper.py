@@ -1,13 +1,15 @@
 """Whisper's encoder (Radford et al., 2022), under a few of our own blocks.
 
-Its decoder needs every row padded to 30 s, as it was trained. Without the decoder, a row is padded
-only to 4 s, which costs a fraction. A longer one is heard in pieces of 30 s.
+Its decoder needs every row padded to 30 s, as it was trained. That would be most of a step's work,
+so training only samples the padding. Without the decoder, a row is padded to 4 s. A longer one is
+heard in pieces of 30 s.
 
 Try: python train.py --pretrained openai/whisper-base --train train.jsonl --out runs/mine
 
 Shapes: B rows, T frames, D width, H heads.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,9 +31,21 @@ ONLY = {"activation_function": "gelu", "n_fft": WINDOW_SAMPLES, "hop_length": HO
 
 _LEAST_FRAMES = 400  # with no silence after it, a lone word is heard badly
 _ADDED_FRAMES = 4  # by `PaddedEncoder.features`
-
+_NEAR_FRAMES, _SAMPLED_FRAMES = 25, 32  # of the padding, in training
 
 Pair = tuple[Tensor, Tensor]  # keys and values, each (B, H, T, D / H)
+
+
+def sampled(states: Tensor, whole: int) -> tuple[Tensor, Tensor]:
+    """Where in a window of `whole` frames these (B, T, D) lie, and what to add to their attention.
+
+    The last few are spread evenly over the rest of the window. Each stands for all the silence
+    around it, so it is given that many frames' share of attention.
+    """
+    near, device = states.shape[1] - _SAMPLED_FRAMES, states.device
+    far = torch.linspace(near, whole - 1, _SAMPLED_FRAMES, device=device).round().long()
+    places = torch.cat([torch.arange(near, device=device), far])
+    return places, (places[None] >= near) * math.log((whole - near) / _SAMPLED_FRAMES)
 
 
 class Attention(nn.Module):
@@ -107,9 +121,8 @@ class WhisperEncoder(Topped):
         return x + self.embed_positions.weight[: x.shape[1]], (lengths + 1) // 2
 
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
-        is_padded = isinstance(self, PaddedEncoder)  # to which all frames are real
         for layer in layers:
-            x = layer(x, None if is_padded else mask[:, None, None, :])
+            x = layer(x, mask[:, None, None, :])
         return x
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
@@ -152,9 +165,32 @@ class PaddedEncoder(WhisperEncoder):
         augmented, _ = augment("features", mels * mask, lengths)
         return self._with_masks(augmented.where(mask, mels), lengths, augment)
 
+    def _padded(self, mels: Tensor, lengths: Tensor, frames: Any) -> Pair:
+        places = torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)
+        return mels[:, places], lengths * 0 + frames
+
+    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, lengths = super()._stem(mels, lengths)
+        if self.training:
+            table = self.embed_positions.weight
+            x = x - table[: x.shape[1]] + table[sampled(x, len(table))[0]]
+        return x, lengths
+
+    def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
+        """To it, all frames are real."""
+        shares = sampled(x, self.piece_frames // 2)[1] if self.training else None
+        for layer in layers:
+            x = layer(x, shares)
+        return x
+
+    def train_top(self, layers: int, remember: bool = False) -> None:
+        super().train_top(layers)  # what is sampled depends on the batch, so it is not remembered
+
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         size = self.piece_frames
-        pieces = (mels.shape[1] - _ADDED_FRAMES + size - 1) // size
-        frames: Any = torch.sym_max(pieces, 1) * size
-        padded = mels[:, torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)]
-        return self.layer_norm(self.published_states(padded, lengths * 0 + frames))
+        if self.training:
+            frames = min(2 * (mels.shape[1] // 2 + _NEAR_FRAMES + _SAMPLED_FRAMES), size)
+        else:
+            pieces = (mels.shape[1] - _ADDED_FRAMES + size - 1) // size
+            frames = torch.sym_max(pieces, 1) * size
+        return self.layer_norm(self.published_states(*self._padded(mels, lengths, frames)))
