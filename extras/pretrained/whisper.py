@@ -188,6 +188,7 @@ class PaddedEncoder(WhisperEncoder):
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         size = self.piece_frames
+        frames: int | torch.SymInt
         if self.training:
             frames = min(2 * (mels.shape[1] // 2 + _NEAR_FRAMES + _SAMPLED_FRAMES), size)
         else:
