@@ -75,6 +75,13 @@ class Progress:
         assert settings.epochs
         return self.epochs_done / settings.epochs
 
+    def is_finished(self, settings: Settings) -> bool:
+        if self.validation_due:
+            return False
+        if settings.patience and self.stale_validations >= settings.patience:
+            return True
+        return self.share_done(settings) >= 1
+
     def advance(self, update: Update, settings: Settings) -> None:
         self.step += 1
         self.epoch, self.number = update.epoch, update.number + 1

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 VERSION = "0.3.0"
-COMMANDS = ("train", "decode", "transcribe", "export", "prepare", "lm", "augment")
+COMMANDS = ("train", "decode", "transcribe", "export", "compare", "prepare", "lm", "augment")
 
 
 def main() -> None:

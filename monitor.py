@@ -191,10 +191,10 @@ class Monitor:
     def _open(self, is_same_run: bool) -> None:
         """A killed run wrote lines beyond its checkpoint, and perhaps half of one."""
         saved = self.progress.step, not self.progress.validation_due
-        lines = _read_lines(self.out / METRICS, "step")
+        lines = read_lines(self.out / METRICS, "step")
         manifest.write(self.out / METRICS, (x for x in lines if (x["step"], "wer" in x) <= saved))
 
-        listed = _read_lines(self.out / SKIPPED, "row") if is_same_run else []
+        listed = read_lines(self.out / SKIPPED, "row") if is_same_run else []
         manifest.write(self.out / SKIPPED, listed)
         for entry in listed:
             with suppress(LookupError):
@@ -428,7 +428,7 @@ class Monitor:
     def _draw(self) -> None:
         if ranks.RANK == 0:
             began, leading = time.monotonic(), "cer" if self._by_character else "wer"
-            curves(_read_lines(self.out / METRICS, "step"), self.out / CURVES, leading)
+            curves(read_lines(self.out / METRICS, "step"), self.out / CURVES, leading)
             self._drawn = began + 50 * (time.monotonic() - began)  # a long run's take longer
 
     def conclude(self, is_finished: bool, best: Score) -> None:
@@ -448,7 +448,7 @@ class Monitor:
             print(f"finished {progress.step:,} updates. Best validation {rate}: {self.out / BEST}")
 
 
-def _read_lines(path: Path, number: str) -> list[dict[str, Any]]:
+def read_lines(path: Path, number: str) -> list[dict[str, Any]]:
     """Those that have this whole `number`. No model is at stake in one that is damaged."""
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else ():

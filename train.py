@@ -140,7 +140,7 @@ def main(flags: list[str] | Config) -> None:
         )
         if is_new_validation:
             progress.forget_scores()
-        if _finished(settings, progress):
+        if progress.is_finished(settings):
             return monitor.say_nothing_to_do(settings, progress)
 
         # What is saved. Its weights are the EMA's own tensors, so it is always up to date.
@@ -237,7 +237,7 @@ def main(flags: list[str] | Config) -> None:
             score = watch.score(results)
             progress.validation_due = False
             _count_patience(settings, progress, score.error, score.loss)
-            watch.validated(results, is_best=score < best, is_last=_finished(settings, progress))
+            watch.validated(results, is_best=score < best, is_last=progress.is_finished(settings))
             if score < best:
                 best = score
                 ranks.first(lambda: checkpoint.save(current, out / BEST))
@@ -269,13 +269,13 @@ def main(flags: list[str] | Config) -> None:
                 # the others waiting for it. So they vote.
                 overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
                 stopping, overdue = ranks.anyone(stop.is_set(), overdue)
-                ending = stopping or _finished(settings, progress)
+                ending = stopping or progress.is_finished(settings)
                 is_due = settings.save_every and progress.step % settings.save_every == 0
                 if (ending or overdue or is_due) and watch.is_healthy():
                     save_last()
                     saved_at = time.monotonic()
                 if ending:
-                    return watch.conclude(_finished(settings, progress), best)
+                    return watch.conclude(progress.is_finished(settings), best)
         except ranks.Halt as halt:  # such as a worker's death, which does the model no harm
             if not watch.is_healthy():
                 raise
@@ -404,14 +404,6 @@ def _count_patience(settings: Settings, progress: Progress, error: float, loss: 
     progress.stale_validations = 0 if gained or excused else progress.stale_validations + 1
     if gained:
         progress.best_error, progress.best_loss = min(error, progress.best_error), loss
-
-
-def _finished(settings: Settings, progress: Progress) -> bool:
-    if progress.validation_due:
-        return False
-    if settings.patience and progress.stale_validations >= settings.patience:
-        return True
-    return progress.share_done(settings) >= 1
 
 
 def _optimizers(model: Model, settings: Settings) -> list[Optimizer]:

@@ -7,6 +7,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import compare
 import config
 import export
 import lm
@@ -20,6 +21,7 @@ COMMANDS = {
     "decode": config.decode_flags,
     "transcribe": transcribe.flags,
     "export": export.flags,
+    "compare": compare.flags,
     "prepare": prepare.flags,
     "lm": lm.flags,
     "augment": preview.flags,

@@ -21,7 +21,7 @@ from helpers import (
     write_lines,
 )
 
-COMMANDS = ["transcribe.py", "prepare.py", "lm.py", "export.py", "cli.py"]
+COMMANDS = ["transcribe.py", "prepare.py", "lm.py", "export.py", "compare.py", "cli.py"]
 # Where the reference reaches into extras/. A new door is a decision: see CONTRIBUTING.md.
 DOORS = {
     ("manifest.py", "corpus/convert"): "a corpus that is not JSON lines",

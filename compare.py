@@ -1,0 +1,35 @@
+"""Several runs in one table and one picture: what differs, and whether it made a difference.
+
+Try: python compare.py runs/base-* runs/wide-* --plot runs.png
+"""
+
+from argparse import Namespace
+
+from console import Parser, check_outputs, command, expanded
+from extras.commands.flags import add_overwrite
+
+
+def flags(argv: list[str]) -> Namespace:
+    about = "Compare runs by their best validation. Those that differ only in --seed share a row."
+    parser = Parser("compare.py", description=about)
+    add = parser.add_argument
+    add("runs", nargs="+", type=expanded, help="run folders. The first is the baseline")
+    add("--plot", type=expanded, metavar="FILE", help="draw their curves and scores, as a PNG")
+    add_overwrite(parser)
+    return parser.read(argv)
+
+
+def main(argv: list[str]) -> None:
+    args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
+    check_outputs([args.plot], args.overwrite)
+    from extras.pictures import runs as picture
+    from extras.reports import runs
+
+    groups = runs.grouped([runs.read(folder) for folder in args.runs])
+    print(*runs.table(groups), sep="\n")
+    if args.plot:
+        picture.draw(groups, args.plot)
+
+
+if __name__ == "__main__":
+    command(main)
