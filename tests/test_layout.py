@@ -137,8 +137,8 @@ LANGUAGE_ID = """\
 +        self.language = nn.Embedding(2, MELS)
          self.head = nn.Linear(encoder.width, vocab_size)
 --- model.py
--        augment: Augment = unaugmented,
-+        augment: Augment, languages: Tensor,
+-        augment: Augment = unaugmented, written: Any = (),
++        augment: Augment, written: Any, languages: Tensor,
      ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
 --- model.py
 +        features = features[0] + self.language(languages)[:, None], features[1]
@@ -154,9 +154,8 @@ LANGUAGE_ID = """\
 -    heard = model.hear(batch.waves, batch.sample_lengths)
 +    heard = model.hear(batch.waves, batch.sample_lengths, batch.languages)
 --- train.py
--    heard, terms = model(batch.waves, batch.sample_lengths, *targets, batch.augmented)
-+    more = batch.augmented, batch.languages
-+    heard, terms = model(batch.waves, batch.sample_lengths, *targets, *more)
+-        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written
++        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written, batch.languages
 """
 
 

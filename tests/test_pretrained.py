@@ -15,6 +15,7 @@ import decode
 import transcribe
 from console import UserError
 from extras.pretrained import hub, published, wav2vec2
+from model import Model
 
 CPU = torch.device("cpu")
 
@@ -175,9 +176,9 @@ def test_a_published_model_decodes_even_the_shortest_clips_in_lower_case(tmp_pat
 
 
 def test_the_head_learns_first_and_the_front_end_never(tuning, base, tmp_path, capsys):
-    start = published.load_weights(
-        wav2vec2.WaveEncoder(published.read_layout(str(base))), str(base)
-    )
+    encoder = wav2vec2.WaveEncoder(published.read_layout(str(base)))
+    published.load_weights(Model(encoder, 1), str(base))
+    start = encoder.state_dict()
 
     def moved(steps):
         train(*tuning, "--out", tmp_path, "--freeze-steps", 3, "--max-steps", steps)

@@ -151,7 +151,7 @@ def test_rates_by_a_column_and_the_rows_own_columns(saying, tmp_path):
     ]
     assert saying(pairs, "--by", "speaker", **columns)[0]["by"]["2"]["utterances"] == 3
     assert list(saying(pairs, "--by", "age", **columns)[0]["by"]) == ["7"]
-    with pytest.raises(UserError, match="no column acent. Did you mean accent"):
+    with pytest.raises(UserError, match="a column acent. Did you mean accent"):
         saying(pairs, "--by", "acent", **columns)
 
 
