@@ -389,9 +389,7 @@ def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Pa
             counts = _character_counts(text)
             characters += counts
             tags += len(TAG.findall(text)) if counts.keys() & "[<" else 0
-            if any(map(str.isdecimal, counts)):  # one number of each shape, such as $0.0
-                numbers = NUMBER.findall(unicodedata.normalize("NFKC", text))  # wide signs too
-                signs.update(re.sub(r"\d+", "0", each) for each in numbers)
+            signs |= _number_shapes(chunk, [each for each in counts if each.isdecimal()])
             for row in (row for row in chunk if '"split"' in row.written):
                 splits.setdefault(row.source, set()).add(str(row.columns.get("split")))
             bar.update(len(chunk))
@@ -404,6 +402,13 @@ def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Pa
         "splits": {source: sorted(names)[:100] for source, names in splits.items()},
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},
     }  # fmt: skip
+
+
+def _number_shapes(chunk: list[Row], digits: list[str]) -> set[str]:
+    """Such as $0.0. NUMBER is slow, so it reads only the rows that have one of these digits."""
+    texts = {row.text for digit in digits for row in chunk if digit in row.text}
+    numbers = NUMBER.findall(unicodedata.normalize("NFKC", "|".join(texts)))  # wide signs too
+    return {re.sub(r"\d+", "0", each) for each in set(numbers)}
 
 
 def _character_counts(text: str) -> Counter[str]:

@@ -36,6 +36,7 @@ TAG = re.compile(r"\[[^\[\]]{0,200}\]|<[^\s<>][^<>]{0,200}>")  # such as [noise]
 # A number with its signs, such as $3.50, -5°, 50% or 1,000.
 _CURRENCIES = "$¢-¥֏؋৳฿៛₠-₿"
 NUMBER = re.compile(
+    rf"(?=[\d.+−{_CURRENCIES}-])"  # this only makes the search faster
     rf"(?:(?<![\w+−-])[+−-])?(?:[{_CURRENCIES}] ?)?(?:(?<![\w.])\.)?"
     rf"\d+(?:[.,:/٫٬]\d+)*(?:\s?[%٪‰°{_CURRENCIES}](?!\d))?"
 )
