@@ -155,7 +155,8 @@ LANGUAGE_ID = """\
 +    heard = model.hear(batch.waves, batch.sample_lengths, batch.languages)
 --- train.py
 -        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written
-+        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written, batch.languages
++        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written,
++        batch.languages,
 """
 
 
