@@ -45,7 +45,8 @@ def _with_its_decoder(family: str, depth: int, hours: float, on_cpu: bool) -> di
     chosen: dict[str, Any] = {"encoder_lr": 3e-4}
     least_layers, most_epochs = 1, 8
     if family == WHISPER:  # which gains little until its encoder learns too
-        chosen = {"encoder_lr": 3e-5, "augment": ("speed", "specaugment")}
+        # At three times this rate, it lost its place in rows longer than those that it trained on.
+        chosen = {"encoder_lr": 1e-5, "augment": ("speed", "specaugment")}
         least_layers, most_epochs = 6, 6
     top = least_layers if on_cpu else max(depth // 4, least_layers) if hours < 10 else depth
     epochs = min(max(3, round(1.5 / hours)), most_epochs)
