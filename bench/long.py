@@ -1,9 +1,9 @@
 """One long recording against its utterances cut apart, and the memory for ten times its length.
 
-    python bench/long.py RUN MANIFEST [--minutes 10] [--times 10]
+    python bench/long.py RUN MANIFEST [--minutes 10] [--times 10] [--snr 15] [--gapless]
 
 The utterances are spread evenly over the manifest, repeated if they are too few, and joined into a
-stereo file at 44.1 kHz.
+stereo file at 44.1 kHz. Noise and trimming are the same whether they are apart or joined.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 from common import ROOT, child, machine, table
 
 import audio
@@ -21,27 +22,45 @@ from decode import count_errors
 from text import Normalizer
 
 
+def changed(row: manifest.Row, snr: float | None, gapless: bool) -> torch.Tensor:
+    wave = audio.read(row.clip)
+    if gapless:  # 40 ms are left on each side
+        levels = wave.unfold(0, 160, 160).diff().std(1)
+        loud = (levels > 0.08 * levels.max()).nonzero()
+        wave = wave[max(int(loud[0]) - 4, 0) * 160 : (int(loud[-1]) + 5) * 160]
+    if snr is not None:
+        wave = wave + torch.randn_like(wave) * wave.std() * 10 ** (-snr / 20)
+    return wave
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("manifest")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--times", type=int, default=10, help="1 leaves the longer one out")
+    parser.add_argument("--snr", type=float, help="add white noise, so many dB under the speech")
+    parser.add_argument("--gapless", action="store_true", help="trim each utterance's pauses")
     args = parser.parse_args()
+    torch.manual_seed(0)
     corpus = manifest.everything(manifest.open_index([args.manifest]))
     count = round(len(corpus.rows) * args.minutes / 60 / corpus.hours)
     rows = (list(corpus.sample(count)) * count)[:count]
     reference, lines = " ".join(Normalizer()(row.text) for row in rows), []
     with tempfile.TemporaryDirectory() as folder:
         apart, joined = Path(folder, "apart.jsonl"), Path(folder, "joined.wav")
-        manifest.write(apart, (row.fields() for row in rows))
+        paths = [f"{folder}/{number}.wav" for number in range(count)]
+        for path, row in zip(paths, rows, strict=True):
+            soundfile.write(path, changed(row, args.snr, args.gapless), 16_000, "FLOAT")
+        listed = zip(paths, rows, strict=True)
+        manifest.write(apart, ({"audio_filepath": path, "text": row.text} for path, row in listed))
         output, seconds, _ = child(ROOT / "decode.py", args.run, apart)
         wer = json.loads(output.splitlines()[-1])["wer"]
         lines.append([f"{count} utterances", f"{100 * wer:.2f}", f"{seconds:.0f}", "", ""])
         for times in sorted({1, args.times}):
             with soundfile.SoundFile(joined, "w", 44_100, 2) as file:
-                for row in rows * times:
-                    wave = audio.resample(audio.read(row.clip), 160, 441).numpy()
+                for path in paths * times:
+                    wave = audio.resample(audio.read(path), 160, 441).numpy()
                     file.write(np.outer(wave, [0.9, 0.5]))
             output, seconds, peak = child(
                 ROOT / "transcribe.py", args.run, joined, "--format", "json"

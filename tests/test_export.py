@@ -112,6 +112,9 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
     said = by_the_printed_lines(long)
     assert max(sizes) <= 8 * 16000 < len(long) / 4 and 0 <= sum(sizes) - len(long) < 16000
     assert decode.count_errors([" ".join(texts[:30])], [said]).cer < in_float + 0.3
+    if chunk_ms:  # a near tie may fall the other way
+        ours = decode.load(run, chunk_ms=chunk_ms)(long, 16000).text
+        assert decode.count_errors([ours], [said]).cer < 0.01
 
 
 def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_not_kept(

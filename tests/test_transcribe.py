@@ -130,6 +130,48 @@ def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fr
     assert recognise(np.concatenate(pieces), 16000).text.split() == words
 
 
+@pytest.mark.parametrize("takes_fragments", [False, True])
+@pytest.mark.parametrize("noise", [0.001, 0.3])
+def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragments, noise):
+    """Each word has a stop in it that is as quiet as the gap after it, so loudness cannot tell."""
+    space, a, b = (LETTERS.spellings.index(each) for each in " ab")
+
+    def hear(waves, lengths):
+        spectra = torch.fft.rfft(waves[0].unfold(0, 640, 640)).abs()
+        loudest, tokens, last = spectra[:, [40, 80]].max(1), [], b
+        for level, which in zip(*loudest, strict=True):
+            last = (a, b)[which] if level > 30 else last
+            tokens.append(last if level > 30 else space if last == b else 0)
+        log_probs = torch.from_numpy(peaked(*tokens))[None]
+        return Heard(log_probs, torch.tensor([len(tokens)]), log_probs)
+
+    rng, pieces = np.random.default_rng(0), []
+    for hertz in [1000, 2000] * 60:
+        chord = sum(tone(hertz + more, 0.2) for more in range(0, 400, 50))
+        pieces += [8 * chord / chord.max() * np.hanning(3200), np.zeros(rng.integers(1000, 2000))]
+    wave = np.concatenate(pieces)
+    wave += noise * rng.normal(size=len(wave))
+    encoder = SimpleNamespace(framing=Framing(640), takes_fragments=takes_fragments)
+    model = SimpleNamespace(encoder=encoder, decoder=None, hear=hear)
+    trained = checkpoint.Trained(model, LETTERS, usual_seconds=3)
+    assert decode.Recogniser(trained)(wave, 16000).text.split() == ["ab"] * 60
+    starts = [start for start, _ in windows.stretches(trained, iter([torch.tensor(wave).float()]))]
+    assert len(starts) > 5 and np.diff(starts).min() > 1.4
+
+
+@pytest.mark.parametrize("chunk_ms", [80, 320, 4000])
+def test_in_chunks_a_recording_is_heard_with_no_break(streaming, speech, chunk_ms):
+    recognise = transcribe.load(streaming, chunk_ms=chunk_ms)
+    wave = torch.cat([audio.read(row["audio_filepath"]) for row in rows_of(speech[0])[:20]])
+    whole = recognise.model.hear(wave[None], torch.tensor([len(wave)]))
+    found = [heard for _, heard in windows.stretches(recognise.trained, iter(wave.split(7000)))]
+    joined = torch.cat([heard.log_probs for heard in found], 1)
+    assert len(found) > 1
+    torch.testing.assert_close(joined.exp(), whole.log_probs.exp(), atol=1e-3, rtol=0)
+    assert recognise(wave, 16000).text == next(recognise.search(whole))[0].text
+    assert not recognise(1e-3 * torch.randn(200_000), 16000).text
+
+
 def test_a_long_recording_scores_about_as_its_utterances_do(recognise, joined, speech):
     (path, spans), rows = joined, rows_of(speech[0])[:20]
     whole, texts = recognise(path), [text for _, _, text in spans]

@@ -81,7 +81,7 @@ def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> 
         if sound is None:
             cut = len(held)
         elif len(held := torch.cat([held, sound])) > longest:
-            cut = windows.pause_in(held, longest // 2)
+            cut = windows.quietest(held, longest // 2, len(held))
         else:
             continue
         stretches = windows.stretches(recogniser.trained, iter([held[:cut]]))

@@ -1,8 +1,9 @@
-"""A recording of any length through a model, in windows a little longer than it learnt from.
+"""A recording of any length through a model, in stretches about as long as those it learnt from.
 
-Each window ends a little after a pause and is kept up to it, and the next one overlaps it from
-there. So no word is cut at a seam, and every stretch begins and ends much as an utterance does.
-Silence is passed over: a model that normalises its input would hear words in it.
+A stretch ends in a clear pause. In noisy or gapless speech there may be none, and loudness cannot
+tell a gap between words from a stop within one. The model then hears a whole window, and the cut
+goes where it writes nothing for longest. Silence is passed over: a model that normalises its input
+would hear words in it.
 """
 
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 
 from checkpoint import Trained
+from extras.streaming.encoder import Unbroken
 from model import HOP_SAMPLES, SAMPLE_RATE, Heard
 
-_OVERLAP_SAMPLES, _PAUSE_HOPS, _WORD_FRAMES = 3 * SAMPLE_RATE // 2, 50, 15
+_PAUSE_HOPS, _GAP_HOPS = 50, 5
+_PAUSE_SHARE = 0.08  # a pause is at most this far up from the level of the noise to the speech's
 _BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
 STILL_SAMPLES = _BLOCK_SAMPLES * _SPAN_BLOCKS
 _SPEECH_BINS = slice(10, 170)  # 200 to 3,400 Hz
@@ -36,26 +39,39 @@ def still_spans(wave: Tensor) -> np.ndarray:
     return (bands.std(2).amax(1) < _STILL_DEVIATION).numpy()
 
 
-def pause_in(wave: Tensor, earliest: int) -> int:
-    """The sample in the middle of the first pause that is nearly as quiet as any."""
+def _levels(wave: Tensor, hops: int) -> Tensor:
+    """For each hop of 10 ms, the loudness of so many from there on."""
     # Differences weigh rumble down, and the hiss of an "s" up.
-    levels = wave.unfold(0, HOP_SAMPLES, HOP_SAMPLES).diff().std(1)
-    quiet = levels[earliest // HOP_SAMPLES :].unfold(0, _PAUSE_HOPS, 1).mean(1)
-    first = int((quiet <= 2 * quiet.min()).int().argmax())
-    quietest = first + int(quiet[first : first + _PAUSE_HOPS].argmin())
-    return earliest + (quietest + _PAUSE_HOPS // 2) * HOP_SAMPLES
+    return wave.unfold(0, HOP_SAMPLES, HOP_SAMPLES).diff().std(1).unfold(0, hops, 1).mean(1)
 
 
-def _between_words(log_probs: Tensor, spellings: list[str], wanted: int) -> int:
-    """The frame nearest to `wanted` that parts two words, or failing that two tokens."""
+def quietest(wave: Tensor, start: int, end: int, hops: int = _PAUSE_HOPS) -> int:
+    """The sample in the middle of the quietest so many hops, from `start` to `end`."""
+    return start + (int(_levels(wave[start:end], hops).argmin()) + hops // 2) * HOP_SAMPLES
+
+
+def _first_pause(wave: Tensor, earliest: int) -> int | None:
+    """The sample in the middle of the first half second that has little more than the noise."""
+    levels = _levels(wave, _GAP_HOPS)
+    noise, speech = levels.quantile(0.05), levels.quantile(0.8)
+    is_pause = _levels(wave[earliest:], _PAUSE_HOPS) < noise + _PAUSE_SHARE * (speech - noise)
+    if not is_pause.any():
+        return None
+    start = earliest + int(is_pause.int().argmax()) * HOP_SAMPLES
+    return quietest(wave, start, start + 2 * _PAUSE_HOPS * HOP_SAMPLES)
+
+
+def _longest_gap(log_probs: Tensor, spellings: list[str], first: int, last: int) -> tuple[int, int]:
+    """Within these frames, the longest run between two words, or failing that two tokens."""
     best = [spellings[token] for token in log_probs.argmax(-1).tolist()]
     said = [frame for frame, spelling in enumerate(best) if spelling.strip()]
-    choices = []
+    gaps = []
     for before, after in pairwise([-1, *said, len(best)]):
-        frame = min(max(wanted, before + 1), after)
-        in_word = after < len(best) and " " not in "".join(best[before + 1 : after + 1])
-        choices += [(abs(frame - wanted) + _WORD_FRAMES * in_word, frame)] * (frame > 0)
-    return min(choices)[1]
+        start, end = max(before + 1, first), min(after, last)
+        parts_words = after == len(best) or " " in "".join(best[before + 1 : after + 1])
+        if start <= end:
+            gaps.append((parts_words or before < 0, end - start, start, end))
+    return max(gaps)[2:]
 
 
 def window_seconds(trained: Trained) -> float:
@@ -67,13 +83,20 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
     """From the audio, piece by piece, to each stretch's start in seconds and the model's output."""
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
     window = round(window_seconds(trained) * SAMPLE_RATE)
+    unbroken = None
+    if chunk_frames := getattr(model.encoder, "chunk_frames", 0):  # only its output is cut
+        unbroken, window = Unbroken(model), max(window, 4 * chunk_frames * HOP_SAMPLES)
+        pieces = unbroken.listening(pieces)
     most = window * 3 // 2  # up to this is heard whole, so one utterance fares as in decode.py
-    # A model that does best on single utterances is cut sooner, and hears each stretch again
-    # without the broken-off words of the overlap.
-    takes_fragments = model.encoder.takes_fragments
+    # A model that does best on single utterances is cut at any pause, and never keeps what it made
+    # of a longer window.
+    takes_fragments = model.encoder.takes_fragments or bool(unbroken)
+    earliest = window // 2 if takes_fragments else window // 18
     held, start = torch.zeros(0), 0
 
     def hear(samples: int) -> Heard:
+        if unbroken:
+            return unbroken.heard(start, start + samples if samples < len(held) else None)
         return model.hear(held[None, :samples], torch.tensor([samples]))
 
     while True:
@@ -90,13 +113,21 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             yield start / SAMPLE_RATE, hear(passed + SAMPLE_RATE // 2)
         elif ends:
             yield start / SAMPLE_RATE, hear(passed := len(held))
-        elif trained.head == "published":  # a decoder writes all that it hears, so no overlap
-            yield start / SAMPLE_RATE, hear(passed := pause_in(held[:most], window // 2))
+        elif not unbroken and (pause := _first_pause(held[:window], earliest)):
+            yield start / SAMPLE_RATE, hear(passed := pause)
+        elif trained.head == "published":  # a decoder may have no frames to go by
+            yield start / SAMPLE_RATE, hear(passed := quietest(held, window // 2, most))
         else:
-            pause = pause_in(held[:window], window // 2 if takes_fragments else window // 18)
-            log_probs, _, encoded = hear(pause + _OVERLAP_SAMPLES)
-            frames = _between_words(log_probs[0], trained.tokenizer.spellings, pause // hop)
-            heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
-            passed = frames * hop
-            yield start / SAMPLE_RATE, heard if takes_fragments else hear(passed)
+            log_probs, _, encoded = hear(window + SAMPLE_RATE)  # what is last is heard badly
+            spellings, last = trained.tokenizer.spellings, window // hop
+            begin, end = _longest_gap(log_probs[0], spellings, last * 2 // 5, last)
+            # A word's sound reaches past its tokens, so the cut is where the gap is quietest.
+            room = max((end - begin + 2) * hop, 2 * _GAP_HOPS * HOP_SAMPLES)
+            cut = quietest(held, (end + 1) * hop - room, (end + 1) * hop, _GAP_HOPS)
+            if takes_fragments:
+                frames = min(max(cut // hop, begin), end)
+                heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
+                cut = frames * hop
+            yield start / SAMPLE_RATE, heard if takes_fragments else hear(cut)
+            passed = cut
         held, start = held[passed:], start + passed

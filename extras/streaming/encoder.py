@@ -10,6 +10,7 @@ Shapes: B rows, S samples, T frames, D width, H heads, N numbers that one chunk 
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from model import (
     Augment,
     Encoder,
     Framing,
+    Heard,
+    Model,
     attention,
     frame_count,
     real_mask,
@@ -249,3 +252,29 @@ class Listener:
     def end(self) -> list[Tensor]:
         """The rest, with the silence that `Model.hear` also adds."""
         return self.hear(torch.zeros(self._encoder.closing_samples(self._samples)))
+
+
+class Unbroken:
+    """A whole recording, heard with no break as a runtime would, and given out in stretches."""
+
+    def __init__(self, model: Model) -> None:
+        encoder: Any = model.encoder
+        self._head, self._listener = model.head, Listener(encoder)
+        self._hop = encoder.framing.hop_samples
+        self._states, self._first = [model.head.weight.new_zeros(0, encoder.width)], 0
+
+    def listening(self, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+        """The same pieces, which it hears as they pass."""
+        for piece in pieces:
+            self._states += self._listener.hear(piece)
+            yield piece
+        self._states += self._listener.end()
+
+    @torch.inference_mode()
+    def heard(self, start: int, end: int | None) -> Heard:
+        """From one sample to another, or to the very end. What is before `start` is forgotten."""
+        first = start // self._hop
+        states = torch.cat(self._states)[first - self._first :]
+        self._states, self._first = [states], first
+        states = states[None, : end and end // self._hop - first]
+        return Heard(self._head(states).log_softmax(-1), torch.tensor([states.shape[1]]), states)
