@@ -101,6 +101,10 @@ def test_the_commands_run(page, home, trained, monkeypatch):
     for name, words in commands(text):
         reference.COMMANDS[name](words)
         downloads = name == "prepare" and words[0] not in ("check", "shard")
+        if downloads and page == "lab.md":  # in place of AN4
+            (home / words[1]).mkdir(parents=True)
+            for part in "train.jsonl", "test.jsonl":
+                shutil.copy(home / part, home / words[1])
         if downloads or page in ("results.md", "switching.md") or "/cluster/train.jsonl" in words:
             continue  # for want of the internet, a corpus or a cluster, only the flags are checked
         if name == "export":  # tracing is slow, and has its own tests
@@ -155,6 +159,19 @@ def test_the_labs_exercises_apply_and_train(home, small):
     assert (
         max(metric(home / "edited", "doubt_loss")) < 0 < min(metric(home / "edited", "views_loss"))
     )
+
+
+def test_each_of_the_labs_questions_has_an_answer_whose_code_holds():
+    prose = re.sub(r"```.*?```", "", PAGES["lab.md"], flags=re.S)
+    asked = re.findall(r"(?:^|(?<=[.?] ))((?:(?![.?] ).)*\?)", prose, re.M)
+    asked.remove("How much does attention matter?")  # which the exercise itself answers
+    answered = re.findall(r"^## (.*)", PAGES["answers.md"], re.M)
+    assert len(asked) == 10
+    for question, heading in zip(asked, answered, strict=True):
+        assert question.lower().endswith(heading.lower())
+    for code in blocks(PAGES["answers.md"], "python"):
+        assert "assert" in code
+        exec(code, {})
 
 
 def test_the_labs_second_view_is_the_same_speech_frame_for_frame(small, tmp_path):
