@@ -431,7 +431,8 @@ def parse(command: list[str] | Config) -> dict[str, Any]:
 
 # The flags of decode.py, which are here so that its --help need not wait for torch.
 
-USUAL_BEAM, USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 16, 0.5, 3.0
+USUAL_BEAM = 16
+USUAL_LM_WEIGHT, BONUS_PER_WEIGHT = 0.15, 3.0  # with nothing to tune on: more harms a good model
 
 
 def recognising_flags(script: str, about: str) -> Parser:
@@ -446,10 +447,11 @@ def recognising_flags(script: str, about: str) -> Parser:
     about = f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)"
     add("--beam", type=within(int, 1, 10_000), metavar="N", help=about)
     add("--lm", type=Path, metavar="ARPA", help="an n-gram language model: plain, .gz or .xz")
-    about = f"of its natural log-probability (default: {USUAL_LM_WEIGHT})"
+    about = f"of its log-probability (default: tuned on the run's rows, or {USUAL_LM_WEIGHT})"
     add("--lm-weight", type=within(float, 0, 100), metavar="X", help=about)
-    about = f"added for each word (default: {BONUS_PER_WEIGHT:g} times the weight)"
+    about = f"added for each word (default: tuned too, or {BONUS_PER_WEIGHT:g} times the weight)"
     add("--word-bonus", type=within(float, -100, 100), metavar="X", help=about)
+    add("--lexicon", choices=("on", "off"), help="keep to its words (default: tuned too, or off)")
     add("--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one on a line")
     about = "for a --streaming model: hear this much at a time, as a live listener would"
     add("--chunk-ms", type=within(int, 20, 10_000), metavar="N", help=about)
@@ -469,12 +471,14 @@ def decode_flags(argv: list[str]) -> argparse.Namespace:
     add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
     add("--by", metavar="COLUMN", help="give the rates for each value of this column")
     add("--nbest", type=within(int, 1, 10_000), metavar="N", help="add the N best to --output")
-    add("--tune", action="store_true", help="find --lm-weight and --word-bonus on these rows")
+    add("--tune", action="store_true", help="find the LM's weights on these rows instead")
     add("--row", type=within(int, 1, 2**31), metavar="N", help="score only the Nth row")
     add("--plot", type=Path, metavar="FILE.png", help="draw the first row's CTC peaks and beam")
     args = parser.read(argv)
     if args.tune and not args.lm:
         raise UserError("--tune finds the weights of a language model. Give one with --lm.")
+    if args.tune:
+        args.lm_weight = USUAL_LM_WEIGHT  # any value, so that the run's own rows are not tried
     if args.against and args.row:
         raise UserError("--against compares whole manifests. Leave --row out.")
     if args.nbest and not args.output:

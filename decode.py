@@ -279,16 +279,16 @@ def load(
     run: str | Path, *, mode: str | None = None, beam: int | None = None,
     lm: str | Path | None = None, lm_weight: float | None = None, word_bonus: float | None = None,
     device: str | None = None, chunk_ms: int | None = None, hotwords: str | Path | None = None,
-    language: str | None = None,
+    language: str | None = None, lexicon: str | None = None,
 ) -> Recogniser:  # fmt: skip
     """From a run folder, a checkpoint or a published model. The options are the flags'."""
     recogniser = Recogniser(checkpoint.trained(run, ranks.device_named(device)), beam or 0)
-    more = lm, lm_weight, word_bonus, hotwords, chunk_ms, language
+    more = lm, lm_weight, word_bonus, lexicon, hotwords, chunk_ms, language
     is_plain = mode in (None, "ctc") and all(each is None for each in more)
     if not is_plain or recogniser.trained.head == "published":
         from extras.search import options
 
-        return options.applied(recogniser, mode, *more)
+        return options.applied(recogniser, run, mode, *more)
     return recogniser
 
 
@@ -575,8 +575,8 @@ def _written(result: Result, by_character: bool, with_nbest: bool) -> dict[str, 
 def main(argv: list[str]) -> None:
     args = decode_flags(argv)
     with ranks.connected():
-        options = "mode beam lm lm_weight word_bonus device chunk_ms hotwords language".split()
-        recogniser = load(args.run, **{name: getattr(args, name) for name in options})
+        options = {name: getattr(args, name) for name in load.__kwdefaults__ or ()}
+        recogniser = load(args.run, **options)
         rows = manifest.everything(manifest.open_index(args.manifest, args.data_root, args.tier))
         if args.row and args.row > len(rows.rows):
             raise UserError(f"--row cannot be {args.row}: there are {len(rows.rows):,} rows.")

@@ -18,10 +18,9 @@ from pyctcdecode import build_ctcdecoder
 
 import audio
 import decode
+from config import BONUS_PER_WEIGHT
 from extras.ngrams import fusion
 from text import Normalizer
-
-WEIGHT, BONUS = 0.5, 1.5
 
 
 def emissions(recogniser, rows, snr, half):
@@ -37,22 +36,22 @@ def emissions(recogniser, rows, snr, half):
             yield Normalizer()(row.text), heard.log_probs[0].numpy()
 
 
-def ours(spellings, arpa):
+def ours(spellings, arpa, weight):
     def at(beam):
         fusion._opened.cache_clear()  # nothing is remembered from an earlier pass
-        scorer = fusion.Fusion(fusion.load(arpa), WEIGHT, BONUS)
+        scorer = fusion.Fusion(fusion.load(arpa), fusion.Weights(weight, BONUS_PER_WEIGHT * weight))
         return lambda heard: decode.beam_search(heard, spellings, beam, scorer, False)[0].text
 
     return at
 
 
-def peer(spellings, arpa):
+def peer(spellings, arpa, weight):
     """Its labels must all differ, so a token that writes nothing gets a private character."""
     has_pieces, labels = any(len(each) > 1 for each in spellings), [""]
     for token, spelling in enumerate(spellings[1:]):
         label = spelling.replace(" ", "▁") if has_pieces else spelling
         labels.append(chr(0xE000 + token) if label in labels else label)
-    decoder = build_ctcdecoder(labels, arpa, alpha=WEIGHT, beta=BONUS)
+    decoder = build_ctcdecoder(labels, arpa, alpha=weight, beta=BONUS_PER_WEIGHT * weight)
     return lambda beam: lambda log_probs: decoder.decode(log_probs, beam)
 
 
@@ -78,7 +77,7 @@ def lines(args):
         greedy, _ = measured(lambda x, spellings=spellings: greedily(x, spellings), utterances)
         words = sum(len(text.split()) for text, _ in utterances)
         for decoder, make in ("plainasr", ours), ("pyctcdecode", peer):
-            at = make(spellings, args.arpa)
+            at = make(spellings, args.arpa, args.weight)
             figures = (cell for beam in (16, 100) for cell in measured(at(beam), utterances))
             yield name, words, greedy, decoder, *figures
 
@@ -89,6 +88,7 @@ if __name__ == "__main__":
         parser.add_argument(positional)
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
+    parser.add_argument("--weight", type=float, default=0.5, help="the LM's")
     logging.disable(logging.WARNING)
     print(machine())
     header = ["Emissions", "Words", "Greedy WER, %", "Decoder"]

@@ -1,5 +1,7 @@
 import itertools
+import json
 import math
+import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -16,8 +18,8 @@ from console import UserError
 from decode import beam_search, count_errors, greedy
 from extras.demo import synth
 from extras.heads.rescoring import text_score
-from extras.ngrams.fusion import Fusion, load
-from extras.search import options
+from extras.ngrams.fusion import Fusion, Weights, load
+from extras.search import options, tuning
 from model import Model
 from text import Normalizer
 
@@ -134,7 +136,7 @@ def small_lm(tmp_path_factory):
 def fused(model, text, weight, bonus):
     """By the LM's own sentence scores, where it knows every word."""
     if not set(text.split()) <= {"a", "b", "ab", "ba"}:
-        return text_score(Fusion(model, weight, bonus), text)
+        return text_score(Fusion(model, Weights(weight, bonus)), text)
     return weight * math.log(10) * model.score(text) + bonus * len(text.split())
 
 
@@ -151,16 +153,18 @@ def test_a_wide_beam_equals_brute_force(small_lm, spellings, weight, seed, frame
         text: math.log(total) + (fused(small_lm, text, weight, 1) if weight else 0)
         for text, total in totals.items()
     }
-    found = beam_search(log_probs, spellings, 10**30, weight and Fusion(small_lm, weight, 1))
+    found = beam_search(
+        log_probs, spellings, 10**30, weight and Fusion(small_lm, Weights(weight, 1))
+    )
     assert dict(found) == pytest.approx(scores, abs=1e-5)
     assert found[0].text == max(scores, key=scores.get)
-    fusion = weight and Fusion(small_lm, weight, 1)
+    fusion = weight and Fusion(small_lm, Weights(weight, 1))
     assert beam_search(log_probs, spellings, 10**30, fusion, variants=False)[0] == found[0]
 
 
 def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
     """Both first words stay in a beam of two, and leave no room for a later doubt."""
-    fusion = Fusion(load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), 1, 0)
+    fusion = Fusion(load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), Weights(1, 0))
     space, a, b, blank = {1: 1}, {2: 1}, {3: 1}, {0: 1}
     doubts = {2: 0.5, 3: 0.5}, {2: 0.12, 3: 0.88}
     heard = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
@@ -194,7 +198,7 @@ def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
     model = load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
     log_probs, spellings = spelt({1: 1}, {2: 0.4, 3: 0.6}, {4: 1}), ["", " ", "他", "它", "们好"]
     assert beam_search(log_probs, spellings, 4)[0].text == "它们好"
-    assert beam_search(log_probs, spellings, 4, Fusion(model, 1, 0))[0].text == "他们好"
+    assert beam_search(log_probs, spellings, 4, Fusion(model, Weights(1, 0)))[0].text == "他们好"
 
 
 def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path, capsys):
@@ -206,9 +210,11 @@ def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path
         result, err = decoded(capsys, trained, unheard, "--output", tmp_path / "o", *flags)
         return result["wer"], [row["nbest"] for row in read_lines(tmp_path / "o")], err
 
-    plain, with_lm = rows("--nbest", 3), rows("--nbest", 3, "--lm", arpa)
+    plain, with_lm = rows("--nbest", 3), rows("--nbest", 3, "--lm", arpa, "--lm-weight", 0.5)
     assert with_lm[0] < plain[0] and "0.0% of the words" in with_lm[2]
-    assert rows("--nbest", 3, "--lm", tmp_path / "upper.arpa")[:2] == with_lm[:2]
+    assert (
+        rows("--nbest", 3, "--lm", tmp_path / "upper.arpa", "--lm-weight", 0.5)[:2] == with_lm[:2]
+    )
     assert rows("--nbest", 3, "--lm", arpa, "--lm-weight", 0)[:2] == plain[:2]
     for nbest in plain[1]:
         scores = [each["score"] for each in nbest]
@@ -223,29 +229,87 @@ def test_an_lm_of_other_words_is_reported(trained, speech, tmp_path, capsys):
     assert "warning: 100.0% of the words" in err
 
 
-def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
-    trained, speech, tmp_path, capsys, monkeypatch
-):
-    flags, calls = (
-        [
-            trained,
-            speech[1],
-            "--lm",
-            arpa_of(tmp_path, *(r["text"] for r in read_lines(speech[0]))),
-        ],
-        [],
-    )
-    hear = Model.hear
+@pytest.fixture
+def passes(monkeypatch):
+    """It grows by one whenever a model hears a batch."""
+    calls, hear = [], Model.hear
     monkeypatch.setattr(Model, "hear", lambda *a: calls.append(1) or hear(*a))
-    usual, passes = decoded(capsys, *flags)[0], len(calls)
+    return calls
+
+
+@pytest.fixture
+def own_lm(speech, tmp_path):
+    return arpa_of(tmp_path, *(row["text"] for row in read_lines(speech[0])))
+
+
+def flags_of(figures):
+    return str(Weights(*(figures[name] for name in Weights._fields))).split()
+
+
+def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
+    trained, speech, own_lm, capsys, passes
+):
+    flags = trained, speech[1], "--lm", own_lm
+    usual, one_pass = decoded(capsys, *flags, "--lm-weight", 0.5)[0], len(passes)
     tuned, _ = decoded(capsys, *flags, "--tune")
-    assert len(calls) == 2 * passes and tuned["wer"] <= usual["wer"]
-    best = ["--lm-weight", tuned["lm_weight"], "--word-bonus", tuned["word_bonus"]]
-    assert decoded(capsys, *flags, *best)[0] == tuned
+    assert len(passes) == 2 * one_pass and tuned["wer"] <= usual["wer"]
+    assert decoded(capsys, *flags, *flags_of(tuned))[0] == tuned
+
+
+def test_a_run_finds_its_weights_once_for_each_lm(trained, speech, own_lm, capsys, passes):
+    tuned, _ = decoded(capsys, trained, speech[1], "--lm", own_lm, "--tune")
+    unasked, err = decoded(capsys, trained, speech[0], "--lm", own_lm, "--row", 1)
+    assert flags_of(unasked) == flags_of(tuned) and "on 11 of the run's validation rows" in err
+    passes.clear()
+    assert str(decode.load(trained, lm=own_lm).scorer.weights).split() == flags_of(tuned)
+    assert not passes
+    arpa_of(own_lm.parent, "hola mundo")  # in the same file
+    assert not decode.load(trained, lm=own_lm).scorer.weights.lexicon and passes
+
+
+def test_two_ranks_find_the_same_weights(trained, speech, own_lm, capsys):
+    printed, _ = run("decode.py", trained, speech[1], "--lm", own_lm, ranks=2)
+    tuned, _ = decoded(capsys, trained, speech[1], "--lm", own_lm, "--tune")
+    assert flags_of(json.loads(printed.splitlines()[-1])) == flags_of(tuned)
+
+
+@pytest.mark.parametrize("reason", ["has seen most", "cannot be read", None])
+def test_rows_that_cannot_judge_an_lm_do_not(trained, speech, own_lm, tmp_path, capsys, reason):
+    copy, rows = shutil.copytree(trained, tmp_path / "run"), rows_of(speech[1])
+    if reason == "has seen most":
+        arpa_of(tmp_path, *(row["text"] for each in speech for row in read_lines(each)))
+    elif reason:
+        write_lines(copy / "valid.jsonl", [row | {"audio_filepath": "gone.wav"} for row in rows])
+    else:
+        (copy / "valid.jsonl").unlink()
+    assert decode.load(copy, lm=own_lm).scorer.weights == options.weights(None, None, None)
+    assert (reason or "the LM has --lm-weight") in capsys.readouterr().err
+
+
+@given(st.integers(0, 10**6))
+def test_a_lexicon_gives_only_its_words_where_the_model_leaves_any_room(small_lm, seed):
+    log_probs = np.log(np.random.default_rng(seed).dirichlet([20] * 4, 30))
+    found = beam_search(log_probs, CHARACTERS, 16, Fusion(small_lm, Weights(0, 0, True)))
+    assert set(found[0].text.split()) <= {"a", "b", "ab", "ba"}
+
+
+def test_a_lexicon_mends_a_word_that_the_lm_alone_lets_by_but_keeps_a_hotword(small_lm):
+    heard = spelt({2: 1}, {3: 1}, {2: 0.99, 0: 0.01})
+
+    def said(lexicon, **more):
+        fusion = Fusion(small_lm, Weights(0.1, 0, lexicon), **more)
+        return beam_search(heard, CHARACTERS, 64, fusion)[0].text
+
+    assert [said(False), said(True), said(True, hotwords={"aba"})] == ["aba", "ab", "aba"]
 
 
 def test_tuning_finds_the_bottom_of_a_bowl():
-    assert options.tune(lambda w, bonus: (w - 1) ** 2 + 0.01 * (bonus + 1) ** 2) == (1, -1)
+    def bowl(weights):
+        return (weights.lm_weight - 1) ** 2 + 0.01 * (weights.word_bonus + 1) ** 2 - weights.lexicon
+
+    assert tuning.lowest(bowl, (False, True)) == (1, -1, True)
+    assert tuning.lowest(bowl, (False,)) == (1, -1, False)
+    assert tuning.lowest(lambda _: 0, (False, True)) == (0, 0, False)
 
 
 def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):

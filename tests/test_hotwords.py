@@ -11,7 +11,7 @@ from console import UserError
 from decode import beam_search
 from extras.heads.rescoring import text_score
 from extras.ngrams import hotwords
-from extras.ngrams.fusion import Fusion, load
+from extras.ngrams.fusion import Fusion, Weights, load
 from extras.ngrams.hotwords import Boosted, read_hotwords
 from text import Normalizer, train_tokenizer
 
@@ -39,10 +39,12 @@ def test_a_name_wins_where_it_was_nearly_heard_though_the_lm_lacks_it(tmp_path):
     model, names = load(arpa_of(tmp_path, "aba", "aba b", "b aba")), frozenset(["abab"])
     for chance, expected in (0.02, "abab"), (1e-6, "aba"):
         heard = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})
-        for fusion in None, Fusion(model, 0.01, 0, hotwords=names):
+        for fusion in None, Fusion(model, Weights(0.01, 0), hotwords=names):
             assert beam_search(heard, CHARACTERS, 4, fusion)[0].text == "aba"
             assert beam_search(heard, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
-    listed, unlisted = (Fusion(model, 1, 0, hotwords=each) for each in (names, frozenset()))
+    listed, unlisted = (
+        Fusion(model, Weights(1, 0), hotwords=each) for each in (names, frozenset())
+    )
     assert text_score(listed, "abab") > text_score(unlisted, "abab")
     assert text_score(listed, "abb") == text_score(unlisted, "abb")
 

@@ -16,7 +16,7 @@ import lm
 from console import UserError
 from extras.heads.rescoring import text_score
 from extras.ngrams import arpa, fields
-from extras.ngrams.fusion import Fusion, load
+from extras.ngrams.fusion import Fusion, Weights, load
 
 ARPA = """\\data\\
 ngram 1=6
@@ -121,7 +121,7 @@ def test_any_damage_gives_a_model_or_a_message(tmp_path_factory, place, cut, jun
     except UserError as error:
         assert "lm" in str(error)
     else:
-        assert math.isfinite(text_score(Fusion(model, 1, 0), "café noir x"))
+        assert math.isfinite(text_score(Fusion(model, Weights(1, 0)), "café noir x"))
 
 
 def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
@@ -129,7 +129,7 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(arpa, "_build", None)
         assert load(tmp_path / "lm").score("") == first.score("")
-    assert len(pickle.dumps(Fusion(first, 1, 0))) < 500
+    assert len(pickle.dumps(Fusion(first, Weights(1, 0)))) < 500
     assert loaded(tmp_path, ARPA.replace("-1.0\t", "-3.0\t")).score("") == -3.5
 
 
@@ -138,12 +138,14 @@ def test_a_stray_lower_case_word_does_not_hide_the_usual_one(tmp_path):
     lm.main(["train", str(tmp_path / "text"), str(tmp_path / "lm.arpa"), "--normalize", "off"])
     model = load(tmp_path / "lm.arpa")
     for cased, written in (False, "I like Paris"), (True, "i like paris"):
-        fused = text_score(Fusion(model, 1 / math.log(10), 0, cased), "i like paris")
+        fused = text_score(Fusion(model, Weights(1 / math.log(10), 0), cased), "i like paris")
         assert fused == pytest.approx(model.score(written))
 
 
 def test_a_models_words_are_matched_in_any_case_and_punctuation(tmp_path):
-    fusion = Fusion(loaded(tmp_path, ARPA.replace("café", "CAFE\u0301")), 1 / math.log(10), 0)
+    fusion = Fusion(
+        loaded(tmp_path, ARPA.replace("café", "CAFE\u0301")), Weights(1 / math.log(10), 0)
+    )
     for text in "café noir", "Café, — noir!", "café-noir":
         assert text_score(fusion, text) == pytest.approx(BY_HAND["café noir"], abs=1e-6)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ Context = tuple[int, ...]  # the hashes of the last few words
 _NO_UNKNOWN_LOG10 = -100.0  # KenLM's default for a file with no <unk>
 # A search must be able to spell a name. It pays for <unk>, at most this, and for each letter.
 _RAREST_UNKNOWN_LOG10, _LETTER_LOG10 = -7.0, -1.0
+_LEXICON_SCORE = -100.0  # more with --lexicon: finite, as the model may offer no known word at all
 _REMEMBERED = 2**16
 
 
@@ -41,9 +42,9 @@ class LanguageModel:
         self._letters, self._starts, self._heads = views["letters"], views["starts"], views["heads"]
         self._word_hashes, self._word_log10s = views["word_hashes"], np.array(views["word_log10s"])
         self.start, self._end = (word_hash(START),)[: self.order - 1], word_hash(END)
-        self.unknown_log10 = self.log10((), word_hash(UNKNOWN))[0]
         self.matches = lru_cache(_REMEMBERED)(self._matches)
         self.likeliest = lru_cache(_REMEMBERED)(self._likeliest)
+        self.unknown_log10 = self.log10((), word_hash(UNKNOWN))[0]
 
     def __reduce__(self) -> tuple[object, tuple[Path, str]]:
         return _opened, self._cached  # another process maps the files, and copies nothing
@@ -81,6 +82,12 @@ class LanguageModel:
             log10, context = self.log10(context, word if known else word_hash(UNKNOWN))
             total += log10
         return total + self.end_log10(context)
+
+    def has_seen(self, sentence: str) -> bool:
+        """Has it every n-gram of this, as if it had been made from it?"""
+        words = tuple(map(word_hash, [START, *self.split(sentence), END]))
+        ngrams = (words[max(end - self.order, 0) : end] for end in range(2, len(words) + 1))
+        return self.order > 1 and all(self._place(each) is not None for each in ngrams)
 
     def _spelling(self, number: int) -> bytes:
         return self._letters[self._starts[number] : self._starts[number + 1]].tobytes()
@@ -140,11 +147,21 @@ def load(path: str | Path) -> LanguageModel:
     return _opened(*arpa.cached(expanded(path)))
 
 
+class Weights(NamedTuple):
+    lm_weight: float  # of each word's natural log-probability
+    word_bonus: float
+    lexicon: bool = False  # does the search keep to the LM's words?
+
+    def __str__(self) -> str:
+        flags = f"--lm-weight {self.lm_weight:g} --word-bonus {self.word_bonus:g}"
+        return flags + " --lexicon on" * self.lexicon
+
+
 State = tuple[Context, str, float]  # the words so far, the letters after them, and their estimate
 
 
 class Fusion:
-    """Adds `weight` times each word's natural log-probability, and `bonus`, as text is spelt.
+    """Adds the LM's opinion of each word, and a bonus for it, as text is spelt.
 
     An unfinished word is charged as the likeliest that it could become, and that is refunded when
     it ends. Else the search would favour texts that never end a word, and so never pay.
@@ -153,46 +170,49 @@ class Fusion:
     reach = 0.0
 
     def __init__(
-        self, lm: LanguageModel, weight: float, bonus: float, cased: bool = False,
+        self, lm: LanguageModel, weights: Weights, cased: bool = False,
         hotwords: frozenset[str] = frozenset(),
     ) -> None:  # fmt: skip
         """The words of `hotwords` cost no more than a rare word does, though the LM lacks them."""
-        self.lm, self.weight, self.bonus, self.cased = lm, weight, bonus, cased
+        self.lm, self.weights, self.cased = lm, weights, cased
         self._hotwords = hotwords
         self._listed = {word for phrase in hotwords for word in lm.split(_normalized(phrase))}
         self._begun = {word[: size + 1] for word in self._listed for size in range(len(word))}
         self.start: State = lm.start, "", 0.0
-        self._scale = weight * math.log(10)
+        self._scale, self._bonus = weights.lm_weight * math.log(10), weights.word_bonus
         self._word = lru_cache(_REMEMBERED)(self._score_word)
         self._estimate = lru_cache(_REMEMBERED)(self._estimate_word)
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
-        return received, (Fusion, self.lm, self.weight, self.bonus, self.cased, self._hotwords)
+        return received, (Fusion, self.lm, self.weights, self.cased, self._hotwords)
 
-    def weighted(self, weight: float, bonus: float) -> "Fusion":
-        return Fusion(self.lm, weight, bonus, self.cased, self._hotwords)
+    def weighted(self, weights: Weights) -> "Fusion":
+        return Fusion(self.lm, weights, self.cased, self._hotwords)
 
-    def _unknown_log10(self, word: str, listed: set[str]) -> float:
-        spelling = 0.0 if _normalized(word) in listed else _LETTER_LOG10 * len(word)
-        return max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10) + spelling
+    def _unknown_score(self, word: str, listed: set[str]) -> float:
+        score = self._scale * max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10)
+        if _normalized(word) in listed:
+            return score
+        score += self._scale * _LETTER_LOG10 * len(word)
+        return score + _LEXICON_SCORE * self.weights.lexicon
 
     def _score_word(self, context: Context, word: str) -> tuple[Context, float]:
         score = 0.0
         for part, forms in self.lm.matches(word, self.cased):
             if forms:
                 log10, context = max([self.lm.log10(context, form) for form in forms])
+                score += self._scale * log10 + self._bonus
             else:
-                log10, context = self._unknown_log10(part, self._listed), ()
-            score += self._scale * log10 + self.bonus
+                context = ()
+                score += self._unknown_score(part, self._listed) + self._bonus
         return context, score
 
     def _estimate_word(self, letters: str) -> float:
         if not letters:
             return 0.0
         best = self.lm.likeliest(letters)
-        if best is None:
-            best = self._unknown_log10(letters, self._begun)
-        return self._scale * best + self.bonus
+        score = self._unknown_score(letters, self._begun) if best is None else self._scale * best
+        return score + self._bonus
 
     def after(self, state: State, spelling: str) -> tuple[State, float]:
         """The state once these letters are added, and the change in the score."""

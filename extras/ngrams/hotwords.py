@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from console import UserError, expanded, read_text, warn
-from extras.ngrams.fusion import Fusion, received
+from extras.ngrams.fusion import Fusion, Weights, received
 from text import Tokenizer, is_unspaced
 
 _MOST_BYTES, _MOST_CHARACTERS = 1_000_000, 100  # of the file, and of a phrase
@@ -74,8 +74,12 @@ class Boosted:
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         return received, (Boosted, self._listed, self._inner)
 
-    def weighted(self, weight: float, bonus: float) -> "Boosted":
-        return Boosted(self._listed, self._inner and self._inner.weighted(weight, bonus))
+    @property
+    def weights(self) -> Weights | None:
+        return self._inner.weights if self._inner else None
+
+    def weighted(self, weights: Weights) -> "Boosted":
+        return Boosted(self._listed, self._inner and self._inner.weighted(weights))
 
     def _match(self, begun: str, spelling: str) -> tuple[str, float]:
         change = -_bonus(begun)

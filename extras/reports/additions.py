@@ -1,12 +1,10 @@
 """What `decode.py` does beyond one score: --tune, --by, --against and --plot."""
 
 import json
-import math
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import decode
 import ranks
@@ -15,7 +13,7 @@ from decode import Errors, Listened, Recogniser, Result
 from extras.ngrams import fusion
 from extras.pictures import search
 from extras.reports import comparison
-from extras.search import options
+from extras.search import tuning
 from manifest import Selection
 from text import is_unspaced
 
@@ -29,7 +27,6 @@ class Additions:
     def __init__(self, args: Namespace, rows: Selection, recogniser: Recogniser) -> None:
         self._args, self._rows, normalize = args, rows, recogniser.tokenizer.normalize
         self._by_character = is_unspaced(rows.index.characters)
-        self._weights = options.weights(args.lm_weight, args.word_bonus)
         too_long = rows.where(rows.column("duration") > decode.LONGEST_SECONDS)
         for row in too_long if recogniser.mode != "ctc" and recogniser.beam else ():
             problem = f"is over the {decode.LONGEST_SECONDS} s that a second head can rescore"
@@ -44,25 +41,17 @@ class Additions:
 
     def tuned(self, recogniser: Recogniser) -> tuple[Recogniser, Iterable[Listened]]:
         """With the LM's weights that make the fewest errors here, and the batches to score."""
-        rows, scorer = self._rows, recogniser.scorer
-        every = max(1, math.ceil(rows.hours / _TUNING_HOURS / ranks.COUNT))
-        kept = list(decode.listen(recogniser.trained, Selection(rows.index, rows.rows[::every])))
-
-        def weighted(weight: float, bonus: float) -> Recogniser:
-            return replace(recogniser, scorer=scorer.weighted(weight, bonus))  # type: ignore[union-attr]
-
-        def error_rate(weight: float, bonus: float) -> float:
-            results = decode.score(kept, weighted(weight, bonus))
-            return decode.total(results).rate(self._by_character)
-
-        self._weights = options.tune(error_rate)
-        batches = kept if every == 1 else decode.listen(recogniser.trained, rows)
-        return weighted(*self._weights), batches
+        rows = tuning.some_of(self._rows, _TUNING_HOURS * ranks.COUNT)
+        kept = list(decode.listen(recogniser.trained, rows))
+        weights = tuning.tuned(recogniser, kept, rows, self._args.lexicon)
+        is_all = len(rows.rows) == len(self._rows.rows)
+        batches = kept if is_all else decode.listen(recogniser.trained, self._rows)
+        return tuning.weighted(recogniser, weights), batches
 
     def report(self, results: list[Result], recogniser: Recogniser) -> dict[str, Any]:
         """Print the lines that follow the usual report. Return their figures."""
-        args, (weight, bonus) = self._args, self._weights
-        figures: dict[str, Any] = {"lm_weight": weight, "word_bonus": bonus} if args.lm else {}
+        args, scorer = self._args, cast(fusion.Fusion, recogniser.scorer)
+        figures: dict[str, Any] = scorer.weights._asdict() if args.lm else {}
         lines: list[str] = []
         if recogniser.mode == "published":
             texts = [" ".join(each.row.text.split()) for each in results]
@@ -79,7 +68,7 @@ class Additions:
             more, shown = comparison.compared(results, theirs, by_character, args.against)
             figures, lines = figures | more, lines + shown
         if args.tune:
-            lines.append(f"best here: --lm-weight {weight:g} --word-bonus {bonus:g}")
+            lines.append(f"best here: {scorer.weights}")
         for line in lines:
             print(printable(line.rstrip()))
         return figures
