@@ -279,7 +279,8 @@ def test_rows_that_cannot_judge_an_lm_do_not(trained, speech, own_lm, tmp_path, 
     if reason == "has seen most":
         arpa_of(tmp_path, *(row["text"] for each in speech for row in read_lines(each)))
     elif reason:
-        write_lines(copy / "valid.jsonl", [row | {"audio_filepath": "gone.wav"} for row in rows])
+        gone = [row | {"audio_filepath": f"{n}.wav"} for n, row in enumerate(rows)]
+        write_lines(copy / "valid.jsonl", gone)
     else:
         (copy / "valid.jsonl").unlink()
     assert decode.load(copy, lm=own_lm).scorer.weights == options.weights(None, None, None)
@@ -307,9 +308,9 @@ def test_tuning_finds_the_bottom_of_a_bowl():
     def bowl(weights):
         return (weights.lm_weight - 1) ** 2 + 0.01 * (weights.word_bonus + 1) ** 2 - weights.lexicon
 
-    assert tuning.lowest(bowl, (False, True)) == (1, -1, True)
-    assert tuning.lowest(bowl, (False,)) == (1, -1, False)
-    assert tuning.lowest(lambda _: 0, (False, True)) == (0, 0, False)
+    assert tuning.lowest(bowl, None) == (1, -1, True)
+    assert tuning.lowest(bowl, "off") == (1, -1, False)
+    assert tuning.lowest(lambda _: 0, None) == (0.15, 0.45, False)
 
 
 def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):

@@ -43,7 +43,12 @@ class Additions:
         """With the LM's weights that make the fewest errors here, and the batches to score."""
         rows = tuning.some_of(self._rows, _TUNING_HOURS * ranks.COUNT)
         kept = list(decode.listen(recogniser.trained, rows))
-        weights = tuning.tuned(recogniser, kept, rows, self._args.lexicon)
+
+        def error_rate(weights: fusion.Weights) -> float:
+            results = decode.score(kept, tuning.weighted(recogniser, weights))
+            return decode.total(results).rate(self._by_character)
+
+        weights = tuning.lowest(error_rate, self._args.lexicon)
         is_all = len(rows.rows) == len(self._rows.rows)
         batches = kept if is_all else decode.listen(recogniser.trained, self._rows)
         return tuning.weighted(recogniser, weights), batches
