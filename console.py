@@ -56,7 +56,8 @@ def escaped(name: object) -> str:
 
 def _as_typed(message: str) -> str:
     """With any script that it names spelt as this user would run it."""
-    script = r"(?<![\w/\\.-])(?:python )?(train|decode|transcribe|export|prepare|lm|augment)\.py\b"
+    names = "train|decode|transcribe|export|compare|prepare|lm|augment"
+    script = rf"(?<![\w/\\.-])(?:python )?({names})\.py\b"
     return re.sub(script, r"plainasr \1", message) if installed else message
 
 
