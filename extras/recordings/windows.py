@@ -127,7 +127,8 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             if takes_fragments:
                 frames = min(max(cut // hop, begin), end)
                 heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
-                cut = frames * hop
-            yield start / SAMPLE_RATE, heard if takes_fragments else hear(cut)
-            passed = cut
+                passed = frames * hop
+            else:
+                heard = hear(passed := cut)
+            yield start / SAMPLE_RATE, heard
         held, start = held[passed:], start + passed

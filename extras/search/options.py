@@ -49,12 +49,15 @@ def applied(
 
     phrases = read_hotwords(hotwords, tokenizer) if hotwords else frozenset()
     chosen, cased = weights(lm_weight, word_bonus, lexicon), not tokenizer.normalize.enabled
-    if lm and (lm_weight, word_bonus) == (None, None):
-        # At the usual beam and with CTC alone, so that one answer serves every search.
-        plain = Recogniser(trained, USUAL_BEAM, fusion.Fusion(fusion.load(lm), chosen, cased))
-        chosen = tuning.for_run(plain, run, lm, lexicon, chunk_ms) or chosen
-        say(f"the LM has {chosen}")
-    fused = fusion.Fusion(fusion.load(lm), chosen, cased, phrases) if lm else None
+    fused = None
+    if lm:
+        model = fusion.load(lm)
+        if (lm_weight, word_bonus) == (None, None):
+            # At the usual beam and with CTC alone, so that one answer serves every search.
+            plain = Recogniser(trained, USUAL_BEAM, fusion.Fusion(model, chosen, cased))
+            chosen = tuning.for_run(plain, run, lm, lexicon, chunk_ms) or chosen
+            say(f"the LM has {chosen}")
+        fused = fusion.Fusion(model, chosen, cased, phrases)
     scorer: Scorer | None = Boosted(phrases, fused) if phrases else fused
     beam = recogniser.beam or (USUAL_BEAM if scorer or mode == "attention" else 0)
     if mode in (None, "ctc"):

@@ -1,7 +1,7 @@
 """How much a language model should count: whatever makes the fewest errors on validation rows.
 
-A weak model needs a strong LM, and gains from keeping to its words. The same would harm a strong
-model. So no one default will do, and each run finds its own, once for each LM.
+A weak model needs a high weight, which would harm a strong one. So no one default will do, and each
+run finds its own, once for each LM.
 """
 
 import json
