@@ -77,11 +77,13 @@ def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
 def spectrogram(waves: Tensor, sample_lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Waveforms (B, S) to the power at each frequency (B, T, F), every 10 ms, and the lengths."""
     waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
-    centred = F.pad(waves, (WINDOW_SAMPLES // 2, WINDOW_SAMPLES // 2))
-    frames = centred.unfold(1, WINDOW_SAMPLES, HOP_SAMPLES)  # (B, T, 400), overlapping
+    spare = FFT_SAMPLES - WINDOW_SAMPLES  # the FFT is fastest for a power of 2, so add zeros
+    centred = F.pad(waves, (WINDOW_SAMPLES // 2, WINDOW_SAMPLES // 2 + spare))
+    frames = centred.unfold(1, FFT_SAMPLES, HOP_SAMPLES)  # (B, T, 512), overlapping
     window = torch.hann_window(WINDOW_SAMPLES, device=waves.device)  # fades each in and out
-    spectra = torch.fft.rfft(frames * window, FFT_SAMPLES)
-    return spectra.real.square() + spectra.imag.square(), frame_count(sample_lengths)
+    spectra = torch.fft.rfft(frames * F.pad(window, (0, spare)))
+    power = (spectra.real * spectra.real).addcmul_(spectra.imag, spectra.imag)
+    return power, frame_count(sample_lengths)
 
 
 @cache
@@ -132,29 +134,24 @@ class _Stem(nn.Module):
         self.convs = nn.ModuleList()
         channels, bands = 1, MELS
         for time_stride in {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]:
-            # With 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
-            # so it never sees what follows the end of a row.
-            conv = nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), padding=(2, 1))
-            self.convs.append(conv)
+            self.convs.append(nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), (0, 1)))
             channels, bands = _STEM_CHANNELS, bands // 2
-        self.project = nn.Linear(channels * bands, width)
-
-    def _shortened(self, frames: Any) -> Any:
-        return (frames + self.subsampling - 1) // self.subsampling  # rounded up
+        self.project = Linear(channels * bands, width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        # (B, 1, T, 80), as an image whose channels lie last in memory, which is the fast layout.
-        x = features[..., None].permute(0, 3, 1, 2)
+        x = features[..., None]  # (B, T, 80, 1), an image with its channels last: the fast layout
         for conv in self.convs:
-            x = F.relu(conv(x), inplace=True)
-        x = x[:, :, : self._shortened(features.shape[1])]  # the padding added frames at the end
-        x = x.permute(0, 2, 3, 1).flatten(2)  # (B, T, bands * channels)
-        return self.project(x), self._shortened(lengths)
+            # After 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
+            # so it never sees what follows the end of a row.
+            x = F.pad(x, (0, 0, 0, 0, 2, 0))
+            x = F.relu(conv(x.permute(0, 3, 1, 2)), inplace=True).permute(0, 2, 3, 1)
+        lengths = (lengths + self.subsampling - 1) // self.subsampling  # rounded up
+        return self.project(x.flatten(2)), lengths
 
 
 def feed_forward(width: int) -> nn.Module:
     return nn.Sequential(
-        nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
+        nn.LayerNorm(width), Linear(width, 4 * width), nn.SiLU(), Linear(4 * width, width)
     )
 
 
@@ -194,8 +191,8 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads = head_count(width)
         self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.out = Linear(width, width)
 
     def forward(self, x: Tensor, mask: Tensor, rotary: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
@@ -211,11 +208,11 @@ class _Convolution(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gate = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GLU())
+        self.gate = nn.Sequential(nn.LayerNorm(width), Linear(width, 2 * width), nn.GLU())
         self.depthwise = nn.Conv2d(
             width, width, (_KERNEL_FRAMES, 1), padding=(_KERNEL_FRAMES // 2, 0), groups=width
         )
-        self.out = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
+        self.out = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), Linear(width, width))
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = self.gate(x) * mask[..., None]
@@ -349,7 +346,7 @@ class Model(nn.Module):
     def __init__(self, encoder: AnyEncoder, vocab_size: int, decoder: Any = None) -> None:
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
-        self.head = nn.Linear(encoder.width, vocab_size)
+        self.head = Linear(encoder.width, vocab_size)
 
     def forward(
         self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
@@ -406,7 +403,27 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
     return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
 
 
-# Attention and dropout give what torch's own do, only faster. A first reading can skip how.
+# The rest gives what torch's own functions do, only faster. A first reading can skip how.
+
+_CPU = torch.cpu.get_capabilities()
+_IS_WIDE_AMD = "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x weight^T + bias. In float32, torch uses all of an AMD's AVX-512 only for convolutions."""
+    is_suited = _IS_WIDE_AMD and x.is_cpu and not torch.compiler.is_compiling()
+    is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (is_suited and is_float32 and x.numel() > 2**15):
+        return F.linear(x, weight, bias)
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    # Dilating a kernel of 1 changes nothing, but without it torch goes back to a plain product.
+    image = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
+    return image.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
