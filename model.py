@@ -63,6 +63,8 @@ class Framing(NamedTuple):
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
     """On the device, with no wait for the copy. Only MPS must wait, or `x` may be freed first."""
+    if x.is_cpu and device.type == "cuda":
+        x = x.pin_memory()  # a copy from memory that could be paged out may wait after all
     return x.to(device, non_blocking=device.type != "mps")
 
 
@@ -400,7 +402,9 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
         losses = ctc_losses(log_probs.cpu(), lengths, tokens.cpu(), token_lengths)
         return losses.to(log_probs.device)
     time_first = log_probs.transpose(0, 1)  # (T, B, V)
-    return F.ctc_loss(time_first, tokens, lengths, token_lengths, blank=BLANK, reduction="none")
+    tokens = moved(tokens, log_probs.device)
+    # This is F.ctc_loss(..., reduction="none"), less two waits for the GPU to choose a back end.
+    return torch._ctc_loss(time_first, tokens, lengths.tolist(), token_lengths.tolist(), BLANK)[0]
 
 
 # The rest gives what torch's own functions do, only faster. A first reading can skip how.

@@ -280,16 +280,18 @@ class Monitor:
         if not self._pending:
             return
         lines, seconds, mine = zip(*self._pending, strict=True)
-        self._pending, names = [], list(mine[0].figures)
-        values = torch.stack([x.figures[name] for x in mine for name in names]).view(len(mine), -1)
-        fetched = (dict(zip(names, each, strict=True)) for each in values.tolist())  # the one wait
-        mine = tuple(share._replace(figures=x) for share, x in zip(mine, fetched, strict=True))
+        self._pending = []
+        values = torch.stack([value for share in mine for value in share.figures.values()])
+        fetched = iter(values.tolist())  # the one wait
+        for share in mine:
+            share.figures.update({name: next(fetched) for name in share.figures})
         by_rank, waits = zip(*ranks.gather((mine, self._waited)), strict=True)
         elapsed = time.monotonic() - self._began
         speed, step = sum(seconds) / elapsed, self.progress.step
 
         for line, *shares in zip(lines, *by_rank, strict=True):
-            line |= {name: sum(share.figures[name] for share in shares) for name in names}
+            for share in shares:
+                line |= {name: line.get(name, 0) + value for name, value in share.figures.items()}
             line["grad_norm"] = shares[0].figures["grad_norm"]  # which all ranks have alike
             line["rows_by_rank"] = [len(share.rows) - len(share.problems) for share in shares]
             self._account(line, shares)

@@ -12,12 +12,13 @@ import multiprocessing
 import os
 import platform
 import signal
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -73,6 +74,33 @@ def device_named(device: str | torch.device | None) -> torch.device:
     if LAUNCHED:  # NCCL works on the current device
         torch.cuda.set_device(number)
     return torch.device("cuda", number)
+
+
+def device_to_train_on(name: str | None) -> torch.device:
+    """Never the CPU just because this build of torch does not suit the machine's GPU."""
+    device = device_named(name)
+    if device.type == "cuda":
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            if "no kernel image" in str(error):
+                raise _unsuited(torch.cuda.get_device_name(device)) from None
+            raise
+    elif not name and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        with suppress(OSError, subprocess.SubprocessError):  # as on a machine with no such GPU
+            if cards := subprocess.check_output(command, text=True, timeout=30).splitlines():
+                raise _unsuited(cards[0])
+    return device
+
+
+def _unsuited(card: str) -> UserError:
+    return UserError(
+        f"this torch ({torch.__version__}) cannot use the GPU ({card}). For a card older than a "
+        "T4 or a driver older than 580: pip install --force-reinstall torch torchaudio --index-url "
+        "https://download.pytorch.org/whl/cu126. For others, end that with cu130. Or, to train "
+        "without it, give --device cpu."
+    )
 
 
 @contextmanager
@@ -153,6 +181,14 @@ def anyone(*flags: bool) -> list[bool]:
     if LAUNCHED:
         dist.all_reduce(votes, group=_hosts)
     return votes.bool().tolist()
+
+
+@torch.no_grad()
+def equalise(tensors: list[Tensor]) -> None:
+    """Give every rank the values of the first."""
+    for tensor in tensors if COUNT > 1 else ():
+        dist.broadcast(packed := tensor.contiguous(), 0)
+        tensor.copy_(packed)
 
 
 def each(function: Callable[[], _T]) -> _T:
@@ -372,13 +408,16 @@ def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
         torch.cuda.empty_cache()
 
 
-def _forbid_spilling(device: torch.device) -> None:
-    """On Windows and WSL a full card spills into main memory: no error, but many times slower."""
+def _limit_memory(device: torch.device) -> None:
+    """To this rank's part of a card. Ranks that share one must not each count on all of it."""
+    sharers = len(range(device.index, LOCAL_COUNT, torch.cuda.device_count()))
+    part = 0.9 / sharers if sharers > 1 else 1.0  # each has the driver's overhead too
+    # On Windows and WSL a full card spills into main memory: no error, but many times slower.
     if platform.system() == "Windows" or "microsoft" in platform.release().lower():
         free, total = torch.cuda.mem_get_info(device)
-        ours = (free + torch.cuda.memory_reserved(device)) / total
-        allowed = torch.cuda.get_per_process_memory_fraction(device)
-        torch.cuda.set_per_process_memory_fraction(min(0.95 * ours, allowed), device)
+        part *= 0.95 * (free + torch.cuda.memory_reserved(device)) / total
+    if part < torch.cuda.get_per_process_memory_fraction(device):
+        torch.cuda.set_per_process_memory_fraction(part, device)
 
 
 def most_rows(
@@ -392,7 +431,7 @@ def most_rows(
     earlier = earlier if len(earlier) == len(edges) else []
     device, limits = model.head.weight.device, earlier or batch_sizes.tolist()
     if device.type == "cuda":
-        _forbid_spilling(device)
+        _limit_memory(device)
     elif not earlier:  # a CPU that runs out is killed, so there is no trial. More is no faster
         micro_seconds = micro_seconds or 120
     if micro_seconds:

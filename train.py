@@ -61,7 +61,7 @@ def main(flags: list[str] | Config) -> None:
     with ExitStack() as stack:  # all that is entered below is left when the run ends
         # The ranks. torchrun has put in the environment how many there are, which this one is, and
         # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
-        device = ranks.device_named(asked.get("device"))  # this rank's own GPU, if there are any
+        device = ranks.device_to_train_on(asked.get("device"))  # this rank's own GPU, if any
         stack.enter_context(ranks.borrowed(device))  # torch's state is put back at the end
         if ranks.LAUNCHED:
             dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
@@ -261,6 +261,8 @@ def main(flags: list[str] | Config) -> None:
                         # ema += share * (weights - ema). As the share falls, the average keeps to
                         # about the last tenth of the steps so far.
                         torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
+                    if progress.step % 100 == 0:  # unlike GPUs round differently, and would drift
+                        ranks.equalise([*weights, *ema_weights])
                     watch.stepped(update, micro_batches, lr, figures)
                 if progress.validation_due:
                     validate()

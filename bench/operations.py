@@ -24,9 +24,8 @@ import train
 from extras.demo import synth
 
 ON_GPU = torch.cuda.is_available()
-# `ctc_loss` copies three arrays of lengths to the device, and so does its backward pass. It also
-# reads the targets twice, to decide on another back end.
-WAITS = {"_ctc_loss": 5, "_ctc_loss_backward": 3, "nonzero": 1}
+# CTC's loss copies three arrays of lengths to the device, and so does its backward pass.
+WAITS = {"_ctc_loss": 3, "_ctc_loss_backward": 3, "nonzero": 1}
 
 
 class Counted(Exception):

@@ -1,6 +1,7 @@
 """train.py with a fault put in: FAULT="KIND STEP RANK" strikes that rank during that step, once.
 
 The kind `counted` is no fault: it prints how often each update exchanges its gradients.
+With `drift`, that rank's weights stray in every step, and it prints whether the ranks agree.
 """
 
 import json
@@ -61,5 +62,14 @@ if __name__ == "__main__":
             print(json.dumps({"micro_batches": len(micro_batches), "exchanges": sum(exchanges)}))
         return figures
 
-    train._step = counted_step if kind == "counted" else faulty_step
+    def drifting_step(model, weights, *rest):
+        sums = ranks.gather([weight.sum().item() for weight in weights])
+        if ranks.RANK == 0:
+            print(sums[0] == sums[1])
+        figures = real_step(model, weights, *rest)
+        for weight in weights:
+            weight.data += 1e-5 * (int(rank) == ranks.RANK)
+        return figures
+
+    train._step = {"counted": counted_step, "drift": drifting_step}.get(kind, faulty_step)
     console.command(train.main)

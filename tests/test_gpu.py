@@ -1,5 +1,7 @@
 """The fast path's parts together. These skip without a GPU."""
 
+import warnings
+
 import pytest
 import torch
 from helpers import (
@@ -16,6 +18,7 @@ from helpers import (
 
 import augment
 import decode
+import train as train_module
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -90,3 +93,20 @@ def test_a_real_memory_limit_is_found_and_kept(speech, tmp_path, capsys):
         "accumulation up to 1\n" not in capsys.readouterr().err
         and metric(tmp_path, "step")[-1] == 8
     )
+
+
+def test_a_micro_batch_waits_for_the_device_six_times(small, tmp_path, monkeypatch):
+    step, waits = train_module._step, []
+
+    def counting_step(*arguments):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            figures = step(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
+        return figures
+
+    monkeypatch.setattr(train_module, "_step", counting_step)
+    train(*small, "--device", "cuda", "--max-steps", 20, "--out", tmp_path)
+    assert max(waits[10:]) <= 6  # by then, the filters are on the device

@@ -104,6 +104,25 @@ def test_a_padded_batch_equals_transformers_whisper(tmp_path):
     assert_whispers_agree(str(tmp_path), reference.model.encoder, extractor, waves, 1e-3)
 
 
+@pytest.mark.parametrize("level", [0.1, 1e-3])
+def test_whispers_padding_is_transformers_silence(tmp_path, monkeypatch, level):
+    _, extractor = saved_with_mels(tmp_path, "whisper")
+    wave, layout = level * torch.randn(8000), published.read_layout(str(tmp_path))
+    mels = extractor(wave.numpy(), sampling_rate=16000, return_tensors="pt").input_features
+
+    def padding(layout):
+        ours = published.encoder(layout, Config(layers=1, width=8, subsampling=4, dropout=0)).eval()
+        seen = []
+        states = ours.published_states
+        monkeypatch.setattr(ours, "published_states", lambda *x: seen.append(x[0]) or states(*x))
+        ours.published(*ours.features(*padded([wave])))
+        return seen[0][0, 100, 0].item()
+
+    assert padding(layout) == pytest.approx(mels[0, 0, 100].item(), abs=0.01)
+    del layout["true_silence"]  # as stored by 0.2, whose transcripts must stay
+    assert padding(layout) == pytest.approx(mels.max().item() - 2, abs=0.01)
+
+
 @pytest.fixture
 def read_speech(real):
     rows = sorted(rows_of(real("librispeech/dev-clean-2.jsonl")), key=lambda row: row["duration"])

@@ -11,7 +11,7 @@ import audio
 import model as model_module
 import text
 from extras.older.features import UtteranceEncoder, log_mels
-from model import BLOCKS, Dropout, Encoder, Model, attention, ctc_losses, moved, spectrogram
+from model import BLOCKS, Dropout, Encoder, Model, attention, ctc_losses, linear, moved, spectrogram
 
 every_block = pytest.mark.parametrize("encoder", BLOCKS)
 
@@ -205,5 +205,21 @@ def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(share):
 
 @pytest.mark.parametrize("device, waits", [("cuda", False), ("mps", True)])
 def test_only_a_copy_to_mps_is_waited_for(monkeypatch, device, waits):
-    monkeypatch.setattr(torch.Tensor, "to", lambda x, device, non_blocking: not non_blocking)
+    def to(x, device, non_blocking):
+        return not (non_blocking and x is pinned)
+
+    pinned = torch.ones(1)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned)
+    monkeypatch.setattr(torch.Tensor, "to", to)
     assert moved(torch.ones(1), torch.device(device)) is waits
+
+
+@pytest.mark.parametrize("shape", [(3, 200, 64), (700, 64), (2, 5, 64)])
+def test_a_linear_layer_as_a_convolution_is_torchs(monkeypatch, shape):
+    monkeypatch.setattr("model._IS_WIDE_AMD", True)
+    x, weight, bias = (torch.randn(each, requires_grad=True) for each in (shape, (9, 64), 9))
+    found = []
+    for function in linear, torch.nn.functional.linear:
+        y = function(x, weight, bias)
+        found.append([y, *torch.autograd.grad(y.square().mean(), [x, weight, bias])])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

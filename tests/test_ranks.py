@@ -21,6 +21,8 @@ from helpers import (
 
 import checkpoint
 import decode
+from console import UserError
+from ranks import device_to_train_on
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs Unix signals")
 
@@ -187,3 +189,35 @@ def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path, mo
     assert statuses == [0, 0], errors[-4000:]
     assert "resuming after step 4" in errors
     assert_same_training(tmp_path, alone)
+
+
+def test_ranks_that_round_differently_are_made_equal_again(small, tmp_path):
+    flags = [*small, "--max-steps", 101, "--batch-seconds", 4, "--valid-every", 1000]
+    out, _ = run("tests/faulty.py", *flags, "--out", tmp_path, ranks=2, FAULT="drift 0 1")
+    is_equal = out.split()
+    assert is_equal[99:101] == ["False", "True"]  # before steps 100 and 101
+
+
+def test_a_gpu_that_torch_cannot_use_stops_training(tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla V100, 535.1'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(UserError, match=r"V100, 535\.1.*cu126.*--device cpu"):
+        device_to_train_on(None)
+    assert device_to_train_on("cpu").type == "cpu"
+    program.write_text("#!/bin/sh\necho 'No devices were found'; exit 6\n")
+    assert device_to_train_on(None).type == "cpu"
+
+
+def test_a_card_that_torch_has_no_kernels_for_stops_training(monkeypatch):
+    def ones(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda _: "Tesla P100")
+    monkeypatch.setattr("torch.ones", ones)
+    with pytest.raises(UserError, match="P100.*cu126"):
+        device_to_train_on(None)

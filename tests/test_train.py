@@ -1,6 +1,7 @@
 """Whole runs in one process. Those of several ranks are in test_ranks.py."""
 
 import gc
+import inspect
 import json
 import multiprocessing
 import os
@@ -254,7 +255,7 @@ def test_compiled_blocks_with_accumulation_give_the_same_losses(
 
 
 class NoStrayTensors(TorchDispatchMode):
-    """Fails on a blocking copy to the device, and on work that mixes devices."""
+    """Fails on a copy to the device that may block, and on work that mixes devices."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs, tensors = (
@@ -267,7 +268,8 @@ class NoStrayTensors(TorchDispatchMode):
             and args[0].is_cpu
             and str(kwargs.get("device")) == "meta"
         ):
-            assert kwargs.get("non_blocking")
+            callers = [each.function for each in inspect.stack(0)]
+            assert kwargs.get("non_blocking") and "moved" in callers  # which pins it first
         return function(*args, **kwargs)
 
 
@@ -275,8 +277,8 @@ class NoStrayTensors(TorchDispatchMode):
     "encoder, head",
     [*((name, "ctc") for name in BLOCKS), ("conformer", "attention"), ("conformer", "transducer")],
 )
-def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, monkeypatch):
-    """A meta tensor has no values, so any wait for one raises. `bench/operations.py` counts all."""
+def test_a_micro_batch_waits_only_in_one_ctc_loss(encoder, head, tmp_path, monkeypatch):
+    """That is six waits. A meta tensor has no values, so any other wait for one raises."""
     device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
     texts = [
         name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
@@ -291,13 +293,21 @@ def test_a_step_reads_from_the_device_only_in_ctc_loss(encoder, head, tmp_path, 
     assert train_module._optimizers(model, config)[0].defaults["fused"]
     monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
     _, muon = train_module._optimizers(model.to(device), config)
-    monkeypatch.setattr(torch.nn.functional, "ctc_loss", lambda x, *_, **__: x.sum((0, 2)))
+    calls = []
+
+    def ctc_loss(x, tokens, lengths, token_lengths, blank):
+        calls.append((type(lengths), type(token_lengths)))  # tensors would cost a wait more
+        return x.sum((0, 2)), None
+
+    monkeypatch.setattr(torch, "_ctc_loss", ctc_loss)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # nor has meta this
     fixed = model, model.trained_weights(), [muon], torch.GradScaler("cpu", enabled=False)
     update = data.Update(0, 0, 9, 0, part.rows, 4.0)
     train_module._step(*fixed, update, [part], config, Progress())  # fills the caches of filters
+    calls.clear()
     with NoStrayTensors():
         figures = train_module._step(*fixed, update, [part, part._replace()], config, Progress())
+    assert calls == [(list, list)] * 2
     assert {"loss", "grad_norm"} < figures.keys() and all(x.is_meta for x in figures.values())
 
 
@@ -323,7 +333,7 @@ def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, mo
     config = settings_of(preset=preset, head=head, layers=1, subsampling=4)
     model = checkpoint.build_model(config, 10).to("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(torch.nn.functional, "ctc_loss", lambda x, *_, **__: x.sum((0, 2)))
+    monkeypatch.setattr(torch, "_ctc_loss", lambda x, *_: [x.sum((0, 2))])
     entries, found = augment.parse(config.augment), []
     for samples, tokens in (9000, 3), (12000, 11):
         rows = [data.Utterance(torch.rand(samples), [1] * tokens)] * 2
@@ -524,3 +534,16 @@ def test_a_path_is_read_and_a_tensor_is_searched(trained, speech):
         for each in (log_probs.clone().requires_grad_(), log_probs.numpy())
     )
     assert found == expected and found[0].text
+
+
+def test_a_loss_may_begin_in_mid_run(small, tmp_path, monkeypatch):
+    plain, calls = train_module.losses, []
+
+    def losses(*arguments):
+        named = plain(*arguments)
+        calls.append(1)
+        return named | ({"late": 0 * named["ctc"]} if len(calls) > 2 else {})
+
+    monkeypatch.setattr(train_module, "losses", losses)
+    train(*small, "--max-steps", 4, "--log-every", 4, "--out", tmp_path)
+    assert metric(tmp_path, "late_loss") == [0]

@@ -43,6 +43,7 @@ def read_layout(source: str) -> dict[str, Any]:
         layout = {name: config.get(name, usual) for name, usual in parakeet.LAYOUT.items()}
     elif family == WHISPER:
         only, layout = whisper.ONLY, {ours: config.get(its) for ours, its in whisper.NAMES.items()}
+        layout["true_silence"] = True
     else:
         only = wav2vec2.ONLY
         layout = {name: config.get(name, usual) for name, usual in wav2vec2.LAYOUT.items()}

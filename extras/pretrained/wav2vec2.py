@@ -99,6 +99,15 @@ def _normalised(x: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Tensor:
     return x
 
 
+def _position_bias(attention: Any, frames: int, device: torch.device) -> Tensor:
+    """WavLM's (1, H, T, T). torchaudio's finds a bucket for each pair of frames, on the CPU."""
+    distances = torch.arange(1 - frames, frames, device=device)
+    buckets = attention._relative_positions_bucket(distances)
+    places = torch.arange(frames, device=device)
+    pairs = buckets[places - places[:, None] + frames - 1]
+    return attention.rel_attn_embed(pairs).permute(2, 0, 1)[None]
+
+
 class WaveEncoder(AnyEncoder):
     """`layout` holds entries of the published model's own config.json: see `published.py`."""
 
@@ -184,6 +193,7 @@ class WaveEncoder(AnyEncoder):
         x, bias = transformer.dropout(x), None
         if self.layout["model_type"] == "wavlm":
             mask = {"key_padding_mask": real.type_as(x).log()}
+            bias = _position_bias(self.blocks[0].attention, x.shape[1], x.device)
         else:
             mask = {"attention_mask": real[:, None, None, :].expand(-1, -1, x.shape[1], -1)}
         for layer in self.blocks:

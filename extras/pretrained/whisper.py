@@ -131,6 +131,8 @@ class WhisperEncoder(Topped):
         mels = F.pad(mels, (0, 0, 0, missing))
         mask = real_mask(lengths, mels.shape[1], mels.device)[..., None]
         silence = torch.where(mask, mels, -1.5).amax((1, 2), keepdim=True) - 2  # their floor
+        if self.layout.get("true_silence"):  # a model of 0.2 has learnt it lower, after quiet audio
+            silence = silence.clamp(min=-1.5)
         lengths = lengths.clamp(min=_LEAST_FRAMES)
         silence = silence * real_mask(lengths, mels.shape[1], mels.device)[..., None]
         mels = torch.where(mask, mels, silence)
