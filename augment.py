@@ -2,8 +2,8 @@
 
 `speed[p=0.5,factor=1~0.1]` changes the speed of half of the rows, by a factor from 0.9 to 1.1:
 `a~r` is a uniform draw within r of a, and `a:b` moves from a to b as training goes on. This file
-has the default effects, the operations that they are built from, that language, and then drawing
-and applying. `extras/augmentation` has 17 more effects.
+has the default effects, splicing, the operations that effects are built from, that language, and
+then drawing and applying. `extras/augmentation` has 17 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
 on its "spectrogram" (the power at each frequency, in frames of 10 ms), or on the "features" that
@@ -30,6 +30,7 @@ import torch
 import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
+from torchaudio.functional import forced_align
 
 from audio import filter_margin, sinc_filters
 from console import UserError, command, nearest, say
@@ -56,6 +57,7 @@ class Effect(NamedTuple):
     parameters: dict[str, Parameter]
     stretches: bool = False  # it divides a row's length by its `factor`
     longest_seconds: float = math.inf  # a longer row is not stretched by it
+    erases: bool = False  # it leaves no speech, so the row's text becomes empty
     movable: bool = False  # `domain=` can choose another
     source: Callable[[str, torch.device], Tensor] | None = None  # loads what `source=` names
 
@@ -104,6 +106,35 @@ def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     return resampled(x, rows, takes, kept_band)
 
 
+@effect("signal", level=Parameter("0.3~0.2", 0.01, 1))
+def _overload(x: Tensor, rows: Rows, level: ndarray) -> Tensor:
+    """Cut off whatever is above the share `level` of the peak, as too loud a recording does."""
+    limit = x.abs().amax(1, keepdim=True) * on(x, level)[:, None]
+    return x.clamp(-limit, limit)
+
+
+@effect("spectrogram", voices=Parameter("3~3", 0, 8, whole=True), erases=True)
+def _music(x: Tensor, rows: Rows, voices: ndarray) -> Tensor:
+    """Drums and tunes, or with no `voices` a hiss, in the place of the speech and of its text.
+
+    A model that has only ever heard speech takes any sound for words.
+    """
+    hertz = on(x, np.linspace(1, SAMPLE_RATE / 2, x.shape[2]))
+    y = 1e-4 * hiss(x, rows)
+    for voice in range(voices.max()):
+        pace, fading = rows.uniform(2).T[..., None]  # each (B, 1)
+        notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)  # (B, T)
+        keys = mix(rows.keys[:, None], notes)  # so that each note has draws of its own
+        loudness, tone, pitch = (on(x, _uniform(mix(keys, n)))[..., None] for n in range(3))
+        level = on(x, np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
+        sound = hiss(x, rows) / (1 + (hertz / (200 * 30**tone)).log() ** 4)  # a band of noise
+        if voice % 2:  # keep only what is near a multiple of the pitch
+            pitch = 60 * 15**pitch
+            sound *= 30 / (1 + ((hertz - pitch * (hertz / pitch).round()) / 25) ** 4)
+        y += sound * level * 300**-loudness
+    return y
+
+
 @effect(
     "spectrogram",
     factor=Parameter("0.6~0.1", 0.5, 1),
@@ -129,10 +160,18 @@ def _pause(x: Tensor, rows: Rows, factor: ndarray, level: ndarray) -> Tensor:
     return y
 
 
-# The next three make the speech sound as if it had been recorded elsewhere. They work on the
+# The next four make the speech sound as if it had been recorded elsewhere. They work on the
 # spectrogram, where the powers of two sounds add up, and a filter is a factor for each frequency.
 # Powers are compared in decibels (dB): each 10 dB is a factor of 10. `hiss` is the spectrogram of
 # white noise, which flickers around 1, and gives a smooth power the grain of a real sound.
+
+
+@effect("spectrogram", depth=Parameter("8~8", 0, 60))
+def _fade(x: Tensor, rows: Rows, depth: ndarray) -> Tensor:
+    """The loudness drifts by up to `depth` dB each way, as when a speaker moves or turns away."""
+    seconds, start = rows.uniform(2).T[..., None]  # each (B, 1)
+    cycles = start + np.arange(x.shape[1]) / FRAME_RATE / (3 + 9 * seconds)  # one takes 3 to 12 s
+    return x * on(x, 10 ** (depth[:, None] * np.sin(2 * np.pi * cycles) / 10))[..., None]
 
 
 @effect("spectrogram", decay=Parameter("450~350", 20, 1500), level=Parameter("7~9", -20, 100))
@@ -194,6 +233,37 @@ def specaugment(
     longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # at most a fifth of the row
     sizes = rows.uniform(counts.max()) * (longest[:, None] + 1)  # (B, spans), in frames
     return zero_times(x, rows, counts, sizes)
+
+
+def spliced(
+    wave: Tensor, tokens: Tensor, spellings: ndarray, log_probs: Tensor, hop_samples: int,
+    chance: float, key: ndarray,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Cut one row's wave and tokens at the same places, and shuffle the pieces (--splice).
+
+    A few hours of sentences are soon learnt by heart. New ones have to be listened to (after Lam et
+    al., 2021). The model's own `log_probs` (T, V) show where the tokens are.
+    """
+    path, scores = forced_align(log_probs[None], tokens[None])  # the best path that spells them
+    if not scores.sum() > -3 * len(tokens):  # the model does not hear this text there, or not yet
+        return wave, tokens
+    path = np.pad(path[0].numpy(), 1)  # with a blank, which is 0, at each end
+    changes = np.flatnonzero(np.diff(path))
+    starts, ends = changes[path[changes + 1] > 0], changes[path[changes] > 0]  # each token's frames
+
+    # A cut is before a word. Some languages have very long words, or no spaces: those are cut too.
+    draws, is_space = Rows(np.zeros(1), key), spellings == " "
+    begins_word = np.char.startswith(spellings, " ")
+    words = begins_word.cumsum()  # the number of each token's word
+    in_long_word = np.bincount(words)[words] > 9
+    chances = np.where(begins_word, chance, in_long_word * chance / 3)[1:] * ~is_space[:-1]
+    cuts = 1 + np.flatnonzero(draws.uniform(len(chances))[0] < chances)
+    # It lies half-way between two tokens that have a sound. Frames lag, as the stem looks back.
+    middles = (ends[cuts - 1] + starts[cuts + is_space[cuts]]) / 2 - 1.25
+    sounds = wave.tensor_split((middles.clip(0) * hop_samples).astype(int).tolist())
+    texts = tokens.tensor_split(cuts.tolist())
+    order = draws.uniform(len(texts))[0].argsort()
+    return torch.cat([sounds[i] for i in order]), torch.cat([texts[i] for i in order])
 
 
 # What effects are built from. Nothing here waits for the GPU, and nothing lets a row's result
@@ -479,6 +549,13 @@ def draw(
             speeds[entry.slot] = percent.astype(int)
             factor_so_far *= percent / 100
     return Draws(entries, keys, clock, speeds)
+
+
+def erased(draws: Draws) -> ndarray:
+    """(B,): the rows that will have no speech left in them."""
+    erasing = [entry for entry in draws.entries if entry.effect.erases]
+    chosen = [entry.draw(draws.keys, draws.clock)[0] for entry in erasing]
+    return np.any([np.zeros(len(draws.keys), bool), *chosen], axis=0)
 
 
 def _stretched(lengths: ndarray, percent: ndarray) -> ndarray:

@@ -158,11 +158,16 @@ class Config:
         0.3, "The share of the CTC loss that is taken at the middle block. 0 is plain CTC.",
         least=0, below=1)
     augment: tuple[str, ...] = setting(
-        ("speed", "pause[p=0.25]", "room[p=0.15]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
+        ("speed", "overload[p=0.1]", "music[p=0.04]", "pause[p=0.25]", "fade[p=0.25]",
+         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
         "the whole run.", above=0)
+    splice: float | None = setting(
+        None, "The chance that training cuts a row between two words. The pieces are shuffled into "
+        "a new sentence. By default 0.5 for a plain CTC model that learns from nothing on under "
+        "10 hours, and else 0.", least=0, below=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)
@@ -210,6 +215,8 @@ class Config:
             raise UserError("this encoder has features of its own. Leave --mel-norm out.")
         if self.streaming and self.pretrained:
             raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
+        if self.splice and self.pretrained:
+            raise UserError("a pretrained model knows real sentences. Leave --splice out.")
         if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
             entries = [each for each in self.augment if each != "none"]  # or it could not stream
             object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
@@ -264,6 +271,9 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         layers, width = config.layers or 0, config.width or 0
         if layers <= PRESETS["tiny"].layers and width <= PRESETS["tiny"].width:
             config = _filled(config, dropout=0.0)  # on top of augmentation, it cost accuracy
+        is_plain = config.head in (None, "ctc") and not (config.init or config.streaming)
+        is_spliced = is_plain and hours < 10 and "none" not in config.augment
+        config = _filled(config, splice=0.5 if is_spliced else 0.0)
         lr = 7e-3 * 96 / max(width, 96)  # 0.0053 for tiny, 0.0013 for large
         if config.optimizer == "adamw":
             lr /= 2

@@ -51,7 +51,7 @@ import ranks
 from config import PRESETS, Config
 from console import ProgressBar, UserError, say, warn
 from manifest import Index, Row, Selection
-from model import BLANK, FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, Framing, frame_count, moved
+from model import BLANK, FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, Framing, Model, frame_count, moved
 from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS = 0.1, 2
@@ -471,6 +471,9 @@ class Training(Dataset):
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
             utterances[place] = self._fitted(utterances[place], length, edge)
+        for place in np.flatnonzero(augment.erased(draws)):
+            nothing = self.tokenizer.as_written("", 0)
+            utterances[place] = utterances[place]._replace(tokens=[], written=nothing)
         batch = collate(utterances, rows)
 
         # Augmentation runs later, on the GPU, but for any effect that only a CPU can make.
@@ -495,6 +498,28 @@ class Training(Dataset):
             problem = "is too short for its transcript. Check the text, or lower --subsampling"
             return _FILLER._replace(problem=problem)
         return utterance
+
+    def spliced(self, batch: Batch, model: Model, chance: float) -> Batch:
+        """With the words of each row in a new order. It needs the model, so no worker can do it."""
+        assert batch.draws
+        padded = augment.resized(batch.waves, _rounded_up(batch.waves.shape[1], SAMPLE_RATE // 2))
+        heard = model.hear(padded, batch.sample_lengths)
+        log_probs, hop = heard.log_probs.float().cpu(), self.framing.hop_samples
+        waves, texts = batch.waves.clone(), batch.tokens.clone()
+        for row, frames in enumerate(heard.lengths.tolist()):
+            wave = waves[row, : batch.sample_lengths[row]]
+            tokens = texts[row, : batch.token_lengths[row]]
+            needed = frames_needed(tokens.tolist())
+            if not 1 < needed <= frames:  # it is filler, or it fits only once it is slowed down
+                continue
+            spellings = np.array([self.tokenizer.spellings[each] for each in tokens.tolist()])
+            key = batch.draws.keys[row, None]
+            new_wave, new_tokens = augment.spliced(
+                wave, tokens, spellings, log_probs[row, :frames], hop, chance, key
+            )
+            if frames_needed(new_tokens.tolist()) <= needed:  # or it might no longer fit
+                wave[:], tokens[:] = new_wave, new_tokens
+        return batch._replace(waves=waves, tokens=texts)
 
     def split(self, bucket: int) -> tuple[int, int]:
         """How many micro-batches this rank runs, and the rows in each."""

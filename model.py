@@ -378,7 +378,9 @@ class Model(nn.Module):
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
         """What decoding starts from, for waveforms (B, S) of these lengths."""
         waves = moved(waves, self.head.weight.device)
-        states, frame_lengths = self.encoder(*self.encoder.features(waves, lengths))
+        with torch.autocast(waves.device.type, enabled=False):
+            features = self.encoder.features(waves, lengths)
+        states, frame_lengths = self.encoder(*features)
         return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
 
     def trained_weights(self) -> list[Tensor]:

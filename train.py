@@ -254,6 +254,11 @@ def main(flags: list[str] | Config) -> None:
             while True:
                 if not progress.validation_due:  # one that was stopped half-way comes first
                     update, micro_batches = next(batches)
+                    if settings.splice and progress.step >= plateau_steps(settings):
+                        # By now the model can find the words, so they can be put in a new order.
+                        splice = partial(dataset.spliced, model=ema, chance=settings.splice)
+                        with _mixed_precision(settings, device):
+                            micro_batches = [splice(batch) for batch in micro_batches]
                     model.encoder.frozen = progress.step < settings.freeze_steps
                     lr = _learning_rate(settings, progress)
                     figures = step(update, micro_batches, settings, progress)
@@ -363,11 +368,15 @@ def _summed_losses(
 ) -> dict[str, Tensor]:
     """Over one micro-batch, in which filler has a weight of 0."""
     batch = batch.to(device)
-    # Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32.
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(settings.precision)
-    with torch.autocast(device.type, dtype, enabled=bool(dtype)):
+    with _mixed_precision(settings, device):
         named = losses(model, batch, settings)
     return {name: (by_row * batch.weights).sum() for name, by_row in named.items()}
+
+
+def _mixed_precision(settings: Settings, device: torch.device) -> torch.autocast:
+    """Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32."""
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(settings.precision)
+    return torch.autocast(device.type, dtype, enabled=bool(dtype))
 
 
 def _precision(settings: Settings, device: torch.device) -> str:

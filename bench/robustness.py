@@ -1,6 +1,6 @@
 """A model's WER when the same speech comes through another room, line or microphone.
 
-    python bench/robustness.py RUN MANIFEST [--rows 200] [--against OTHER_RUN ...]
+    python bench/robustness.py RUN MANIFEST [--rows 200] [--against RUN ...] [--music FILE ...]
 
 Every change is made to the waveform, and none by the code that augments in training. The rows of
 recorded noise and measured rooms need `noise/` and `rir/` in the folder PLAINASR_DATA.
@@ -93,6 +93,13 @@ def wer(recogniser, waves, texts):
     return decode.count_errors(list(map(recogniser.tokenizer.normalize, texts)), said).wer
 
 
+def words_without_speech(runs, paths):
+    models = [decode.load(run, device="cpu") for run in runs]
+    for path in paths:
+        minute = audio.read(path)[: 60 * SAMPLE_RATE].numpy()
+        yield path.name, *(len(each(minute, SAMPLE_RATE).words) for each in models)
+
+
 def lines(runs, rows):
     models = [decode.load(run, device="cpu") for run in runs]
     clean, texts = [audio.read(row.clip) for row in rows], [row.text for row in rows]
@@ -108,7 +115,11 @@ if __name__ == "__main__":
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--against", nargs="+", default=[], help="more models, a column each")
+    about = "files with no speech, in whose first minute the words are counted"
+    parser.add_argument("--music", nargs="+", type=Path, default=[], help=about)
     args = parser.parse_args()
     print(f"Greedy WER in %; {machine()}")
     runs = [args.run, *args.against]
     table(["Speech", *runs], lines(runs, sample(args.manifest, args.rows)))
+    if args.music:
+        table(["Words in", *runs], words_without_speech(runs, args.music))

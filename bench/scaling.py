@@ -70,7 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         corpus, valid = map(str, synth.make_corpus(Path(folder), args.rows, args.rows))
         usual = ["--max-steps", "300" if on_gpu else "80", "--valid-every", "1000"]
-        usual += ["--batch-seconds", str(args.ranks * (160 if on_gpu else 32))]
+        usual += ["--batch-seconds", str(160 * args.ranks)] * on_gpu  # a CPU has the default
         usual += ["--train", *[corpus] * 10, "--valid", *[valid] * (20 if on_gpu else 2)]
 
         def speeds(jobs: int, count: int) -> dict[str, float]:

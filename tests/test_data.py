@@ -222,3 +222,12 @@ def test_the_other_view_is_the_same_audio_frame_for_frame_with_other_masks(speec
     in_both = (one != 0) & (other != 0)
     assert one[in_both].equal(other[in_both]) and in_both.sum() > 0.6 * 80 * lengths.sum()
     assert ((one == 0) != (other == 0)).flatten(1).any(1).float().mean() > 0.9
+
+
+def test_the_rows_that_become_music_are_those_that_lose_their_text(tmp_path):
+    row = {"audio_filepath": str(write_tone(tmp_path / "a.wav", 1)), "text": "a b"}
+    plan = plan_for(tmp_path, [row] * 24, ["music[p=0.5]"])
+    _, batch = dataset_of(plan)[next(plan.updates(0, 0))]
+    power, lengths = torch.ones(len(batch.waves), 101, 257), torch.full((len(batch.waves),), 101)
+    is_music = (batch.augmented("spectrogram", power, lengths)[0][:, :101] != 1).any(2).any(1)
+    assert 4 < is_music.sum() < 20 and is_music.equal(batch.token_lengths == 0)

@@ -226,3 +226,21 @@ def test_a_line_passes_its_band_and_no_other():
     at = {hertz: gains[round(hertz / 31.25)] for hertz in (100, 300, 1000, 3400, 6000)}
     assert at[1000] > -0.1 and at[100] < -25 and at[6000] < -24
     assert [at[300], at[3400]] == pytest.approx([-3, -3], abs=1)
+
+
+def test_overload_cuts_off_at_its_share_of_the_peak():
+    wave = 0.5 * np.sin(np.arange(1000) / 10)
+    assert applied("overload[level=0.2]", wave) == pytest.approx(wave.clip(-0.1, 0.1), abs=1e-4)
+
+
+def test_a_fade_drifts_slowly_by_its_depth_each_way():
+    gains = 10 * np.log10(applied("fade[depth=10]", np.ones((1300, 3))))
+    assert [gains.min(), gains.max()] == pytest.approx([-10, 10], abs=0.01)
+    assert np.abs(np.diff(gains, axis=0)).max() < 0.25 and not np.ptp(gains, axis=1).any()
+
+
+def test_music_keeps_nothing_of_the_speech():
+    speech = np.random.default_rng(0).random((2, 300, 257))
+    assert (applied("music", speech[0]) == applied("music", speech[1])).all()
+    loudness = applied("music[voices=4]", speech[0]).sum(1)
+    assert loudness.max() > 3 * loudness.min() > 0
