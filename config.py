@@ -133,7 +133,7 @@ class Config:
 
     # The training
     epochs: int | None = setting(
-        None, "Passes over the corpus. By default about 32, and fewer for a large one.", least=1)
+        None, "Passes over the corpus. By default 32 to 48, and fewer for a large one.", least=1)
     max_steps: int | None = setting(
         None, "The run's length in updates, in place of --epochs.", least=1)
     patience: int | None = setting(
@@ -297,6 +297,8 @@ def sized(config: Config, hours: float, characters: int) -> Config:
 def scheduled(config: Config, hours: float, epoch_updates: int, is_resumed: bool = False) -> Config:
     """Choose what follows from the number of updates in an epoch: the length and the schedule."""
     usual_epochs = 32 if hours <= 100 else round(32 * (100 / hours) ** 0.35)  # 14 for 1,000 h
+    if config.splice and hours < 2:  # its sentences stay new, and more of them cost only minutes
+        usual_epochs = 48
     usual_epochs = max(usual_epochs, math.ceil(1000 / epoch_updates))  # at least 1,000 updates
     if config.max_steps:
         epochs = config.max_steps / epoch_updates
