@@ -94,8 +94,9 @@ class Rows:
         return _uniform(mix(self.keys[:, None], np.arange(1, count + 1)))
 
 
-# The default effects. They are mild, as heavier ones did harm on a few hours of speech.
-# `on(x, array)` puts drawn values on the device of `x`.
+# The default effects. Most are mild, as heavier ones did harm on a few hours of speech.
+# `on(x, array)` puts drawn values on the device of `x`. `hiss` is the spectrogram of white noise,
+# which flickers around 1, and gives a smooth power the grain of a real sound.
 
 
 @effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
@@ -109,6 +110,7 @@ def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
 @effect("signal", level=Parameter("0.3~0.2", 0.01, 1))
 def _overload(x: Tensor, rows: Rows, level: ndarray) -> Tensor:
     """Cut off whatever is above the share `level` of the peak, as too loud a recording does."""
+    x = zero_padding(x - x.sum(1, keepdim=True) / on(x, rows.lengths[:, None]), rows.lengths)
     limit = x.abs().amax(1, keepdim=True) * on(x, level)[:, None]
     return x.clamp(-limit, limit)
 
@@ -123,13 +125,15 @@ def _music(x: Tensor, rows: Rows, voices: ndarray) -> Tensor:
     y = 1e-4 * hiss(x, rows)
     for voice in range(voices.max()):
         pace, fading = rows.uniform(2).T[..., None]  # each (B, 1)
-        notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)  # (B, T)
+        # Each (B, T). A note lasts from 0.1 to 1.3 s, over which its age runs from 0 to 1.
+        notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)
         keys = mix(rows.keys[:, None], notes)  # so that each note has draws of its own
         loudness, tone, pitch = (on(x, _uniform(mix(keys, n)))[..., None] for n in range(3))
         level = on(x, np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
-        sound = hiss(x, rows) / (1 + (hertz / (200 * 30**tone)).log() ** 4)  # a band of noise
-        if voice % 2:  # keep only what is near a multiple of the pitch
-            pitch = 60 * 15**pitch
+        # A drum is a band of noise, somewhere from 200 to 6,000 Hz.
+        sound = hiss(x, rows) / (1 + (hertz / (200 * 30**tone)).log() ** 4)
+        if voice % 2:  # a tune keeps only what is near a multiple of its pitch
+            pitch = 60 * 15**pitch  # up to 900 Hz
             sound *= 30 / (1 + ((hertz - pitch * (hertz / pitch).round()) / 25) ** 4)
         y += sound * level * 300**-loudness
     return y
@@ -162,15 +166,14 @@ def _pause(x: Tensor, rows: Rows, factor: ndarray, level: ndarray) -> Tensor:
 
 # The next four make the speech sound as if it had been recorded elsewhere. They work on the
 # spectrogram, where the powers of two sounds add up, and a filter is a factor for each frequency.
-# Powers are compared in decibels (dB): each 10 dB is a factor of 10. `hiss` is the spectrogram of
-# white noise, which flickers around 1, and gives a smooth power the grain of a real sound.
+# Powers are compared in decibels (dB): each 10 dB is a factor of 10.
 
 
 @effect("spectrogram", depth=Parameter("8~8", 0, 60))
 def _fade(x: Tensor, rows: Rows, depth: ndarray) -> Tensor:
     """The loudness drifts by up to `depth` dB each way, as when a speaker moves or turns away."""
-    seconds, start = rows.uniform(2).T[..., None]  # each (B, 1)
-    cycles = start + np.arange(x.shape[1]) / FRAME_RATE / (3 + 9 * seconds)  # one takes 3 to 12 s
+    slowness, start = rows.uniform(2).T[..., None]  # each (B, 1)
+    cycles = start + np.arange(x.shape[1]) / FRAME_RATE / (3 + 9 * slowness)  # of 3 to 12 s
     return x * on(x, 10 ** (depth[:, None] * np.sin(2 * np.pi * cycles) / 10))[..., None]
 
 
@@ -241,26 +244,33 @@ def spliced(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Cut one row's wave and tokens at the same places, and shuffle the pieces (--splice).
 
-    A few hours of sentences are soon learnt by heart. New ones have to be listened to (after Lam et
-    al., 2021). The model's own `log_probs` (T, V) show where the tokens are.
+    A model soon learns a few hours of sentences by heart, but shuffled ones force it to listen
+    (after Lam et al., 2021). Its own `log_probs` (T, V) show where the tokens are: see `model.py`.
+    `spellings` has each token's text, which for the first of a word begins with a space.
     """
-    path, scores = forced_align(log_probs[None], tokens[None])  # the best path that spells them
-    if not scores.sum() > -3 * len(tokens):  # the model does not hear this text there, or not yet
+    # Forced alignment: the likeliest token for each frame, given that they must spell this text.
+    path, scores = forced_align(log_probs[None], tokens[None])
+    if not scores.sum() > -3 * len(tokens):  # under 5% a token: the model does not hear it yet
         return wave, tokens
     path = np.pad(path[0].numpy(), 1)  # with a blank, which is 0, at each end
     changes = np.flatnonzero(np.diff(path))
-    starts, ends = changes[path[changes + 1] > 0], changes[path[changes] > 0]  # each token's frames
+    starts = changes[path[changes + 1] > 0]  # each token's first frame
+    ends = changes[path[changes] > 0]  # and the one after its last
 
-    # A cut is before a word. Some languages have very long words, or no spaces: those are cut too.
-    draws, is_space = Rows(np.zeros(1), key), spellings == " "
-    begins_word = np.char.startswith(spellings, " ")
+    # Cut before words. Some languages have very long ones, or no spaces, so cut within those too,
+    # though only before a letter: an accent or a vowel sign must stay with its own.
+    begins_word, is_space = np.char.startswith(spellings, " "), spellings == " "
     words = begins_word.cumsum()  # the number of each token's word
-    in_long_word = np.bincount(words)[words] > 9
-    chances = np.where(begins_word, chance, in_long_word * chance / 3)[1:] * ~is_space[:-1]
-    cuts = 1 + np.flatnonzero(draws.uniform(len(chances))[0] < chances)
-    # It lies half-way between two tokens that have a sound. Frames lag, as the stem looks back.
-    middles = (ends[cuts - 1] + starts[cuts + is_space[cuts]]) / 2 - 1.25
-    sounds = wave.tensor_split((middles.clip(0) * hop_samples).astype(int).tolist())
+    is_inner = (np.bincount(words)[words] > 9) & np.char.isalpha(spellings.astype("U1"))
+    chances = np.where(begins_word, chance, is_inner * chance / 2)
+    draws = Rows(np.zeros(1), mix(key, 2**32))  # unrelated to those of any entry
+    is_cut = draws.uniform(len(tokens))[0] < chances
+    cuts = 1 + np.flatnonzero(is_cut[1:] & ~is_space[:-1])  # the tokens that begin a new piece
+
+    # In time, a cut is half-way between its neighbours, passing over a space, which has no sound.
+    middles = (ends[cuts - 1] + starts[cuts + is_space[cuts]]) / 2
+    samples = (middles - 1.25).clip(0) * hop_samples  # the model's frames are that many late
+    sounds = wave.tensor_split(samples.astype(int).tolist())
     texts = tokens.tensor_split(cuts.tolist())
     order = draws.uniform(len(texts))[0].argsort()
     return torch.cat([sounds[i] for i in order]), torch.cat([texts[i] for i in order])

@@ -44,7 +44,7 @@ _VOCAB_SIZES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}
 
 
 def setting(default: Any, help: str, **rules: object) -> Any:
-    """Rules: `choices`, `least`, `above`, `below`, and `free` if a resumed run may change it."""
+    """Rules: `choices`, `least`, `most`, `above`, `below`; `free` if a resume may change it."""
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -165,9 +165,9 @@ class Config:
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
         "the whole run.", above=0)
     splice: float | None = setting(
-        None, "The chance that training cuts a row between two words. The pieces are shuffled into "
-        "a new sentence. By default 0.5 for a plain CTC model that learns from nothing on under "
-        "10 hours, and else 0.", least=0, below=1)
+        None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
+        "into a new sentence. By default 0.5 for under 10 hours, but 0 with --init, --head, "
+        "--streaming or --pretrained.", least=0, most=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)
@@ -215,8 +215,8 @@ class Config:
             raise UserError("this encoder has features of its own. Leave --mel-norm out.")
         if self.streaming and self.pretrained:
             raise UserError("a pretrained encoder hears whole utterances. Leave --streaming out.")
-        if self.splice and self.pretrained:
-            raise UserError("a pretrained model knows real sentences. Leave --splice out.")
+        if self.splice and (self.streaming or self.pretrained):  # whose words may come out late
+            raise UserError("--splice is not for a streaming or pretrained model. Give --splice 0.")
         if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
             entries = [each for each in self.augment if each != "none"]  # or it could not stream
             object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
@@ -369,6 +369,8 @@ def _checked(setting: Field, value: Any) -> Any:
         raise UserError(f"{name} cannot be {typed}. {hint}")
     if "least" in rules and typed < rules["least"]:
         raise UserError(f"{name} cannot be {typed}. The least is {rules['least']}.")
+    if "most" in rules and typed > rules["most"]:
+        raise UserError(f"{name} cannot be {typed}. The most is {rules['most']}.")
     if "above" in rules and typed <= rules["above"]:
         raise UserError(f"{name} cannot be {typed}. It must be above {rules['above']}.")
     if "below" in rules and typed >= rules["below"]:
@@ -385,6 +387,8 @@ def overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         replaced += "layers", "width", "subsampling"
         if "format" in base:  # a run's own config.json, in which these followed from the size
             replaced += "lr", "dropout"
+    if base.get("splice") and (changes.get("streaming") or "none" in changes.get("augment", ())):
+        replaced.append("splice")
     return {name: value for name, value in base.items() if name not in replaced} | changes
 
 

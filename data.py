@@ -471,7 +471,7 @@ class Training(Dataset):
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
             utterances[place] = self._fitted(utterances[place], length, edge)
-        for place in np.flatnonzero(augment.erased(draws)):
+        for place in np.flatnonzero(augment.erased(draws)):  # `music` will replace their speech
             nothing = self.tokenizer.as_written("", 0)
             utterances[place] = utterances[place]._replace(tokens=[], written=nothing)
         batch = collate(utterances, rows)
@@ -500,24 +500,26 @@ class Training(Dataset):
         return utterance
 
     def spliced(self, batch: Batch, model: Model, chance: float) -> Batch:
-        """With the words of each row in a new order. It needs the model, so no worker can do it."""
+        """With each row's words in a new order. `model` finds them, so no worker can do this."""
         assert batch.draws
-        padded = augment.resized(batch.waves, _rounded_up(batch.waves.shape[1], SAMPLE_RATE // 2))
+        eighth = batch.edge * HOP_SAMPLES // 8  # pad to a multiple of this, for few shapes
+        padded = augment.resized(batch.waves, _rounded_up(batch.waves.shape[1], eighth))
         heard = model.hear(padded, batch.sample_lengths)
-        log_probs, hop = heard.log_probs.float().cpu(), self.framing.hop_samples
+        log_probs, hop = heard.log_probs.cpu(), self.framing.hop_samples
         waves, texts = batch.waves.clone(), batch.tokens.clone()
         for row, frames in enumerate(heard.lengths.tolist()):
             wave = waves[row, : batch.sample_lengths[row]]
             tokens = texts[row, : batch.token_lengths[row]]
             needed = frames_needed(tokens.tolist())
-            if not 1 < needed <= frames:  # it is filler, or it fits only once it is slowed down
+            if not 1 < needed <= frames:  # nothing to shuffle, or it fits only once slowed down
                 continue
             spellings = np.array([self.tokenizer.spellings[each] for each in tokens.tolist()])
             key = batch.draws.keys[row, None]
             new_wave, new_tokens = augment.spliced(
                 wave, tokens, spellings, log_probs[row, :frames], hop, chance, key
             )
-            if frames_needed(new_tokens.tolist()) <= needed:  # or it might no longer fit
+            # New neighbours may be equal tokens, which would need one frame more.
+            if frames_needed(new_tokens.tolist()) <= needed:
                 wave[:], tokens[:] = new_wave, new_tokens
         return batch._replace(waves=waves, tokens=texts)
 

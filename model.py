@@ -136,16 +136,17 @@ class _Stem(nn.Module):
         self.convs = nn.ModuleList()
         channels, bands = 1, MELS
         for time_stride in {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]:
-            self.convs.append(nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), (0, 1)))
+            conv = nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), padding=(0, 1))
+            self.convs.append(conv)
             channels, bands = _STEM_CHANNELS, bands // 2
-        self.project = Linear(channels * bands, width)
+        self.project = Linear(channels * bands, width)  # nn.Linear, but faster: see the end
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = features[..., None]  # (B, T, 80, 1), an image with its channels last: the fast layout
         for conv in self.convs:
             # After 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
             # so it never sees what follows the end of a row.
-            x = F.pad(x, (0, 0, 0, 0, 2, 0))
+            x = F.pad(x, (0, 0, 0, 0, 2, 0))  # in time, and only before
             x = F.relu(conv(x.permute(0, 3, 1, 2)), inplace=True).permute(0, 2, 3, 1)
         lengths = (lengths + self.subsampling - 1) // self.subsampling  # rounded up
         return self.project(x.flatten(2)), lengths
@@ -378,10 +379,10 @@ class Model(nn.Module):
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
         """What decoding starts from, for waveforms (B, S) of these lengths."""
         waves = moved(waves, self.head.weight.device)
-        with torch.autocast(waves.device.type, enabled=False):
+        with torch.autocast(waves.device.type, enabled=False):  # as in `forward`
             features = self.encoder.features(waves, lengths)
         states, frame_lengths = self.encoder(*features)
-        return Heard(self.head(states[0]).log_softmax(-1), frame_lengths, states[0])
+        return Heard(self.head(states[0]).float().log_softmax(-1), frame_lengths, states[0])
 
     def trained_weights(self) -> list[Tensor]:
         """All but any that are frozen."""
@@ -406,13 +407,14 @@ def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths
     time_first = log_probs.transpose(0, 1)  # (T, B, V)
     tokens = moved(tokens, log_probs.device)
     # This is F.ctc_loss(..., reduction="none"), less two waits for the GPU to choose a back end.
-    return torch._ctc_loss(time_first, tokens, lengths.tolist(), token_lengths.tolist(), BLANK)[0]
+    losses, _ = torch._ctc_loss(time_first, tokens, lengths.tolist(), token_lengths.tolist(), BLANK)
+    return losses
 
 
 # The rest gives what torch's own functions do, only faster. A first reading can skip how.
 
 _CPU = torch.cpu.get_capabilities()
-_IS_WIDE_AMD = "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f")
+_IS_WIDE_AMD = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -104,6 +104,8 @@ def summarise(
         f"accumulation up to {max(counts)}\n"
         f"machine  {machine}, {settings.precision}, {settings.workers} workers each"
     )
+    if settings.splice and updates > (first := plateau_steps(settings)):
+        say(f"splice   {settings.splice:g}, from step {first:,}, when the loss will rise a little")
 
     if settings.warmup_steps > updates / 2:
         warn(
@@ -332,6 +334,8 @@ class Monitor:
         self._recent.append((sum(len(share.rows) for share in shares), problems))
         if problems:
             self._list("train", problems.items(), "It is set aside.")
+        if self.settings.splice and line["step"] == plateau_steps(self.settings):
+            self._losses = [[]]  # spliced rows are harder, which is no sign of being stuck
         if is_finite := math.isfinite(line["loss"]):
             self._losses[-1].append(line["loss"])
         if math.isfinite(line["grad_norm"]):

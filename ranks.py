@@ -98,8 +98,8 @@ def _unsuited(card: str) -> UserError:
     return UserError(
         f"this torch ({torch.__version__}) cannot use the GPU ({card}). For a card older than a "
         "T4 or a driver older than 580: pip install --force-reinstall torch torchaudio --index-url "
-        "https://download.pytorch.org/whl/cu126. For others, end that with cu130. Or, to train "
-        "without it, give --device cpu."
+        "https://download.pytorch.org/whl/cu126. For others, end that with cu130, and check any "
+        "CUDA_VISIBLE_DEVICES. To train without it, give --device cpu, or set that variable to -1."
     )
 
 
@@ -410,12 +410,13 @@ def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
 
 def _limit_memory(device: torch.device) -> None:
     """To this rank's part of a card. Ranks that share one must not each count on all of it."""
-    sharers = len(range(device.index, LOCAL_COUNT, torch.cuda.device_count()))
+    card = str(torch.cuda.get_device_properties(device).uuid)
+    sharers = gather(card).count(card)
     part = 0.9 / sharers if sharers > 1 else 1.0  # each has the driver's overhead too
     # On Windows and WSL a full card spills into main memory: no error, but many times slower.
     if platform.system() == "Windows" or "microsoft" in platform.release().lower():
         free, total = torch.cuda.mem_get_info(device)
-        part *= 0.95 * (free + torch.cuda.memory_reserved(device)) / total
+        part = min(part, 0.95 * (free + torch.cuda.memory_reserved(device)) / total)
     if part < torch.cuda.get_per_process_memory_fraction(device):
         torch.cuda.set_per_process_memory_fraction(part, device)
 

@@ -266,7 +266,7 @@ def main(flags: list[str] | Config) -> None:
                         # ema += share * (weights - ema). As the share falls, the average keeps to
                         # about the last tenth of the steps so far.
                         torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
-                    if progress.step % 100 == 0:  # unlike GPUs round differently, and would drift
+                    if progress.step % 100 == 0:  # GPUs of two kinds round apart, and would drift
                         ranks.equalise([*weights, *ema_weights])
                     watch.stepped(update, micro_batches, lr, figures)
                 if progress.validation_due:

@@ -24,6 +24,8 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the models are so small that more threads only get in the way
 shortcuts.collect_seldom()
+if not torch.cuda.is_available():  # or a card that this torch cannot use would stop every run
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 def pytest_collection_finish():

@@ -230,7 +230,9 @@ def test_a_line_passes_its_band_and_no_other():
 
 def test_overload_cuts_off_at_its_share_of_the_peak():
     wave = 0.5 * np.sin(np.arange(1000) / 10)
-    assert applied("overload[level=0.2]", wave) == pytest.approx(wave.clip(-0.1, 0.1), abs=1e-4)
+    for offset in 0, 2:
+        found = applied("overload[level=0.2]", wave + offset)
+        assert found == pytest.approx(wave.clip(-0.1, 0.1), abs=0.002)
 
 
 def test_a_fade_drifts_slowly_by_its_depth_each_way():

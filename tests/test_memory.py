@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -110,15 +112,13 @@ def test_a_trial_does_not_mistake_a_bug_for_a_lack_of_memory():
         ranks._trial(torch.nn.Linear(2, 2), lambda: torch.ones(2, 3) @ torch.ones(2, 3))
 
 
-@pytest.mark.parametrize(
-    ("ranks_here", "cards", "parts"), [(2, 2, []), (2, 1, [0.45]), (3, 2, [0.45]), (1, 4, [])]
-)
-def test_ranks_on_one_card_each_try_only_their_part(monkeypatch, ranks_here, cards, parts):
+@pytest.mark.parametrize(("cards", "parts"), [("a", []), ("ab", []), ("aba", [0.45])])
+def test_ranks_on_one_card_each_try_only_their_part(monkeypatch, cards, parts):
     found = []
-    monkeypatch.setattr(ranks, "LOCAL_COUNT", ranks_here)
+    monkeypatch.setattr(ranks, "gather", lambda _: list(cards))
     monkeypatch.setattr("platform.system", lambda: "Linux")
     monkeypatch.setattr("platform.release", lambda: "6.1")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda x, _: found.append(x))
     ranks._limit_memory(torch.device("cuda", 0))

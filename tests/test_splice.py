@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import augment
 import train as train_module
-from config import Config, sized
+from config import Config, overridden, sized
 from console import UserError
 
-SPELLINGS = np.array(["", " ", " a", " b", "c", "d"])
+SPELLINGS = np.array(["", " ", " a", " b", "c", "d", "\u0d3f"])  # the last is a vowel sign
 HOP = 8
 
 
@@ -56,6 +56,13 @@ def test_a_text_with_no_spaces_is_cut_too():
     assert not spliced(row)[1].equal(row[1])
 
 
+def test_a_vowel_sign_stays_with_its_letter():
+    row = spoken([2, *[4, 6] * 6, *[5] * 6])
+    for seed in range(20):
+        tokens = spliced(row, seed=seed)[1]
+        assert tokens[0] != 6 and (tokens[:-1][tokens[1:] == 6] == 4).all()
+
+
 def test_a_row_that_the_model_does_not_hear_is_left_alone():
     wave, tokens, spellings, _ = spoken([2, 3] * 6)
     other_speech = spoken([4, 5] * 6)[3]
@@ -68,8 +75,10 @@ def test_it_is_the_default_only_where_it_was_tried():
     assert settings_of().splice and not sized(Config(), 100, 10**7).splice
     for other in {"streaming": True}, {"head": "attention"}, {"init": "x"}, {"augment": ["none"]}:
         assert not settings_of(**other).splice
-    with pytest.raises(UserError, match="Leave --splice out"):
-        Config(pretrained="x", splice=0.5)
+    for other in {"pretrained": "x"}, {"streaming": True}:
+        with pytest.raises(UserError, match="--splice 0"):
+            Config(splice=0.5, **other)
+    assert "splice" not in overridden({"splice": 0.5}, {"augment": ("none",)})
 
 
 def test_a_spliced_run_is_the_same_in_any_parts_and_when_resumed(
