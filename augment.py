@@ -249,8 +249,9 @@ def spliced(
     `spellings` has each token's text, which for the first of a word begins with a space.
     """
     # Forced alignment: the likeliest token for each frame, given that they must spell this text.
-    path, scores = forced_align(log_probs[None], tokens[None])
-    if not scores.sum() > -3 * len(tokens):  # under 5% a token: the model does not hear it yet
+    path, _ = forced_align(log_probs[None], tokens[None])
+    is_heard = log_probs.argmax(1) == path[0]
+    if is_heard[path[0] > 0].sum() < len(tokens) / 3:  # cuts by guesswork would stop it learning
         return wave, tokens
     path = np.pad(path[0].numpy(), 1)  # with a blank, which is 0, at each end
     changes = np.flatnonzero(np.diff(path))

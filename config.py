@@ -158,7 +158,7 @@ class Config:
         0.3, "The share of the CTC loss that is taken at the middle block. 0 is plain CTC.",
         least=0, below=1)
     augment: tuple[str, ...] = setting(
-        ("speed", "overload[p=0.1]", "music[p=0.04]", "pause[p=0.25]", "fade[p=0.25]",
+        ("speed", "overload[p=0.1]", "music[p=0:0.08]", "pause[p=0.25]", "fade[p=0.25]",
          "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(

@@ -66,7 +66,8 @@ def test_a_vowel_sign_stays_with_its_letter():
 def test_a_row_that_the_model_does_not_hear_is_left_alone():
     wave, tokens, spellings, _ = spoken([2, 3] * 6)
     other_speech = spoken([4, 5] * 6)[3]
-    for log_probs in other_speech, torch.full_like(other_speech, -1e4):
+    on_the_plateau = torch.tensor([0.5, 0.01, 0.2, 0.2, 0.03, 0.03, 0.03]).log().repeat(96, 1)
+    for log_probs in other_speech, on_the_plateau:
         found = spliced((wave, tokens, spellings, log_probs))
         assert found[0].equal(wave) and found[1].equal(tokens)
 
