@@ -41,7 +41,9 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=10, help="1 leaves the longer one out")
     parser.add_argument("--snr", type=float, help="add white noise, so many dB under the speech")
     parser.add_argument("--gapless", action="store_true", help="trim each utterance's pauses")
+    parser.add_argument("--chunk-ms", help="for a streaming model")
     args = parser.parse_args()
+    live = ["--chunk-ms", args.chunk_ms] if args.chunk_ms else []
     torch.manual_seed(0)
     corpus = manifest.everything(manifest.open_index([args.manifest]))
     count = round(len(corpus.rows) * args.minutes / 60 / corpus.hours)
@@ -54,7 +56,7 @@ def main() -> None:
             soundfile.write(path, changed(row, args.snr, args.gapless), 16_000, "FLOAT")
         listed = zip(paths, rows, strict=True)
         manifest.write(apart, ({"audio_filepath": path, "text": row.text} for path, row in listed))
-        output, seconds, _ = child(ROOT / "decode.py", args.run, apart)
+        output, seconds, _ = child(ROOT / "decode.py", args.run, apart, *live)
         wer = json.loads(output.splitlines()[-1])["wer"]
         lines.append([f"{count} utterances", f"{100 * wer:.2f}", f"{seconds:.0f}", "", ""])
         for times in sorted({1, args.times}):
@@ -63,7 +65,7 @@ def main() -> None:
                     wave = audio.resample(audio.read(path), 160, 441).numpy()
                     file.write(np.outer(wave, [0.9, 0.5]))
             output, seconds, peak = child(
-                ROOT / "transcribe.py", args.run, joined, "--format", "json"
+                ROOT / "transcribe.py", args.run, joined, "--format", "json", *live
             )
             result = json.loads(output)
             wer = count_errors([" ".join([reference] * times)], [result["text"]]).wer
