@@ -471,7 +471,7 @@ class Training(Dataset):
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
             utterances[place] = self._fitted(utterances[place], length, edge)
-        for place in np.flatnonzero(augment.erased(draws)).tolist():  # `music` replaces their speech
+        for place in np.flatnonzero(augment.erased(draws)).tolist():  # they will be music
             nothing = self.tokenizer.as_written("", 0)
             utterances[place] = utterances[place]._replace(tokens=[], written=nothing)
         batch = collate(utterances, rows)
