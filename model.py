@@ -382,7 +382,8 @@ class Model(nn.Module):
         with torch.autocast(waves.device.type, enabled=False):  # as in `forward`
             features = self.encoder.features(waves, lengths)
         states, frame_lengths = self.encoder(*features)
-        return Heard(self.head(states[0]).float().log_softmax(-1), frame_lengths, states[0])
+        scores = self.head(states[0]).to(waves.dtype)  # not 16 bits, even in mixed precision
+        return Heard(scores.log_softmax(-1), frame_lengths, states[0])
 
     def trained_weights(self) -> list[Tensor]:
         """All but any that are frozen."""

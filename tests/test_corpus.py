@@ -130,7 +130,7 @@ def movable(speech, tmp_path):
     return corpus, [*flags, "--out", tmp_path / "run", "--log-every", 10, "--workers", 0]
 
 
-@pytest.mark.parametrize(("steps", "lost_at", "saved_at"), [(100, 13, 18), (14, 3, 12)])
+@pytest.mark.parametrize(("steps", "lost_at", "saved_at"), [(100, 11, 18), (14, 3, 12)])
 def test_a_run_stops_unsaved_when_most_rows_of_its_last_updates_are_bad(
     movable, tmp_path, monkeypatch, steps, lost_at, saved_at
 ):

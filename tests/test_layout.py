@@ -135,7 +135,7 @@ LANGUAGE_ID = """\
              utterances.append(utterance._replace(problem=problem))
 --- model.py
 +        self.language = nn.Embedding(2, MELS)
-         self.head = nn.Linear(encoder.width, vocab_size)
+         self.head = Linear(encoder.width, vocab_size)
 --- model.py
 -        augment: Augment = unaugmented, written: Any = (),
 +        augment: Augment, written: Any, languages: Tensor,
@@ -147,9 +147,11 @@ LANGUAGE_ID = """\
 -    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
 +    def hear(self, waves: Tensor, lengths: Tensor, languages: Tensor) -> Heard:
 --- model.py
--        states, frame_lengths = self.encoder(*self.encoder.features(waves, lengths))
-+        mels, lengths = self.encoder.features(waves, lengths)
-+        states, frame_lengths = self.encoder(mels + self.language(languages)[:, None], lengths)
++        features = features[0] + self.language(languages)[:, None], features[1]
+         states, frame_lengths = self.encoder(*features)
+--- data.py
+-        heard = model.hear(padded, batch.sample_lengths)
++        heard = model.hear(padded, batch.sample_lengths, batch.languages)
 --- decode.py
 -    heard = model.hear(batch.waves, batch.sample_lengths)
 +    heard = model.hear(batch.waves, batch.sample_lengths, batch.languages)

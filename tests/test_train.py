@@ -333,7 +333,7 @@ def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, mo
     config = settings_of(preset=preset, head=head, layers=1, subsampling=4)
     model = checkpoint.build_model(config, 10).to("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(torch, "_ctc_loss", lambda x, *_: [x.sum((0, 2))])
+    monkeypatch.setattr(torch, "_ctc_loss", lambda x, *_: (x.sum((0, 2)), None))
     entries, found = augment.parse(config.augment), []
     for samples, tokens in (9000, 3), (12000, 11):
         rows = [data.Utterance(torch.rand(samples), [1] * tokens)] * 2
