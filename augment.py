@@ -37,10 +37,15 @@ from console import UserError, command, nearest, say
 from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count, moved
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
-_DOMAINS = ("workers", *_MOVABLE_TO, "encoder", "context")  # in the order in which they apply
-_NEEDS = {"encoder": "It needs --pretrained", "context": "It needs --streaming"}
+_DOMAINS = ("rows", "workers", *_MOVABLE_TO, "encoder", "context")  # in the order that they apply
+_NEEDS = {
+    "rows": "It is not for --pretrained",
+    "encoder": "It needs --pretrained",
+    "context": "It needs --streaming",
+}
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
+JOINED_SECONDS = 8  # the most for two rows together: a longer row has sentences enough of its own
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
 
 
@@ -97,6 +102,15 @@ class Rows:
 # The default effects. Most are mild, as heavier ones did harm on a few hours of speech.
 # `on(x, array)` puts drawn values on the device of `x`. `hiss` is the spectrogram of white noise,
 # which flickers around 1, and gives a smooth power the grain of a real sound.
+
+
+@effect("rows", longest_seconds=JOINED_SECONDS)
+def join(first: Tensor, second: Tensor) -> Tensor:
+    """A second row follows, sound and text, as one sentence follows another in a long recording.
+
+    Only this effect needs another row, so `data.py` chooses that and calls it, ahead of the rest.
+    """
+    return torch.cat([first, second])
 
 
 @effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
@@ -562,11 +576,16 @@ def draw(
     return Draws(entries, keys, clock, speeds)
 
 
+def is_chosen(entries: list[Entry], keys: ndarray, clock: float) -> ndarray:
+    """(B,): the rows to which any of these entries applies."""
+    chosen = [entry.draw(keys, clock)[0] for entry in entries]
+    return np.any([np.zeros(len(keys), bool), *chosen], axis=0)
+
+
 def erased(draws: Draws) -> ndarray:
     """(B,): the rows that will have no speech left in them."""
     erasing = [entry for entry in draws.entries if entry.effect.erases]
-    chosen = [entry.draw(draws.keys, draws.clock)[0] for entry in erasing]
-    return np.any([np.zeros(len(draws.keys), bool), *chosen], axis=0)
+    return is_chosen(erasing, draws.keys, draws.clock)
 
 
 def _stretched(lengths: ndarray, percent: ndarray) -> ndarray:

@@ -44,7 +44,7 @@ _VOCAB_SIZES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}
 
 
 def setting(default: Any, help: str, **rules: object) -> Any:
-    """Rules: `choices`, `least`, `most`, `above`, `below`; `free` if a resume may change it."""
+    """Rules: `choices`, `least`, `above`, `below`; `free` if a resume may change it."""
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -133,7 +133,7 @@ class Config:
 
     # The training
     epochs: int | None = setting(
-        None, "Passes over the corpus. By default 32 to 48, and fewer for a large one.", least=1)
+        None, "Passes over the corpus. By default 32, and fewer for a large one.", least=1)
     max_steps: int | None = setting(
         None, "The run's length in updates, in place of --epochs.", least=1)
     patience: int | None = setting(
@@ -159,7 +159,7 @@ class Config:
         least=0, below=1)
     augment: tuple[str, ...] = setting(
         ("speed", "overload[p=0.1]", "music[p=0:0.08]", "pause[p=0.25]", "fade[p=0.25]",
-         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment"),
+         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment", "join[p=0.5]"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
@@ -167,7 +167,7 @@ class Config:
     splice: float | None = setting(
         None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
         "into a new sentence. By default 0.5 for under 10 hours, but 0 with --init, --head, "
-        "--streaming or --pretrained.", least=0, most=1)
+        "--streaming or --pretrained.", least=0, below=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)
@@ -297,8 +297,6 @@ def sized(config: Config, hours: float, characters: int) -> Config:
 def scheduled(config: Config, hours: float, epoch_updates: int, is_resumed: bool = False) -> Config:
     """Choose what follows from the number of updates in an epoch: the length and the schedule."""
     usual_epochs = 32 if hours <= 100 else round(32 * (100 / hours) ** 0.35)  # 14 for 1,000 h
-    if config.splice and hours < 2:  # its sentences stay new, and more of them cost only minutes
-        usual_epochs = 48
     usual_epochs = max(usual_epochs, math.ceil(1000 / epoch_updates))  # at least 1,000 updates
     if config.max_steps:
         epochs = config.max_steps / epoch_updates
@@ -331,6 +329,11 @@ def settled(config: Config) -> Settings:
 def plateau_steps(config: Settings) -> int:
     """A CTC model starts by saying nothing at all. That is healthy for about so many updates."""
     return config.freeze_steps + config.warmup_steps + (3000 if config.pretrained else 600)
+
+
+def splicing_step(config: Settings) -> float:
+    """From this update on, the model can find a row's words, so they can be put in a new order."""
+    return plateau_steps(config) if config.splice else math.inf
 
 
 def _clamped(value: float, least: float, most: float) -> float:
@@ -369,8 +372,6 @@ def _checked(setting: Field, value: Any) -> Any:
         raise UserError(f"{name} cannot be {typed}. {hint}")
     if "least" in rules and typed < rules["least"]:
         raise UserError(f"{name} cannot be {typed}. The least is {rules['least']}.")
-    if "most" in rules and typed > rules["most"]:
-        raise UserError(f"{name} cannot be {typed}. The most is {rules['most']}.")
     if "above" in rules and typed <= rules["above"]:
         raise UserError(f"{name} cannot be {typed}. It must be above {rules['above']}.")
     if "below" in rules and typed >= rules["below"]:

@@ -221,6 +221,7 @@ class Plan:
     ) -> None:
         self.index, self.rows, self.entries, self.seed = train.index, train.rows, entries, seed
         self.ramp_epochs = math.inf  # --augment-ramp: set later, as its default needs an epoch
+        self._joins = [entry for entry in entries if entry.name == "join"]
         self._latest: tuple[int, Epoch] | None = None
         self.edges = self._edges(batch_seconds)
         self.batch_sizes = self._batch_sizes(batch_seconds)
@@ -230,7 +231,9 @@ class Plan:
         sample = self.rows[:: 1 + len(self.rows) // 100_000]
         at_start, at_end = self.frames(sample, 0, clock=0), self.frames(sample, 1, clock=1)
         durations = self.index.records["duration"][self.rows]
-        longest = augment.most_frames(self.entries, round(durations.max() * SAMPLE_RATE))
+        joined = min(2 * durations.max(), augment.JOINED_SECONDS) if self._joins else 0
+        samples = round(max(durations.max(), joined) * SAMPLE_RATE)
+        longest = augment.most_frames(self.entries, samples)
         epoch_updates = durations.sum() / batch_seconds
         most_buckets = min(_MOST_BUCKETS, int(epoch_updates / 4))
         return choose_edges(np.concatenate([at_start, at_end]), longest, most_buckets)
@@ -249,19 +252,31 @@ class Plan:
         """From 0 to 1 over --augment-ramp, for augmentation that grows or fades."""
         return min(1.0, epochs_done / self.ramp_epochs)
 
-    def draws(self, rows: np.ndarray, epoch: int, clock: float) -> augment.Draws:
-        """How these rows will be augmented in this epoch."""
-        records = self.index.records
+    def partners(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
+        """The row that the effect `join` puts after each of these in this epoch, or -1."""
         keys = augment.row_keys(self.seed, epoch, rows)
-        seconds = records["duration"][rows]
-        return augment.draw(
-            self.entries, keys, clock, records["characters"][rows] / seconds, seconds
-        )
+        ahead = 1 + (keys % 8).astype(int)  # a row near it is likely to be of the same speaker
+        others = self.rows.take(self.rows.searchsorted(rows) + ahead, mode="wrap")
+        durations = self.index.records["duration"]
+        fits = durations[rows] + durations[others] <= augment.JOINED_SECONDS
+        return np.where(fits & augment.is_chosen(self._joins, keys, clock), others, -1)
+
+    def _summed(self, column: str, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
+        values = self.index.records[column]
+        return values[rows] + np.where(partners < 0, 0.0, values[partners])
+
+    def draws(self, rows: np.ndarray, epoch: int, clock: float) -> tuple[augment.Draws, np.ndarray]:
+        """How these rows will be augmented in this epoch, and their seconds, partners included."""
+        partners = self.partners(rows, epoch, clock)
+        seconds = self._summed("duration", rows, partners)
+        pace = self._summed("characters", rows, partners) / seconds
+        keys = augment.row_keys(self.seed, epoch, rows)
+        return augment.draw(self.entries, keys, clock, pace, seconds), seconds
 
     def frames(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
-        """Each row's length in this epoch, after any change of speed."""
-        samples = np.rint(self.index.records["duration"][rows] * SAMPLE_RATE).astype(int)
-        return augment.final_frames(self.draws(rows, epoch, clock), samples)
+        """Each row's length in this epoch, after any join or change of speed."""
+        draws, seconds = self.draws(rows, epoch, clock)
+        return augment.final_frames(draws, np.rint(seconds * SAMPLE_RATE).astype(int))
 
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""
@@ -341,8 +356,9 @@ class Batch(NamedTuple):
     marks: np.ndarray  # (B, 6)
     written: np.ndarray  # (B,) of lists
     problems: dict[int, str]  # by row
-    draws: augment.Draws | None = None  # only in training, as is the next
+    draws: augment.Draws | None = None  # only in training, as are the next two
     edge: int = 0
+    partners: dict[int, np.ndarray] = {}  # the marks of rows that were joined to these, by row
 
     def parts(self, size: int) -> list["Batch"]:
         """Cut into micro-batches of `size` rows each, which copies nothing."""
@@ -462,11 +478,13 @@ class Training(Dataset):
         count, micro_batch_size = self.split(update.bucket)
         filler = count * micro_batch_size - len(rows)
         utterances = _read(plan.index, rows, self.tokenizer, strict=True) + [_FILLER] * filler
+        partners = plan.partners(rows, update.epoch, plan.clock(update.epoch))
+        partner_marks = self._join(utterances, partners)
 
         # Filler borrows a real row's draws. Speeds go by the clock at the epoch's start, as they
         # did when the plan chose the buckets, and the other effects by the clock of this update.
         drawn_for = np.append(rows, np.full(filler, update.rows[0]))
-        draws = plan.draws(drawn_for, update.epoch, plan.clock(update.epoch))
+        draws, _ = plan.draws(drawn_for, update.epoch, plan.clock(update.epoch))
         draws = draws._replace(clock=plan.clock(update.epochs_done))
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
@@ -478,7 +496,23 @@ class Training(Dataset):
 
         # Augmentation runs later, on the GPU, but for any effect that only a CPU can make.
         waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
-        return update, batch._replace(waves=waves, draws=draws, edge=edge)
+        return update, batch._replace(waves=waves, draws=draws, edge=edge, partners=partner_marks)
+
+    def _join(self, utterances: list[Utterance], partners: np.ndarray) -> dict[int, np.ndarray]:
+        """Lengthen the utterances by their partners, and give the marks of those."""
+
+        def may_train(utterance: Utterance) -> bool:  # one that may not is named in its own turn
+            frames = frame_count(len(utterance.wave))
+            return self._fitted(utterance, frames, edge=frames).weight > 0
+
+        places, marks = np.flatnonzero(partners >= 0), {}
+        others = _read(self.plan.index, partners[places], self.tokenizer, strict=True)
+        for place, second in zip(places.tolist(), others, strict=True):
+            if may_train(first := utterances[place]) and may_train(second):
+                wave = augment.join(first.wave, second.wave)
+                utterances[place] = first._replace(wave=wave, tokens=first.tokens + second.tokens)
+                marks[int(partners[place])] = second.mark
+        return marks
 
     def _fitted(self, utterance: Utterance, frames: int, edge: int) -> Utterance:
         """Make sure that it may train, that it fits its bucket, and that its transcript fits it."""

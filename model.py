@@ -297,6 +297,8 @@ class AnyEncoder(nn.Module):
 class Encoder(AnyEncoder):
     """Log-mels, the stem, and `layers` blocks."""
 
+    domains = AnyEncoder.domains | {"rows"}  # which can be joined, as each word begins a token
+
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
     ) -> None:
@@ -359,10 +361,7 @@ class Model(nn.Module):
 
         `written` is only for a model whose decoder has tokens of its own.
         """
-        # Even in mixed precision, the powers of a spectrum need all of float32.
-        with torch.autocast(waves.device.type, enabled=False):
-            features = self.encoder.features(waves, sample_lengths, augment)
-        states, lengths = self.encoder(*features)
+        states, lengths = self._encoded(waves, sample_lengths, augment)
         log_probs = self.head(states).float().log_softmax(-1)  # (outputs, B, T, V)
 
         # This is `ctc_losses(log_probs[0], ...)` and the same for [1], made as one larger batch,
@@ -379,11 +378,15 @@ class Model(nn.Module):
     def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
         """What decoding starts from, for waveforms (B, S) of these lengths."""
         waves = moved(waves, self.head.weight.device)
-        with torch.autocast(waves.device.type, enabled=False):  # as in `forward`
-            features = self.encoder.features(waves, lengths)
-        states, frame_lengths = self.encoder(*features)
+        states, frame_lengths = self._encoded(waves, lengths, unaugmented)
         scores = self.head(states[0]).to(waves.dtype)  # not 16 bits, even in mixed precision
         return Heard(scores.log_softmax(-1), frame_lengths, states[0])
+
+    def _encoded(self, waves: Tensor, lengths: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
+        # Even in mixed precision, the powers of a spectrum need all of float32.
+        with torch.autocast(waves.device.type, enabled=False):
+            features = self.encoder.features(waves, lengths, augment)
+        return self.encoder(*features)
 
     def trained_weights(self) -> list[Tensor]:
         """All but any that are frozen."""

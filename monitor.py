@@ -25,7 +25,7 @@ import console
 import manifest
 import ranks
 from checkpoint import BEST, CURVES, LAST, METRICS, SKIPPED, Progress
-from config import PRESETS, Settings, flag, plateau_steps
+from config import PRESETS, Settings, flag, plateau_steps, splicing_step
 from console import ProgressBar, UserError, say, warn
 from data import Batch, Corpus, Training, Update
 from decode import Result, mean_loss, total
@@ -104,7 +104,7 @@ def summarise(
         f"accumulation up to {max(counts)}\n"
         f"machine  {machine}, {settings.precision}, {settings.workers} workers each"
     )
-    if settings.splice and updates > (first := plateau_steps(settings)):
+    if updates > (first := splicing_step(settings)):
         say(f"splice   {settings.splice:g}, from step {first:,}, when the loss will rise a little")
 
     if settings.warmup_steps > updates / 2:
@@ -160,7 +160,7 @@ class _Share(NamedTuple):
 
     figures: dict[str, Any]
     rows: np.ndarray
-    marks: np.ndarray  # of those rows: zeros for any that was not learnt from
+    marks: dict[int, np.ndarray]  # of all that it learnt from, by row
     problems: dict[int, str]
 
 
@@ -266,7 +266,8 @@ class Monitor:
         self, update: Update, batches: list[Batch], lr: float, figures: dict[str, Tensor]
     ) -> None:
         rows = np.concatenate([batch.rows for batch in batches])
-        marks = np.concatenate([batch.marks for batch in batches])[: len(rows)]
+        own = zip(rows.tolist(), np.concatenate([batch.marks for batch in batches]), strict=False)
+        marks = {row: mark for row, mark in own if mark[0]} | batches[0].partners
         problems = {row: problem for batch in batches for row, problem in batch.problems.items()}
         step, done = self.progress.step, self.progress.share_done(self.settings)
         line = {"step": step, "epoch": update.epoch + 1, "lr": lr}
@@ -328,13 +329,13 @@ class Monitor:
         """For one update: the rows that were heard, those that were bad, and its health."""
         history = self.corpus.history
         for share in shares:
-            is_heard = share.marks[:, 0] > 0
-            history.heard[share.rows[is_heard] - history.slots] = share.marks[is_heard]
+            for row, mark in share.marks.items():
+                history.heard[row - history.slots] = mark
         problems = {row: problem for share in shares for row, problem in share.problems.items()}
         self._recent.append((sum(len(share.rows) for share in shares), problems))
         if problems:
             self._list("train", problems.items(), "It is set aside.")
-        if self.settings.splice and line["step"] == plateau_steps(self.settings):
+        if line["step"] == splicing_step(self.settings):
             self._losses = [[]]  # spliced rows are harder, which is no sign of being stuck
         if is_finite := math.isfinite(line["loss"]):
             self._losses[-1].append(line["loss"])

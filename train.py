@@ -14,7 +14,7 @@ Try: torchrun train.py
 Shapes: B rows.
 """
 
-from config import Config, Settings, parse, plateau_steps, scheduled, settled, sized
+from config import Config, Settings, parse, plateau_steps, scheduled, settled, sized, splicing_step
 from console import UserError, command
 
 if __name__ == "__main__":
@@ -254,8 +254,7 @@ def main(flags: list[str] | Config) -> None:
             while True:
                 if not progress.validation_due:  # one that was stopped half-way comes first
                     update, micro_batches = next(batches)
-                    if settings.splice and progress.step >= plateau_steps(settings):
-                        # By now the model can find the words, so they can be put in a new order.
+                    if progress.step >= splicing_step(settings):
                         splice = partial(dataset.spliced, model=ema, chance=settings.splice)
                         with _mixed_precision(settings, device):
                             micro_batches = [splice(batch) for batch in micro_batches]

@@ -93,15 +93,13 @@ def wer(recogniser, waves, texts):
     return decode.count_errors(list(map(recogniser.tokenizer.normalize, texts)), said).wer
 
 
-def words_without_speech(runs, paths):
-    models = [decode.load(run, device="cpu") for run in runs]
+def words_without_speech(models, paths):
     for path in paths:
         minute = audio.read(path)[: 60 * SAMPLE_RATE].numpy()
         yield path.name, *(len(each(minute, SAMPLE_RATE).words) for each in models)
 
 
-def lines(runs, rows):
-    models = [decode.load(run, device="cpu") for run in runs]
+def lines(models, rows):
     clean, texts = [audio.read(row.clip) for row in rows], [row.text for row in rows]
     for name, change in [*CHANGES.items(), *recorded_changes()]:
         torch.manual_seed(0)
@@ -120,6 +118,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"Greedy WER in %; {machine()}")
     runs = [args.run, *args.against]
-    table(["Speech", *runs], lines(runs, sample(args.manifest, args.rows)))
+    models = [decode.load(run, device="cpu") for run in runs]
+    table(["Speech", *runs], lines(models, sample(args.manifest, args.rows)))
     if args.music:
-        table(["Words in", *runs], words_without_speech(runs, args.music))
+        table(["Words in", *runs], words_without_speech(models, args.music))

@@ -25,7 +25,7 @@ overlay[p=0.5,source=noise.csv,layers=1,snr=50:20~10]
 """.split()
 
 BEFORE_THE_MODEL = [
-    name for name, effect in EFFECTS.items() if effect.domain not in ("encoder", "context")
+    name for name, effect in EFFECTS.items() if effect.domain not in ("rows", "encoder", "context")
 ]
 
 

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import write_lines, write_tone
+from helpers import metric, train, write_lines, write_tone
 from hypothesis import given
 from hypothesis import strategies as st
 
+import audio
 import augment
+import checkpoint
 from config import Config
 from console import UserError
-from data import History, Marks, Plan, Training, choose_edges, loading
+from data import History, Marks, Plan, Training, choose_edges, loading, mark
 from extras.corpus_tools.windows import WindowedPlan
 from manifest import everything, open_index
 from model import Encoder, Framing, Model
@@ -64,7 +66,12 @@ def test_edges_leave_the_least_padding(eighths, most):
     st.floats(1, 400),
     st.integers(0, 5),
     st.sampled_from(
-        [["none"], ["speed"], ["tempo[factor=1:0.3~0.9]", "speed[factor=0.7~0.4]", "tempo"]]
+        [
+            ["none"],
+            ["speed"],
+            ["join[p=0:1]", "speed", "pause"],
+            ["tempo[factor=1:0.3~0.9]", "speed[factor=0.7~0.4]", "tempo"],
+        ]
     ),
 )
 def test_an_epoch_has_every_row_once_within_its_buckets_shape(
@@ -109,6 +116,64 @@ def test_padding_on_real_durations(tmp_path, real):
     plan = plan_for(tmp_path, silent(durations), batch_seconds=320)
     assert waste(dataset_of(plan))[1] <= 0.04
     assert len(one_epoch(plan, 3)) == pytest.approx(len(one_epoch(plan)), rel=0.01)
+
+
+def tones(folder, texts, seconds=1.0):
+    """Rows whose sounds all differ, in one bucket."""
+    paths = [write_tone(folder / f"{n}.wav", seconds, 300 + 97 * n) for n in range(len(texts))]
+    return [
+        {"audio_filepath": str(path), "duration": seconds, "text": text}
+        for path, text in zip(paths, texts, strict=True)
+    ]
+
+
+def test_a_joined_row_has_both_sounds_and_both_texts(tmp_path):
+    texts = ["a", "b", "ab", "ba a", "", "bb"]
+    plan = plan_for(tmp_path, tones(tmp_path, texts), ["join"])
+    update, batch = dataset_of(plan)[next(plan.updates(0, 0))]
+    partners = plan.partners(batch.rows, 0, 0)
+    assert batch.partners.keys() == set(partners.tolist())
+    assert update.seconds == pytest.approx(2 * len(batch.rows), abs=0.1)
+    for place, pair in enumerate(zip(batch.rows, partners, strict=True)):
+        assert batch.waves[place].equal(torch.cat([audio.read(plan.index[n].clip) for n in pair]))
+        tokens = batch.tokens[place, : batch.token_lengths[place]].tolist()
+        assert tokens == LETTERS.encode(" ".join(texts[n] for n in pair))
+
+
+def test_only_near_rows_that_train_are_joined_and_only_up_to_the_limit(tmp_path):
+    durations = np.random.default_rng(0).uniform(1, 9, 900)
+    rows = everything(open_index([write_lines(tmp_path / "m.jsonl", silent(durations))]))
+    plan = Plan(rows.where(rows.rows % 3 > 0), augment.parse(["join"]), 0, 30)
+    partners = plan.partners(plan.rows, 0, 0)
+    firsts, seconds = plan.rows[partners >= 0], partners[partners >= 0]
+    assert len(firsts) > 100 and (seconds % 3 > 0).all() and ((seconds - firsts) % 900 <= 12).all()
+    assert 7.9 < max(durations[firsts] + durations[seconds]) <= 8
+    assert (plan.partners(plan.rows, 1, 0) != partners).mean() > 0.2
+
+
+@pytest.mark.parametrize("fault", ["gone", "held out", "too much text"])
+def test_a_partner_that_may_not_train_is_not_joined_and_blames_no_other_row(tmp_path, fault):
+    rows = tones(tmp_path, ["ab" * 20 if fault == "too much text" else "b", "a", "a", "a"])
+    plan = plan_for(tmp_path, rows, ["join"])
+    dataset = dataset_of(plan)
+    if fault == "gone":
+        (tmp_path / "0.wav").unlink()
+    if fault == "held out":
+        dataset.held = Marks(mark(plan.index[0], audio.read(plan.index[0].clip))[None])
+    updates = list(itertools.islice(plan.updates(0, 0), 8))
+    assert any(0 in plan.partners(x.rows[x.rows > 0], x.epoch, 0) for x in updates)
+    for _, batch in map(dataset.__getitem__, updates):
+        assert batch.problems.keys() == {0} and 0 not in batch.partners
+        assert LETTERS.encode("b")[-1] not in batch.tokens
+
+
+def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path):
+    def heard(entry):
+        train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / entry)
+        (rows,) = metric(tmp_path / entry, "rows_by_rank")[0]
+        return checkpoint.load(tmp_path / entry).history.heard.any(1).sum() - rows
+
+    assert heard("speed") == 0 and heard("join") > 0
 
 
 def only_part(plan):

@@ -43,7 +43,7 @@ def test_the_demo_learns(tmp_path, capsys, precision):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, effect in EFFECTS.items() if effect.domain != "workers"]
+    "name", [name for name, effect in EFFECTS.items() if effect.domain not in ("rows", "workers")]
 )
 def test_an_effect_does_what_it_does_on_a_cpu(name, tmp_path):
     effect, source = EFFECTS[name], write_tone(tmp_path / "noise.wav")

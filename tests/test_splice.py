@@ -1,7 +1,6 @@
 """New sentences from a row's own words."""
 
 import signal
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
-import train as train_module
+import config
 from config import Config, overridden, sized
 from console import UserError
 
@@ -88,11 +87,10 @@ def test_a_spliced_run_is_the_same_in_any_parts_and_when_resumed(
     def losses(name, *more):
         flags = ["--train", speech[0], "--valid", speech[1], "--init", trained, "--max-steps", 5]
         flags += ["--precision", "fp32", "--log-every", 1, "--device", "cpu", "--augment", "speed"]
-        with suppress(SystemExit):
-            train(*flags, *more, "--out", tmp_path / name)
+        train(*flags, *more, "--out", tmp_path / name)
         return metric(tmp_path / name, "loss")
 
-    monkeypatch.setattr(train_module, "plateau_steps", lambda _: 1)
+    monkeypatch.setattr(config, "plateau_steps", lambda _: 1)
     plain, whole = losses("plain"), losses("whole", "--splice", 0.9)
     assert whole[0] == plain[0] and whole[1] != plain[1]
     assert losses("parts", "--splice", 0.9, "--micro-seconds", 3) == pytest.approx(whole, rel=0.01)

@@ -102,7 +102,7 @@ def test_ranks_micro_batches_and_resuming_change_nothing(small, tmp_path, capsys
     run("train.py", *flags, "--out", tmp_path / "two", "--micro-seconds", 1, ranks=2)
     train(*flags, "--out", tmp_path / "whole", "--augment", "speed", "specaugment", "chunks[p=0]")
     one, on, two, whole = (metric(tmp_path / x, "loss") for x in ("one", "on", "two", "whole"))
-    assert on == one == pytest.approx(two, rel=0.002) and whole != one
+    assert on == one == pytest.approx(two, rel=1e-4) and whole != one
 
 
 def test_chunks_need_a_model_that_streams(small, tmp_path):
