@@ -27,7 +27,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ import monitor
 import ranks
 from checkpoint import BEST, LAST, Checkpoint, Progress, Resumable, Trained
 from data import Batch, Update
-from model import Model
+from model import Model, linear
 from text import Normalizer, read_rules
 
 _MAX_GRAD_NORM = 5.0
@@ -488,6 +489,8 @@ def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
 
 def _orthogonalise(x: Tensor) -> Tensor:
     """Push the singular values of each matrix in (N, rows, columns) to about 1 (Newton-Schulz)."""
+    if x.is_cpu and x.dtype == torch.float32:
+        return torch.stack([_orthogonalise_in_float32(matrix) for matrix in x]) if len(x) else x
     if x.shape[1] > x.shape[2]:
         return _orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
@@ -498,6 +501,25 @@ def _orthogonalise(x: Tensor) -> Tensor:
         factor = _factor(gram, *first)
         x = (_factor(factor @ gram @ factor, *second) @ factor) @ x
     return x
+
+
+def _orthogonalise_in_float32(x: Tensor) -> Tensor:
+    """The same for one matrix, in less time: with so little rounding, all four steps go together.
+
+    `linear(a, b)` is a @ b.T, and all but `x` are symmetric.
+    """
+    is_tall = x.shape[0] > x.shape[1]
+    x = x / (x.norm() + 1e-12)
+    wide = x.T.contiguous() if is_tall else x
+    gram = linear(wide, wide)
+    factors: list[Tensor] = []
+    for a, b, c in chain(*_PAIRS_OF_STEPS):
+        if factors:
+            gram = linear(linear(factors[-1], gram), factors[-1])
+        factors.append(linear(gram, gram).mul_(c).add_(gram, alpha=b))
+        factors[-1].diagonal().add_(a)
+    product = reduce(linear, reversed(factors))  # this order rounds best
+    return linear(x, product) if is_tall else linear(product, x.T)
 
 
 def _shared_out(x: Tensor) -> Tensor:

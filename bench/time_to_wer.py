@@ -1,11 +1,12 @@
-"""WER against time: our defaults, and a SpeechBrain Conformer-CTC of our size, for equal minutes.
+"""The time that our defaults take to reach the WER of a SpeechBrain Conformer-CTC of our size.
 
     python bench/time_to_wer.py MANIFEST [--minutes 10] [--peer RATE,WARMUP ...] [--plot FILE.png]
 
 Both train on the same rows and are scored greedily on the same held-out speakers. The clocks stop
 for validation. The peer is built from SpeechBrain's own parts as its LibriSpeech CTC recipe has
 them, and gets one full run for each rate and warm-up, of which the best counts. It is spared its
-`Brain` class and the reading of files, and has as much audio in an update as we do.
+`Brain` class and the reading of files, and has our precision and as much audio in an update.
+We then get a tenth of its minutes, or failing that a fifth, a half and all, each a run of its own.
 """
 
 import argparse
@@ -43,6 +44,7 @@ from model import Model
 from text import Normalizer, train_tokenizer
 
 VALIDATIONS = 10
+STAGES = range(1, VALIDATIONS + 1)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Curve = list[tuple[float, float]]  # minutes and WER
 
@@ -153,7 +155,7 @@ class Peer:
             began = time.perf_counter()
             epoch, (waves, shares, tokens, counts, _) = next(shuffled)
             inputs = self.inputs(*self.augmenter(waves.to(DEVICE), shares.to(DEVICE)), epoch)
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
+            with torch.autocast(DEVICE.type, torch.bfloat16, self.config.precision == "bf16"):
                 _, losses = model(*inputs, tokens.repeat(2, 1).to(DEVICE), counts.repeat(2))
             losses["ctc"].mean().backward()
             schedule(optimizer)
@@ -181,21 +183,27 @@ def main() -> None:
     )
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    curve, settings, corpus = ours(args.manifest, args.minutes)
-    curves, peer = {"plainasr": curve}, Peer(settings, corpus)
+    curve, settings, corpus = ours(args.manifest, args.minutes / 10)
+    curves, peer = {}, Peer(settings, corpus)
     for setting in args.peer:
         rate, warmup = setting.split(",")
         name = f"SpeechBrain, rate {float(rate):g}, warm-up {warmup}"
         curves[name] = peer.run(float(rate), int(warmup), args.minutes)
+    goal = min(curve[-1][1] for curve in curves.values())
+    curves["plainasr, in 1/10 of the time"] = curve
+    for parts in 5, 2, 1:
+        if curve[-1][1] > goal:
+            curve, _, _ = ours(args.manifest, args.minutes / parts)
+            curves[f"plainasr, in 1/{parts} of the time"] = curve
 
-    print(f"{args.minutes:g} minutes, {torch.get_num_threads()} threads; {machine()}")
+    print(f"{settings.precision}, {torch.get_num_threads()} threads; {machine()}")
     table(
-        ["WER in %, at minute", *(f"{at:.1f}" for at, _ in curves["plainasr"])],
-        ([name, *(f"{100 * wer:.1f}" for _, wer in curve)] for name, curve in curves.items()),
+        ["WER in %, after this share of", "Minutes", *(f"{n / VALIDATIONS:g}" for n in STAGES)],
+        (
+            [name, f"{curve[-1][0]:.1f}", *(f"{100 * wer:.1f}" for _, wer in curve)]
+            for name, curve in curves.items()
+        ),
     )
-    goal = min(curve[-1][1] for name, curve in curves.items() if name != "plainasr")
-    reached = [f"by minute {at:.1f}" for at, wer in curves["plainasr"] if wer <= goal]
-    print(f"\nThe peer's best is {goal:.1%}. plainasr reaches it {[*reached, 'never'][0]}.")
     if args.plot:
         axes = Figure(figsize=(7, 4), layout="constrained").subplots()
         for name, curve in curves.items():

@@ -102,7 +102,10 @@ def test_ranks_micro_batches_and_resuming_change_nothing(small, tmp_path, capsys
     run("train.py", *flags, "--out", tmp_path / "two", "--micro-seconds", 1, ranks=2)
     train(*flags, "--out", tmp_path / "whole", "--augment", "speed", "specaugment", "chunks[p=0]")
     one, on, two, whole = (metric(tmp_path / x, "loss") for x in ("one", "on", "two", "whole"))
-    assert on == one == pytest.approx(two, rel=1e-4) and whole != one
+    assert on == one == pytest.approx(two, rel=0.002) and whole != one
+    for name in "loss", "grad_norm":  # before any update, which can magnify a rounding error
+        first = metric(tmp_path / "one", name)[0]
+        assert metric(tmp_path / "two", name)[0] == pytest.approx(first, rel=1e-4)
 
 
 def test_chunks_need_a_model_that_streams(small, tmp_path):
