@@ -111,6 +111,7 @@ class Tdt(nn.Module):
         "project.": "encoder_projector.", "embedding.": "decoder.embedding.",
         "lstm.": "decoder.lstm.", "predict.": "decoder.decoder_projector.", "head.": "joint.head.",
     }  # fmt: skip
+    languages = sorted(SCRIPTS)
     has_times = True
     most_frames = None  # that it reads at once
 
@@ -129,10 +130,6 @@ class Tdt(nn.Module):
         self.predict = nn.Linear(width, width)
         self.head = nn.Linear(width, size + len(durations))
         self.banned = self._outside(layout.get("scripts", ()))
-
-    @property
-    def languages(self) -> list[str]:
-        return sorted(SCRIPTS)
 
     def _outside(self, allowed: Sequence[str]) -> list[int]:
         """The tokens that have a letter of another script. Short clips tend to slip into one."""

@@ -64,6 +64,7 @@ def _room_bytes() -> int:
 class Layered(AnyEncoder):
     layout: dict[str, Any]
     layers: nn.ModuleList  # the published ones
+    stem_modules: list[nn.Module]  # what comes before those
     piece_frames: int  # of mels, the most that those hear at once
     mask_samples: int  # between the frames that `encoder_mask` hides
     domains = AnyEncoder.domains | {"encoder"}
@@ -89,9 +90,6 @@ class Layered(AnyEncoder):
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _stem_modules(self) -> list[nn.Module]:
-        raise NotImplementedError
-
     def calibrate(self, waves: Iterable[Tensor]) -> None:
         """Before step 1, with a few of the corpus's waveforms."""
 
@@ -99,7 +97,7 @@ class Layered(AnyEncoder):
         """Freeze all below these. With `remember`, a row's input to them is the same each epoch."""
         self._first_trained = len(self.layers) - layers
         if self._first_trained:
-            for module in *self._stem_modules(), *self.layers[: self._first_trained]:
+            for module in *self.stem_modules, *self.layers[: self._first_trained]:
                 freeze(module)
             if remember:
                 self._memory, self._room = {}, _room_bytes()

@@ -128,6 +128,7 @@ class ParakeetEncoder(Layered):
         super().__init__(layout)
         self.width, channels = layout["hidden_size"], layout["subsampling_conv_channels"]
         self.subsampling = _Subsampling(layout["num_mel_bins"], channels, self.width)
+        self.stem_modules = [self.subsampling]
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Block(layout, dropout) for _ in range(depth))
 
@@ -137,9 +138,6 @@ class ParakeetEncoder(Layered):
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return list(self.parameters())
-
-    def _stem_modules(self) -> list[nn.Module]:
-        return [self.subsampling]
 
     def _power(self, waves: Tensor, mask: Tensor) -> Tensor:
         emphasised = (waves - 0.97 * F.pad(waves, (1, -1))) * mask

@@ -94,15 +94,13 @@ class WhisperEncoder(Topped):
         self.piece_frames = 2 * positions
         self.conv1 = nn.Conv1d(layout["num_mel_bins"], inner, 3, padding=1)
         self.conv2 = nn.Conv1d(inner, inner, 3, stride=2, padding=1)
+        self.stem_modules = [self.conv1, self.conv2]
         self.embed_positions = nn.Embedding(positions, inner).requires_grad_(False)
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Layer(layout, dropout) for _ in range(depth))
         self.layer_norm = nn.LayerNorm(inner)
         freeze(self.layer_norm)  # our standardising follows it
         self.top = Top(inner, layers, width, dropout, joined=subsampling // 2)
-
-    def _stem_modules(self) -> list[nn.Module]:
-        return [self.conv1, self.conv2]
 
     def _power(self, waves: Tensor, mask: Tensor) -> Tensor:
         half = WINDOW_SAMPLES // 2
