@@ -180,9 +180,6 @@ class TdtEncoder(Topped, ParakeetEncoder):
         self.width, self.framing = width, Framing(subsampling * HOP_SAMPLES, HOP_SAMPLES)
         self.top = Top(layout["hidden_size"], layers, width, dropout, split=8 // subsampling)
 
-    def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
-        return self.published_states(mels, lengths, kept)
-
     def topped(
         self, x: Tensor, mels: Tensor, lengths: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:

@@ -47,11 +47,11 @@ class Top(nn.Module):
 class Topped(Layered):
     top: Top
 
-    # A family supplies these. Both take what `features` gives.
+    # Both of these take what `features` gives. A family supplies the second.
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         """(B, T, D): what its own decoder reads."""
-        raise NotImplementedError
+        return self.published_states(mels, lengths, kept)
 
     def topped(
         self, x: Tensor, mels: Tensor, lengths: Tensor, kept: Tensor | None = None

@@ -165,10 +165,6 @@ class PaddedEncoder(WhisperEncoder):
         augmented, _ = augment("features", mels * mask, lengths)
         return self._with_masks(augmented.where(mask, mels), lengths, augment)
 
-    def _padded(self, mels: Tensor, lengths: Tensor, frames: Any) -> Pair:
-        places = torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)
-        return mels[:, places], lengths * 0 + frames
-
     def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = super()._stem(mels, lengths)
         if self.training:
@@ -188,10 +184,11 @@ class PaddedEncoder(WhisperEncoder):
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         size = self.piece_frames
-        frames: int | torch.SymInt
+        frames: Any  # a symbol, while it is exported
         if self.training:
             frames = min(2 * (mels.shape[1] // 2 + _NEAR_FRAMES + _SAMPLED_FRAMES), size)
         else:
             pieces = (mels.shape[1] - _ADDED_FRAMES + size - 1) // size
             frames = torch.sym_max(pieces, 1) * size
-        return self.layer_norm(self.published_states(*self._padded(mels, lengths, frames)))
+        places = torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)
+        return self.layer_norm(self.published_states(mels[:, places], lengths * 0 + frames))
