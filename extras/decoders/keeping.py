@@ -7,6 +7,7 @@ list of languages would not do, as Whisper names many that its smaller sizes can
 import json
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,8 +77,8 @@ def _spoken(decoder: Any, rows: list[tuple[Heard, str]]) -> str:
 def decided(
     config: Config, layout: dict[str, Any], train: Selection, normalize: Normalizer,
     device: torch.device,
-) -> tuple[bool, str | None]:  # fmt: skip
-    """Whether the decoder stays, and the language."""
+) -> Config:  # fmt: skip
+    """The settings, with the published head and its language if the decoder stays."""
     source, language = str(config.pretrained), config.language
     trained = published.with_its_decoder(source, layout, device)
     model: Any = trained.model
@@ -112,4 +113,4 @@ def decided(
     stays = error < _MOST_CER or config.head == "published"
     outcome = "it is kept" if stays else "it does not know this speech, and a new head replaces it"
     say(f"decoder  untrained, it has {error:.0%} CER on {len(rows)} rows: {outcome} (see --head)")
-    return stays, language if stays else config.language
+    return replace(config, head="published", language=language) if stays else config

@@ -78,10 +78,8 @@ def _with_its_decoder(
     if not whole:
         return config, layout
     whole = keeping.with_text(whole, config, train)
-    stays, language = keeping.decided(config, whole, train, normalize, device)
-    if not stays:
-        return config, layout
-    return replace(config, head="published", language=language), whole
+    config = keeping.decided(config, whole, train, normalize, device)
+    return config, whole if config.head == "published" else layout
 
 
 def _shaped(
@@ -105,9 +103,7 @@ def _shaped(
     lr = 5e-5 if layout["hidden_size"] >= 1024 else 1e-4  # as in published recipes
     tokens = "bpe" if config.vocab_size else "char"
     usual = {"optimizer": "adamw", "lr": 3e-3, "encoder_lr": lr, "tokens": tokens} | usual
-    unset: dict[str, Any] = {
-        name: value for name, value in usual.items() if getattr(config, name) is None
-    }
+    unset = {name: value for name, value in usual.items() if getattr(config, name) is None}
     unset["augment"] = asked.get("augment", usual["augment"])
     if keeps_head:
         unset["tokens"] = "published"
