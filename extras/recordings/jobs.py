@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import audio
 import checkpoint
 import console
 import manifest
@@ -15,7 +14,7 @@ from console import UserError, escaped, say, warn
 from decode import Recogniser
 from extras.corpus import transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
-from extras.corpus.columns import AUDIO_NAME
+from extras.corpus.columns import AUDIO_NAME, channel_count
 from extras.decoders.search import require_ctc
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from extras.recordings.subtitles import Channels, formatted, manifest_rows
@@ -99,11 +98,7 @@ def known_text(path: Path | None, tiers: list[str]) -> str | None:
 def _channels(recognise: Recogniser, path: Path, apart: bool, text: str | None) -> Channels:
     if not apart:
         return {None: recognise(path, text=text)}
-    try:
-        with audio.opened(audio.Clip(str(path))) as file:
-            count = file.channels
-    except audio.BadAudio as error:
-        raise UserError(f"{escaped(path)} {error}.") from None
+    count = channel_count(str(path)) or 1  # for a file that cannot be read, `recognise` says why
     return {channel: recognise(path, channel=channel) for channel in range(count)}
 
 
