@@ -115,7 +115,7 @@ print(recognizer.get_result(stream))"""
         self.head, self.encoder, size = model.head, encoder, encoder.chunk_frames
         self._past = encoder.step(torch.zeros(1, size, MELS), None)[1].shape[1]
         self.example: tuple[Any, ...] = (torch.randn(2, size, MELS), *self._first_states(2))
-        self.shapes = tuple({axis: Dim.DYNAMIC} for axis in (0, 1, 1, 1, 1, 0, 0, 0, 0))
+        self.shapes = {0: Dim.DYNAMIC}, tuple({axis: Dim.DYNAMIC} for axis in [1] * 4 + [0] * 4)
         ones = "value_head_dims", "num_heads", "num_encoder_layers", "left_context_len"
         self.metadata: dict[str, object] = {
             "model_type": "zipformer2", "T": size, "decode_chunk_len": size,

@@ -41,10 +41,9 @@ def _save(model: onnx.ModelProto, form: Whole | Chunked, path: Path) -> None:
 def write(form: Whole | Chunked, full: Path, small: Path) -> None:
     with _quietly(), torch.no_grad():
         form.eval()(*form.example)  # which fills the caches of filters, as tracing must not
-        shapes = form.shapes if isinstance(form, Whole) else (form.shapes[0], form.shapes[1:])
         program = torch.onnx.export(
             form, form.example, input_names=form.inputs, output_names=form.outputs,
-            dynamic_shapes=shapes, opset_version=_OPSET, dynamo=True, verbose=False,
+            dynamic_shapes=form.shapes, opset_version=_OPSET, dynamo=True, verbose=False,
         )  # fmt: skip
         assert program
         _save(model := program.model_proto, form, full)
