@@ -53,11 +53,6 @@ def has_transcripts(path: Path) -> bool:
     return any("supervisions" in x or {"path", "text"} <= columns.by_role(x).keys() for x in head)
 
 
-def _is_ours(path: Path) -> bool:
-    names = {name for record in _head(path) for name in record}
-    return tables.is_json(path) and {"audio_filepath", "text"} <= names
-
-
 def _audio_folders(path: Path, root: str) -> list[str]:
     """Common Voice's, LJ Speech's and FLEURS's."""
     return [os.path.join(root, name, "") for name in ("clips", "wavs", f"audio/{path.stem}")]
@@ -97,7 +92,9 @@ def _by_id(rows: Iterator[Row], root: str) -> Iterator[Row]:
 
 
 def _rows(path: Path, root: str) -> Iterator[Row]:
-    is_ours, is_metadata, source = _is_ours(path), path.name.startswith("metadata."), str(path)
+    names = {name for record in _head(path) for name in record}
+    is_ours = tables.is_json(path) and {"audio_filepath", "text"} <= names
+    is_metadata, source = path.name.startswith("metadata."), str(path)
     for line, record in tables.records(path):
         if isinstance(record, str):
             yield Row(source, line, problem=record)

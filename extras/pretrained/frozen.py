@@ -26,14 +26,6 @@ def _without(weights: dict[str, Tensor], names: Iterable[str]) -> dict[str, Tens
     return {name: weight for name, weight in weights.items() if name not in names}
 
 
-def _whole(path: Path) -> dict[str, Tensor] | None:
-    try:
-        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return weights if _file_name(weights) == path.name else None
-    except Exception:  # damage takes many forms
-        return None
-
-
 def taken_out(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A checkpoint's contents, in which `frozen` has become the name of their file."""
     weights = {name: contents["weights"][name] for name in contents["frozen"]}
@@ -48,7 +40,12 @@ def taken_out(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def put_back(contents: dict[str, Any], checkpoint: Path) -> None:
     path = checkpoint.resolve().with_name(Path(contents["frozen"]).name)
-    if not (weights := _whole(path)):
+    try:
+        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        is_whole = _file_name(weights) == path.name
+    except Exception:  # damage takes many forms
+        is_whole = False
+    if not is_whole:
         raise UserError(
             f"{checkpoint} needs {path.name} beside it, which is missing or damaged. Copy it from "
             "the run's folder. To hand on a model, use export.py --format safetensors."
