@@ -174,8 +174,9 @@ BOOK = {
 
 
 def publish(monkeypatch, name, part, content):
-    corpus = download.CORPORA[name]
-    monkeypatch.setitem(corpus.checksums, part, hashlib.new(corpus.algorithm, content).hexdigest())
+    checksums = download.CHECKSUMS[name]
+    kind = checksums[part].partition(":")[0]
+    monkeypatch.setitem(checksums, part, f"{kind}:{hashlib.new(kind, content).hexdigest()}")
     return content
 
 

@@ -4,7 +4,7 @@ import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import audio
 import console
@@ -12,41 +12,29 @@ import manifest
 from console import UserError, nearest, say
 from manifest import Row
 
-
-class _Corpus(NamedTuple):
-    url: str
-    algorithm: str
-    checksums: dict[str, str]  # of each PART.tar.gz
-
-
-CORPORA = {
+_URLS = {
+    "an4": "https://dldata-public.s3.us-east-2.amazonaws.com",
+    "mini-librispeech": "https://www.openslr.org/resources/31",
+    "librispeech": "https://www.openslr.org/resources/12",
+}
+CHECKSUMS = {  # of each PART.tar.gz
     # CMU gives no checksum. This one is a third party's record of the copy that NeMo uses.
-    "an4": _Corpus(
-        "https://dldata-public.s3.us-east-2.amazonaws.com",
-        "sha256",
-        {"an4_sphere": "a0525579493735d32b60fb6fa5975dd0eaacde087b0a4eeb7f13b7ef33077b12"},
-    ),
-    "mini-librispeech": _Corpus(
-        "https://www.openslr.org/resources/31",
-        "md5",
-        {
-            "dev-clean-2": "6d7ab67ac6a1d2c993d050e16d61080d",
-            "train-clean-5": "5df7d4e78065366204ca6845bb08f490",
-        },
-    ),
-    "librispeech": _Corpus(
-        "https://www.openslr.org/resources/12",
-        "md5",
-        {
-            "dev-clean": "42e2234ba48799c1f50f24a7926300a1",
-            "dev-other": "c8d0bcc9cca99d4f8b62fcc847357931",
-            "test-clean": "32fa31d27d2e1cad72775fee3f4849a9",
-            "test-other": "fb5a50374b501bb3bac4815ee91d3135",
-            "train-clean-100": "2a93770f6d5c6c964bc36631d331a522",
-            "train-clean-360": "c0e676e450a7ff2f54aeade5171606fa",
-            "train-other-500": "d1a0fd59409feb2c614ce4d30c387708",
-        },
-    ),
+    "an4": {
+        "an4_sphere": "sha256:a0525579493735d32b60fb6fa5975dd0eaacde087b0a4eeb7f13b7ef33077b12",
+    },
+    "mini-librispeech": {
+        "dev-clean-2": "md5:6d7ab67ac6a1d2c993d050e16d61080d",
+        "train-clean-5": "md5:5df7d4e78065366204ca6845bb08f490",
+    },
+    "librispeech": {
+        "dev-clean": "md5:42e2234ba48799c1f50f24a7926300a1",
+        "dev-other": "md5:c8d0bcc9cca99d4f8b62fcc847357931",
+        "test-clean": "md5:32fa31d27d2e1cad72775fee3f4849a9",
+        "test-other": "md5:fb5a50374b501bb3bac4815ee91d3135",
+        "train-clean-100": "md5:2a93770f6d5c6c964bc36631d331a522",
+        "train-clean-360": "md5:c0e676e450a7ff2f54aeade5171606fa",
+        "train-other-500": "md5:d1a0fd59409feb2c614ce4d30c387708",
+    },
 }
 
 
@@ -102,20 +90,19 @@ def download(
     name: str, folder: Path, parts: list[str] | None, url: str | None, archives: Path | None,
     overwrite: bool,
 ) -> None:  # fmt: skip
-    corpus = CORPORA[name]
+    checksums = CHECKSUMS[name]
     for part in parts or ():
-        if part not in corpus.checksums:
-            raise UserError(f"{name} has no part {part}. {nearest(part, corpus.checksums)}")
+        if part not in checksums:
+            raise UserError(f"{name} has no part {part}. {nearest(part, checksums)}")
     folder.mkdir(parents=True, exist_ok=True)
-    for part in parts or corpus.checksums:
+    for part in parts or checksums:
         splits = ["train", "test"] if name == "an4" else [part]
         manifests = [folder / f"{split}.jsonl" for split in splits]
         console.check_outputs(manifests, overwrite)
         if overwrite or not all(map(Path.exists, manifests)):
             archive = (archives or folder) / f"{part}.tar.gz"
-            checksum = f"{corpus.algorithm}:{corpus.checksums[part]}"
-            address = f"{(url or corpus.url).rstrip('/')}/{archive.name}"
-            _fetch(address, archive, checksum, may_download=not archives)
+            address = f"{(url or _URLS[name]).rstrip('/')}/{archive.name}"
+            _fetch(address, archive, checksums[part], may_download=not archives)
             _unpack(archive, folder)
             for split, path in zip(splits, manifests, strict=True):
                 books = folder / "LibriSpeech" / part
