@@ -103,7 +103,7 @@ def _shaped(
     lr = 5e-5 if layout["hidden_size"] >= 1024 else 1e-4  # as in published recipes
     tokens = "bpe" if config.vocab_size else "char"
     usual = {"optimizer": "adamw", "lr": 3e-3, "encoder_lr": lr, "tokens": tokens} | usual
-    unset = {name: value for name, value in usual.items() if getattr(config, name) is None}
+    unset: dict[str, Any] = {name: x for name, x in usual.items() if getattr(config, name) is None}
     unset["augment"] = asked.get("augment", usual["augment"])
     if keeps_head:
         unset["tokens"] = "published"
