@@ -128,6 +128,7 @@ class ParakeetEncoder(Layered):
         super().__init__(layout)
         self.width, channels = layout["hidden_size"], layout["subsampling_conv_channels"]
         self.subsampling = _Subsampling(layout["num_mel_bins"], channels, self.width)
+        self.stem_modules = [self.subsampling]
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Block(layout, dropout) for _ in range(depth))
 
@@ -137,9 +138,6 @@ class ParakeetEncoder(Layered):
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return list(self.parameters())
-
-    def _stem_modules(self) -> list[nn.Module]:
-        return [self.subsampling]
 
     def _power(self, waves: Tensor, mask: Tensor) -> Tensor:
         emphasised = (waves - 0.97 * F.pad(waves, (1, -1))) * mask
@@ -181,9 +179,6 @@ class TdtEncoder(Topped, ParakeetEncoder):
         super().__init__(layout, dropout)  # type: ignore[call-arg]
         self.width, self.framing = width, Framing(subsampling * HOP_SAMPLES, HOP_SAMPLES)
         self.top = Top(layout["hidden_size"], layers, width, dropout, split=8 // subsampling)
-
-    def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
-        return self.published_states(mels, lengths, kept)
 
     def topped(
         self, x: Tensor, mels: Tensor, lengths: Tensor, kept: Tensor | None = None

@@ -94,15 +94,13 @@ class WhisperEncoder(Topped):
         self.piece_frames = 2 * positions
         self.conv1 = nn.Conv1d(layout["num_mel_bins"], inner, 3, padding=1)
         self.conv2 = nn.Conv1d(inner, inner, 3, stride=2, padding=1)
+        self.stem_modules = [self.conv1, self.conv2]
         self.embed_positions = nn.Embedding(positions, inner).requires_grad_(False)
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Layer(layout, dropout) for _ in range(depth))
         self.layer_norm = nn.LayerNorm(inner)
         freeze(self.layer_norm)  # our standardising follows it
         self.top = Top(inner, layers, width, dropout, joined=subsampling // 2)
-
-    def _stem_modules(self) -> list[nn.Module]:
-        return [self.conv1, self.conv2]
 
     def _power(self, waves: Tensor, mask: Tensor) -> Tensor:
         half = WINDOW_SAMPLES // 2
@@ -167,10 +165,6 @@ class PaddedEncoder(WhisperEncoder):
         augmented, _ = augment("features", mels * mask, lengths)
         return self._with_masks(augmented.where(mask, mels), lengths, augment)
 
-    def _padded(self, mels: Tensor, lengths: Tensor, frames: Any) -> Pair:
-        places = torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)
-        return mels[:, places], lengths * 0 + frames
-
     def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = super()._stem(mels, lengths)
         if self.training:
@@ -190,10 +184,11 @@ class PaddedEncoder(WhisperEncoder):
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
         size = self.piece_frames
-        frames: int | torch.SymInt
+        frames: Any  # a symbol, while it is exported
         if self.training:
             frames = min(2 * (mels.shape[1] // 2 + _NEAR_FRAMES + _SAMPLED_FRAMES), size)
         else:
             pieces = (mels.shape[1] - _ADDED_FRAMES + size - 1) // size
             frames = torch.sym_max(pieces, 1) * size
-        return self.layer_norm(self.published_states(*self._padded(mels, lengths, frames)))
+        places = torch.arange(frames, device=mels.device).clamp(max=mels.shape[1] - 1)
+        return self.layer_norm(self.published_states(mels[:, places], lengths * 0 + frames))
