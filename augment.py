@@ -138,18 +138,23 @@ def _music(x: Tensor, rows: Rows, voices: ndarray) -> Tensor:
     hertz = on(x, np.linspace(1, SAMPLE_RATE / 2, x.shape[2]))
     y = 1e-4 * hiss(x, rows)
     for voice in range(voices.max()):
-        pace, fading = rows.uniform(2).T[..., None]  # each (B, 1)
+        pace, fading, rising = rows.uniform(3).T[..., None]  # each (B, 1)
         # Each (B, T). A note lasts from 0.1 to 1.3 s, over which its age runs from 0 to 1.
         notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)
         keys = mix(rows.keys[:, None], notes)  # so that each note has draws of its own
         loudness, tone, pitch = (on(x, _uniform(mix(keys, n)))[..., None] for n in range(3))
-        level = on(x, np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
-        # A drum is a band of noise, somewhere from 200 to 6,000 Hz.
-        sound = hiss(x, rows) / (1 + (hertz / (200 * 30**tone)).log() ** 4)
-        if voice % 2:  # a tune keeps only what is near a multiple of its pitch
+        swell = np.minimum((age + 0.02) / (rising**3 + 1e-3), 1) ** 2  # struck, or bowed
+        level = on(x, swell * np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
+        band = 1 / (1 + (hertz / (200 * 30**tone)).log() ** 4)  # somewhere from 200 to 6,000 Hz
+        if voice % 3 == 2:  # a drum is noise
+            sound = hiss(x, rows)
+        else:  # a tune has only what is near a multiple of its pitch, each with a gain of its own
             pitch = 60 * 15**pitch  # up to 900 Hz
-            sound *= 30 / (1 + ((hertz - pitch * (hertz / pitch).round()) / 25) ** 4)
-        y += sound * level * 300**-loudness
+            multiples = (hertz / pitch).round().clamp(min=1)  # (B, T, F), and at most 133
+            timbre = on(x, 100 * 30 ** -rows.uniform(134))[:, None]
+            gains = timbre.take_along_dim(multiples.long(), 2)
+            sound = gains / (1 + ((hertz - pitch * multiples) / 35) ** 6)
+        y += sound * band * level * 100**-loudness
     return y
 
 

@@ -343,6 +343,7 @@ def trained(source: str | Path, device: torch.device) -> Trained:
             return published.recogniser(str(source), device)
     saved = load(source)
     model = restored(saved).to(device).eval()
+    model.encoder.takes_fragments |= any(x.strip().startswith("join") for x in saved.config.augment)
     return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.history)
 
 
