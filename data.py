@@ -16,9 +16,9 @@ of the job, as a rule with a GPU of its own) makes the same plan and reads its o
 that share into micro-batches, as many rows as fit in memory at a time. So more ranks or less memory
 give the same updates, and a position in a run is two integers: the epoch, and the update within it.
 
-Augmentation (the next file) matters here because it changes a row's speed, and so its length. An
-entry is one effect of `--augment`, and draws are its random values for each row. They may depend
-on a clock, which runs from 0 to 1 over --augment-ramp, by default the whole run.
+Augmentation (the next file) matters here because it changes a row's length: by its speed, or by
+joining another row to it, its partner. An entry is one effect of `--augment`, and draws are its
+random values for each row. They may depend on a clock, which runs from 0 to 1 over --augment-ramp.
 
 Try: python train.py --dry-run
 

@@ -29,7 +29,7 @@ from config import PRESETS, Settings, flag, plateau_steps, splicing_step
 from console import ProgressBar, UserError, say, warn
 from data import Batch, Corpus, Training, Update
 from decode import Result, mean_loss, total
-from manifest import Index, Row
+from manifest import Index
 from model import FRAME_RATE, SAMPLE_RATE, Model
 from text import Tokenizer, is_unspaced
 
@@ -313,17 +313,15 @@ class Monitor:
             )
         is_whole_run = self.progress.share_done(self.settings) >= 1 and len(self._recent) == step
         if len(self._recent) == self._recent.maxlen or is_whole_run:
-            bad = [(self._row(row), why) for _, each in self._recent for row, why in each.items()]
+            index = self.corpus.train.index
+            bad = [(index[row], why) for _, each in self._recent for row, why in each.items()]
             tried = sum(count for count, _ in self._recent)
             if 2 * len(bad) > tried and self.settings.shard_window:  # it may be just one bad tar
                 self._recent.clear()
-                manifest.probe(self.corpus.train.index)
+                manifest.probe(index)
             elif 2 * len(bad) > tried:
                 message = manifest.too_many_bad(bad, tried)
                 raise UserError(f"{message}\nThe updates since the last checkpoint are not saved.")
-
-    def _row(self, number: int) -> Row:
-        return self.corpus.train.index[number]
 
     def _account(self, line: dict[str, Any], shares: list[_Share]) -> None:
         """For one update: the rows that were heard, those that were bad, and its health."""

@@ -456,19 +456,21 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         healthy = 1 - self.found_inf
-        for group in self.param_groups:
-            matrices = group["params"]
-            grads = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
-            state = self.state[matrices[0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(grads)
-            state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
-            grads.lerp_(state["momentum"], _MOMENTUM)  # Nesterov's look ahead
-            updates = grads.copy_(_shared_out(grads.to(self._dtype)))
+        directions = [self._direction(group["params"], healthy) for group in self.param_groups]
+        for group, orthogonal in zip(self.param_groups, _shared_out(directions), strict=True):
+            matrices, updates = group["params"], orthogonal.contiguous().float()
             # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
             size = 0.18 * max(matrices[0].shape) ** 0.5
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"] * healthy)
             torch._foreach_sub_(matrices, updates.mul_(group["lr"] * size * healthy).unbind())
+
+    def _direction(self, matrices: list[Any], healthy: Tensor) -> Tensor:
+        grads = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
+        state = self.state[matrices[0]]
+        if not state:
+            state["momentum"] = torch.zeros_like(grads)
+        state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
+        return grads.lerp_(state["momentum"], _MOMENTUM).to(self._dtype)  # Nesterov's look ahead
 
 
 # Each (a, b, c) takes a singular value s to a s + b s^3 + c s^5. Each is the closest to 1 over all
@@ -522,15 +524,18 @@ def _orthogonalise_in_float32(x: Tensor) -> Tensor:
     return linear(x, product) if is_tall else linear(product, x.T)
 
 
-def _shared_out(x: Tensor) -> Tensor:
-    """The same result, perhaps in place. All ranks have this `x`, so each works out a share."""
-    if ranks.COUNT == 1 or not x.is_cpu:  # a GPU is done sooner than the shares could be sent
-        return _orthogonalise(x)
-    shares = x.tensor_split(ranks.COUNT)
-    shares[ranks.RANK].copy_(_orthogonalise(shares[ranks.RANK]))
-    for rank, share in enumerate(shares):
-        dist.broadcast(share, rank)  # Gloo's all_gather and all_reduce take twice as long
-    return x
+def _shared_out(stacks: list[Tensor]) -> Iterable[Tensor]:
+    """Each of them orthogonalised. All ranks have the same ones, so each works out a share."""
+    if ranks.COUNT == 1 or not stacks[0].is_cpu:  # a GPU is done before the shares could be sent
+        return map(_orthogonalise, stacks)
+    by_rank = list(zip(*(x.tensor_split(ranks.COUNT) for x in stacks), strict=True))
+    for share in by_rank[ranks.RANK]:
+        share.copy_(_orthogonalise(share))
+    for rank, shares in enumerate(by_rank):  # in one message, as each makes the ranks wait
+        dist.broadcast(message := torch.cat([share.flatten() for share in shares]), rank)
+        for share, sent in zip(shares, message.split([x.numel() for x in shares]), strict=True):
+            share.copy_(sent.view_as(share))
+    return stacks
 
 
 if __name__ == "__main__":

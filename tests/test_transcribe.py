@@ -11,7 +11,7 @@ import pytest
 import regex
 import soundfile
 import torch
-from helpers import read_lines, rows_of, run, tone
+from helpers import read_lines, rows_of, run, tone, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,6 +57,12 @@ def printed(capsys, *flags):
 
 def cer(references, said):
     return decode.count_errors([" ".join(references)], [said]).cer
+
+
+def test_a_model_that_trained_on_joined_rows_takes_fragments(trained, small, tmp_path):
+    train(*small, "--max-steps", 1, "--out", tmp_path)
+    assert decode.load(tmp_path).model.encoder.takes_fragments
+    assert not decode.load(trained).model.encoder.takes_fragments
 
 
 def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):

@@ -11,7 +11,7 @@ from config import Config, overridden
 from console import UserError, say
 from extras.demo import synth
 
-_SIZE = {"layers": 3, "width": 64, "epochs": 8, "batch_seconds": 16.0, "splice": 0.0}
+_SIZE = {"layers": 3, "width": 64, "epochs": 5, "batch_seconds": 16.0, "splice": 0.0}
 
 
 def manifests(out: Path) -> dict[str, Any]:

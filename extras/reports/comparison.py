@@ -16,6 +16,7 @@ import numpy as np
 
 from console import UserError, lines
 from decode import Result, count_errors, interval
+from extras.reports.runs import student
 from manifest import Selection
 from text import Normalizer
 
@@ -29,8 +30,7 @@ def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str])
     # From few speakers or utterances the bootstrap is too narrow, and is widened by Student's t
     # (Hesterberg, 2015).
     freedom = max(len(units) - 1, 1)
-    student = 1.96 + 2.4 / freedom + 3 / freedom**2
-    tail = NormalDist().cdf(-student * math.sqrt((freedom + 1) / freedom))
+    tail = NormalDist().cdf(-student(freedom) * math.sqrt((freedom + 1) / freedom))
     low, high = interval(changes, sizes, speakers, tail)
     return [min(low, 0.0), max(high, 0.0)] if len(changed) < _FEWEST_CHANGES else [low, high]
 
