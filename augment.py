@@ -37,7 +37,8 @@ from console import UserError, command, nearest, say
 from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count, moved
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
-_DOMAINS = ("rows", "workers", *_MOVABLE_TO, "encoder", "context")  # in the order that they apply
+# In the order in which they apply. The first two are for effects that run as the rows are read.
+_DOMAINS = ("rows", "workers", *_MOVABLE_TO, "encoder", "context")
 _NEEDS = {
     "rows": "It is not for --pretrained",
     "encoder": "It needs --pretrained",
@@ -45,7 +46,6 @@ _NEEDS = {
 }
 _OTHER_SPELLINGS = {"num_t": "nt", "num_f": "nf", "warp_t": "wt", "warp_f": "wf"}  # DeepSpeech's
 _SLOWEST, _FASTEST = 50, 200  # percent, for all the effects that change length together
-JOINED_SECONDS = 8  # the most for two rows together: a longer row has sentences enough of its own
 _FASTEST_CHARACTERS_A_SECOND = 20  # beyond this, CTC would run out of frames
 
 
@@ -104,15 +104,6 @@ class Rows:
 # which flickers around 1, and gives a smooth power the grain of a real sound.
 
 
-@effect("rows", longest_seconds=JOINED_SECONDS)
-def join(first: Tensor, second: Tensor) -> Tensor:
-    """A second row follows, sound and text, as one sentence follows another in a long recording.
-
-    Only this effect needs another row, so `data.py` chooses that and calls it, ahead of the rest.
-    """
-    return torch.cat([first, second])
-
-
 @effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
 def _speed(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
     """Play faster or slower, pitch and all, which sounds like another speaker (Ko et al., 2015)."""
@@ -133,7 +124,8 @@ def _overload(x: Tensor, rows: Rows, level: ndarray) -> Tensor:
 def _music(x: Tensor, rows: Rows, voices: ndarray) -> Tensor:
     """Drums and tunes, or with no `voices` a hiss, in the place of the speech and of its text.
 
-    A model that has only ever heard speech takes any sound for words.
+    A model that has only ever heard speech takes any sound for words. A first reading can skip
+    how the notes are made, from draws between 0 and 1.
     """
     hertz = on(x, np.linspace(1, SAMPLE_RATE / 2, x.shape[2]))
     y = 1e-4 * hiss(x, rows)
@@ -255,6 +247,15 @@ def specaugment(
     longest = np.minimum(size * FRAME_RATE / 1000, rows.lengths / 5)  # at most a fifth of the row
     sizes = rows.uniform(counts.max()) * (longest[:, None] + 1)  # (B, spans), in frames
     return zero_times(x, rows, counts, sizes)
+
+
+@effect("rows")
+def join(first: Tensor, second: Tensor) -> Tensor:
+    """A second row follows, sound and text, as one sentence follows another in a long recording.
+
+    This is no usual effect, as it needs another row: `data.py` chooses that, and calls this first.
+    """
+    return torch.cat([first, second])
 
 
 def spliced(

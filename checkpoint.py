@@ -123,6 +123,7 @@ class Checkpoint:
     usual_seconds: float  # few of the utterances that it learnt from were longer
     history: History
     code: dict[str, Any]  # from `this_code`
+    has_heard_joins: bool = False  # often, so a long recording need not be cut at every pause
     training: Resumable | None = None
     frozen: Sequence[str] = ()  # the names of the weights that never change
     recall: Callable[[Config], History] | None = None  # from `migrate`, where none was stored
@@ -343,7 +344,7 @@ def trained(source: str | Path, device: torch.device) -> Trained:
             return published.recogniser(str(source), device)
     saved = load(source)
     model = restored(saved).to(device).eval()
-    model.encoder.takes_fragments |= any(x.strip().startswith("join") for x in saved.config.augment)
+    model.encoder.takes_fragments |= saved.has_heard_joins
     return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.history)
 
 

@@ -133,7 +133,8 @@ class Config:
 
     # The training
     epochs: int | None = setting(
-        None, "Passes over the corpus. By default 32, and fewer for a large one.", least=1)
+        None, "Passes over the corpus. By default 32: more for a tiny one, and fewer for a large "
+        "one.", least=1)
     max_steps: int | None = setting(
         None, "The run's length in updates, in place of --epochs.", least=1)
     patience: int | None = setting(

@@ -58,6 +58,8 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS = 0.1, 2
 _MOST_BUCKETS = 32
 _ENOUGH_PADDING = 0.03  # add no bucket once padding is this low: each is a shape to compile
 _READS_IN_FLIGHT = 16
+_JOINED_SECONDS = 8  # the most for two rows together: a longer row has sentences enough of its own
+_NEAR_ROWS = 8  # a partner is one of so many that follow, so it is likely to be the same speaker's
 
 
 # Which rows train, and which validate. For a first run, these two functions are the story.
@@ -231,7 +233,7 @@ class Plan:
         sample = self.rows[:: 1 + len(self.rows) // 100_000]
         at_start, at_end = self.frames(sample, 0, clock=0), self.frames(sample, 1, clock=1)
         durations = self.index.records["duration"][self.rows]
-        joined = min(2 * durations.max(), augment.JOINED_SECONDS) if self._joins else 0
+        joined = min(2 * durations.max(), _JOINED_SECONDS) if self._joins else 0
         samples = round(max(durations.max(), joined) * SAMPLE_RATE)
         longest = augment.most_frames(self.entries, samples)
         epoch_updates = durations.sum() / batch_seconds
@@ -254,11 +256,13 @@ class Plan:
 
     def partners(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """The row that the effect `join` puts after each of these in this epoch, or -1."""
+        if not self._joins:
+            return np.full(len(rows), -1)
         keys = augment.row_keys(self.seed, epoch, rows)
-        ahead = 1 + (keys % 8).astype(int)  # a row near it is likely to be of the same speaker
+        ahead = 1 + (keys % _NEAR_ROWS).astype(int)
         others = self.rows.take(self.rows.searchsorted(rows) + ahead, mode="wrap")
         durations = self.index.records["duration"]
-        fits = durations[rows] + durations[others] <= augment.JOINED_SECONDS
+        fits = durations[rows] + durations[others] <= _JOINED_SECONDS
         return np.where(fits & augment.is_chosen(self._joins, keys, clock), others, -1)
 
     def _summed(self, column: str, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
@@ -358,7 +362,7 @@ class Batch(NamedTuple):
     problems: dict[int, str]  # by row
     draws: augment.Draws | None = None  # only in training, as are the next two
     edge: int = 0
-    partners: dict[int, np.ndarray] = {}  # the marks of rows that were joined to these, by row
+    partner_marks: dict[int, np.ndarray] = {}  # of the rows that were joined to these, by row
 
     def parts(self, size: int) -> list["Batch"]:
         """Cut into micro-batches of `size` rows each, which copies nothing."""
@@ -479,10 +483,10 @@ class Training(Dataset):
         filler = count * micro_batch_size - len(rows)
         utterances = _read(plan.index, rows, self.tokenizer, strict=True) + [_FILLER] * filler
         partners = plan.partners(rows, update.epoch, plan.clock(update.epoch))
-        partner_marks = self._join(utterances, partners)
+        marks = self._join(utterances, partners)
 
-        # Filler borrows a real row's draws. Speeds go by the clock at the epoch's start, as they
-        # did when the plan chose the buckets, and the other effects by the clock of this update.
+        # Filler borrows a real row's draws. Joins and speeds go by the clock at the epoch's start,
+        # as they did when the plan chose the buckets, and the other effects by this update's.
         drawn_for = np.append(rows, np.full(filler, update.rows[0]))
         draws, _ = plan.draws(drawn_for, update.epoch, plan.clock(update.epoch))
         draws = draws._replace(clock=plan.clock(update.epochs_done))
@@ -496,12 +500,13 @@ class Training(Dataset):
 
         # Augmentation runs later, on the GPU, but for any effect that only a CPU can make.
         waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)
-        return update, batch._replace(waves=waves, draws=draws, edge=edge, partners=partner_marks)
+        return update, batch._replace(waves=waves, draws=draws, edge=edge, partner_marks=marks)
 
     def _join(self, utterances: list[Utterance], partners: np.ndarray) -> dict[int, np.ndarray]:
         """Lengthen the utterances by their partners, and give the marks of those."""
 
-        def may_train(utterance: Utterance) -> bool:  # one that may not is named in its own turn
+        def may_train(utterance: Utterance) -> bool:
+            """Is it readable, not held out, and long enough for its text?"""
             frames = frame_count(len(utterance.wave))
             return self._fitted(utterance, frames, edge=frames).weight > 0
 

@@ -273,7 +273,8 @@ class AnyEncoder(nn.Module):
     width: int
     framing: Framing
     blocks: nn.ModuleList  # whose matrices Muon steps, and which may be compiled
-    domains = {"signal", "spectrogram", "features"}  # at which `features` calls `augment`
+    # Of augmentation. `features` calls `augment` at each, but "rows" are joined in `data.py`.
+    domains = {"rows", "signal", "spectrogram", "features"}
     layout: dict[str, Any] | None = None  # what a checkpoint needs, beyond the config, to build it
     frozen = False  # the loop sets this while any pretrained weights wait for the head
     least_frames = 0  # of 10 ms: a shorter row takes as much memory as this
@@ -296,8 +297,6 @@ class AnyEncoder(nn.Module):
 
 class Encoder(AnyEncoder):
     """Log-mels, the stem, and `layers` blocks."""
-
-    domains = AnyEncoder.domains | {"rows"}  # which can be joined, as each word begins a token
 
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0

@@ -267,7 +267,7 @@ class Monitor:
     ) -> None:
         rows = np.concatenate([batch.rows for batch in batches])
         own = zip(rows.tolist(), np.concatenate([batch.marks for batch in batches]), strict=False)
-        marks = {row: mark for row, mark in own if mark[0]} | batches[0].partners
+        marks = {row: mark for row, mark in own if mark[0]} | batches[0].partner_marks
         problems = {row: problem for batch in batches for row, problem in batch.problems.items()}
         step, done = self.progress.step, self.progress.share_done(self.settings)
         line = {"step": step, "epoch": update.epoch + 1, "lr": lr}

@@ -145,13 +145,15 @@ def main(flags: list[str] | Config) -> None:
             return monitor.say_nothing_to_do(settings, progress)
 
         # What is saved. Its weights are the EMA's own tensors, so it is always up to date.
+        sample = corpus.train.sample(10_000)
         current = Checkpoint(
             config=settings,
             tokenizer=tokenizer,
             weights=ema.state_dict(),
             layout=model.encoder.layout,
             frozen=list(frozen),
-            usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
+            usual_seconds=float(np.quantile(sample.column("duration"), 0.9)),
+            has_heard_joins=bool(np.mean(plan.partners(sample.rows, 0, clock=1) >= 0) > 0.1),
             history=corpus.history,
             code=checkpoint.this_code(),
         )
@@ -438,8 +440,8 @@ def _optimizers(model: Model, settings: Settings) -> list[Optimizer]:
 class Muon(Optimizer):
     """Momentum, with each matrix's update made orthogonal (Jordan and others, 2024).
 
-    It is then equally large in all directions. Matrices of one shape are stacked, so a step is a
-    few batched products, and not a loop over tensors as in `torch.optim.Muon`.
+    It is then equally large in all directions. Matrices of one shape are stacked, so on a GPU a
+    step is a few batched products, and not a loop over tensors as in `torch.optim.Muon`.
     """
 
     found_inf: Tensor  # when it is 1, all stays as it was, as in fused AdamW
@@ -497,7 +499,7 @@ def _orthogonalise(x: Tensor) -> Tensor:
         return _orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     # Two steps are made on the small Gram matrix, and reach the wide one together. With more at a
-    # time, rounding errors would grow.
+    # time, the rounding errors of 16 bits, or of a GPU's TF32, would grow.
     for first, second in _PAIRS_OF_STEPS:
         gram = x @ x.mT
         factor = _factor(gram, *first)

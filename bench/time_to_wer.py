@@ -5,7 +5,7 @@
 Both train on the same rows and are scored greedily on the same held-out speakers. The clocks stop
 for validation. The peer is built from SpeechBrain's own parts as its LibriSpeech CTC recipe has
 them, and gets one full run for each rate and warm-up, of which the best counts. It is spared its
-`Brain` class and the reading of files, and has our precision and as much audio in an update.
+`Brain` class and the reading of files, has bfloat16 if we do, and as much audio in an update.
 We then get a tenth of its minutes, or failing that a fifth, a half and all, each a run of its own.
 """
 

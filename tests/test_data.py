@@ -132,7 +132,7 @@ def test_a_joined_row_has_both_sounds_and_both_texts(tmp_path):
     plan = plan_for(tmp_path, tones(tmp_path, texts), ["join"])
     update, batch = dataset_of(plan)[next(plan.updates(0, 0))]
     partners = plan.partners(batch.rows, 0, 0)
-    assert batch.partners.keys() == set(partners.tolist())
+    assert batch.partner_marks.keys() == set(partners.tolist())
     assert update.seconds == pytest.approx(2 * len(batch.rows), abs=0.1)
     for place, pair in enumerate(zip(batch.rows, partners, strict=True)):
         assert batch.waves[place].equal(torch.cat([audio.read(plan.index[n].clip) for n in pair]))
@@ -163,7 +163,7 @@ def test_a_partner_that_may_not_train_is_not_joined_and_blames_no_other_row(tmp_
     updates = list(itertools.islice(plan.updates(0, 0), 8))
     assert any(0 in plan.partners(x.rows[x.rows > 0], x.epoch, 0) for x in updates)
     for _, batch in map(dataset.__getitem__, updates):
-        assert batch.problems.keys() == {0} and 0 not in batch.partners
+        assert batch.problems.keys() == {0} and 0 not in batch.partner_marks
         assert LETTERS.encode("b")[-1] not in batch.tokens
 
 

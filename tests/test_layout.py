@@ -141,14 +141,20 @@ LANGUAGE_ID = """\
 +        augment: Augment, written: Any, languages: Tensor,
      ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
 --- model.py
-+        features = features[0] + self.language(languages)[:, None], features[1]
-         states, lengths = self.encoder(*features)
+-        states, lengths = self._encoded(waves, sample_lengths, augment)
++        states, lengths = self._encoded(waves, sample_lengths, augment, languages)
 --- model.py
 -    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
 +    def hear(self, waves: Tensor, lengths: Tensor, languages: Tensor) -> Heard:
 --- model.py
+-        states, frame_lengths = self._encoded(waves, lengths, unaugmented)
++        states, frame_lengths = self._encoded(waves, lengths, unaugmented, languages)
+--- model.py
+-    def _encoded(self, waves: Tensor, lengths: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
++    def _encoded(self, waves, lengths, augment, languages):
+--- model.py
 +        features = features[0] + self.language(languages)[:, None], features[1]
-         states, frame_lengths = self.encoder(*features)
+         return self.encoder(*features)
 --- data.py
 -        heard = model.hear(padded, batch.sample_lengths)
 +        heard = model.hear(padded, batch.sample_lengths, batch.languages)
@@ -170,16 +176,8 @@ def test_a_language_id_for_each_utterance_takes_four_of_the_six(small, speech, t
     for name, languages in ("one", ["en", "en"]), ("two", ["en", "fr"]):
         rows = [row | {"language": languages[n % 2]} for n, row in enumerate(rows_of(speech[0]))]
         flags = ["--train", write_lines(tmp_path / f"{name}.jsonl", rows), *small[4:]]
-        run(
-            fork / "train.py",
-            *flags,
-            "--max-steps",
-            2,
-            "--micro-seconds",
-            3,
-            "--out",
-            tmp_path / name,
-        )
+        flags += ["--max-steps", 2, "--micro-seconds", 3, "--augment", "speed"]
+        run(fork / "train.py", *flags, "--out", tmp_path / name)
         losses[name] = metric(tmp_path / name, "loss")
     assert len(losses["two"]) == 2 and losses["one"] != losses["two"]
     out, _ = run(fork / "decode.py", tmp_path / "two", tmp_path / "two" / "valid.jsonl")

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import audio
 import checkpoint
 import decode
+import export
 import transcribe
 from console import UserError
 from extras.recordings import align, windows
@@ -59,10 +60,12 @@ def cer(references, said):
     return decode.count_errors([" ".join(references)], [said]).cer
 
 
-def test_a_model_that_trained_on_joined_rows_takes_fragments(trained, small, tmp_path):
-    train(*small, "--max-steps", 1, "--out", tmp_path)
-    assert decode.load(tmp_path).model.encoder.takes_fragments
-    assert not decode.load(trained).model.encoder.takes_fragments
+@pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0]", False)])
+def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_path, entry, takes):
+    train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / "run")
+    export.main([str(tmp_path / "run"), str(tmp_path / "shared"), "--format", "safetensors"])
+    for name in "run", "shared":
+        assert decode.load(tmp_path / name).model.encoder.takes_fragments == takes
 
 
 def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):

@@ -73,6 +73,8 @@ def main(argv: list[str]) -> None:
     soundfile.write(encoded, wave.numpy(), SAMPLE_RATE, "FLOAT", format="WAV")  # so never clipped
     with console.output(args.output) as file:
         file.write(encoded.getvalue())
+    if any(entry.domain == "rows" for entry in entries):
+        say("join needs a second row, so it is not heard here.")
     if "features" in changed:
         say("effects on the features cannot be heard, but --plot shows them.")
     if args.plot:

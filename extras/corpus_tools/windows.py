@@ -1,6 +1,6 @@
 """--shard-window: to spare a slow disk, an epoch takes its tars a few at a time, and reads ahead.
 
-The system then has those tars in its cache, and the workers' reads never make the disk seek.
+The system then has those tars in its cache, and the workers' reads seldom make the disk seek.
 """
 
 import queue

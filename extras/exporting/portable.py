@@ -79,7 +79,7 @@ def _described(saved: Checkpoint) -> dict[str, Any]:
     return {
         "format": checkpoint.FORMAT, "config": settings, "layout": layout,
         "normalizer": asdict(saved.tokenizer.normalize), "usual_seconds": saved.usual_seconds,
-        "code": saved.code,
+        "code": saved.code, "has_heard_joins": saved.has_heard_joins,
     }  # fmt: skip
 
 

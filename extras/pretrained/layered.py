@@ -67,7 +67,7 @@ class Layered(AnyEncoder):
     stem_modules: list[nn.Module]  # what comes before those
     piece_frames: int  # of mels, the most that those hear at once
     mask_samples: int  # between the frames that `encoder_mask` hides
-    domains = AnyEncoder.domains | {"encoder"}
+    domains = {"signal", "spectrogram", "features", "encoder"}
     takes_fragments = True
 
     def __init__(self, layout: dict[str, Any]) -> None:
