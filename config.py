@@ -243,6 +243,7 @@ class Settings(Config):
     freeze_steps: int
     warmup_steps: int
     augment_ramp: float
+    splice: float
     valid_every: int
 
 
@@ -322,7 +323,7 @@ def scheduled(config: Config, hours: float, epoch_updates: int, is_resumed: bool
 
 def settled(config: Config) -> Settings:
     """The same values, once `sized` and `scheduled` have left no choice open."""
-    settings = Settings(**asdict(_filled(config, freeze_steps=0)))
+    settings = Settings(**asdict(_filled(config, freeze_steps=0, splice=0.0)))
     assert all(getattr(settings, name) is not None for name in Settings.__annotations__)
     return settings
 

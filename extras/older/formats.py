@@ -25,7 +25,6 @@ _READER = 4  # the last `manifest.VERSION` of those formats
 
 def upgraded(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
     config, training = contents["config"], contents["training"]
-    config["splice"] = 0.0
     if contents["format"] == 1:
         if not contents["layout"]:
             config["mel_norm"] = "utterance"
