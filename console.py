@@ -291,8 +291,8 @@ def cached(name: object, is_current: Callable[[Path], bool], build: Callable[[Pa
     """A folder that one process has filled while others waited. `build` writes `stamp` last."""
     folder = _in_cache(name)
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder.parent, os.W_OK):  # another process may be replacing the folder itself
         raise UserError(f"{folder.parent} cannot be written. Set PLAINASR_CACHE to another folder.")
     with locked(folder.with_suffix(".lock")), filling(folder):
         if not ((folder / "stamp").exists() and is_current(folder)):

@@ -224,7 +224,7 @@ def run(script, *flags, status=0, ranks=0, cwd=ROOT, **environment):
         for process in processes:
             process.kill()
         out, err = (path.read_text("utf-8") for path in streams)
-    assert set(statuses) == {status}, (statuses, err[-4000:])
+    assert set(statuses) == {status}, (statuses, err[:2000], err[-2000:])
     return out, err
 
 

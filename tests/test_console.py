@@ -151,3 +151,15 @@ def test_what_is_no_bug_ends_a_command_with_no_traceback(
     with pytest.raises(SystemExit) as ending:
         console.command(main)
     assert (ending.value.code, capsys.readouterr().err) == (status, message)
+
+
+def test_a_rival_that_is_rebuilding_a_cache_does_not_make_it_seem_unwritable(tmp_path, monkeypatch):
+    def access(path, mode, real=os.access):
+        for folder in filter(Path.is_dir, tmp_path.iterdir()):  # as the rival does, under its lock
+            folder.rmdir()
+        return real(path, mode)
+
+    monkeypatch.setenv("PLAINASR_CACHE", str(tmp_path))
+    monkeypatch.setattr(os, "access", access)
+    folder = console.cached("name", lambda _: True, lambda folder: (folder / "stamp").touch())
+    assert (folder / "stamp").exists()
