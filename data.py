@@ -256,7 +256,7 @@ class Plan:
 
     def partners(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """The row that the effect `join` puts after each of these in this epoch, or -1."""
-        if not self._joins:
+        if not self._joins or clock < 0.2:  # short rows first, or CTC may never find the words
             return np.full(len(rows), -1)
         keys = augment.row_keys(self.seed, epoch, rows)
         ahead = 1 + (keys % _NEAR_ROWS).astype(int)
@@ -281,6 +281,13 @@ class Plan:
         """Each row's length in this epoch, after any join or change of speed."""
         draws, seconds = self.draws(rows, epoch, clock)
         return augment.final_frames(draws, np.rint(seconds * SAMPLE_RATE).astype(int))
+
+    @property
+    def growth(self) -> float:
+        """About how many times longer than the first a usual epoch is, as by its joins."""
+        sample = self.rows[:: 1 + len(self.rows) // 10_000]
+        frames = [self.frames(sample, 0, clock).sum() for clock in (0, 0.25, 0.5, 0.75, 1)]
+        return float(np.mean(frames) / frames[0])
 
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""

@@ -133,7 +133,7 @@ def main(flags: list[str] | Config) -> None:
         epoch_updates = len(plan.epoch(0).starts)
         settings = settled(scheduled(config, corpus.train.hours, epoch_updates, bool(resumed)))
         plan.ramp_epochs = settings.augment_ramp
-        updates = settings.max_steps or (settings.epochs or 0) * epoch_updates  # to about 1%
+        updates = settings.max_steps or round((settings.epochs or 0) * epoch_updates * plan.growth)
         if progress.number:
             progress.fit_to(len(plan.epoch(progress.epoch).starts))
         is_new_validation = bool(

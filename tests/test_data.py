@@ -130,8 +130,9 @@ def tones(folder, texts, seconds=1.0):
 def test_a_joined_row_has_both_sounds_and_both_texts(tmp_path):
     texts = ["a", "b", "ab", "ba a", "", "bb"]
     plan = plan_for(tmp_path, tones(tmp_path, texts), ["join"])
-    update, batch = dataset_of(plan)[next(plan.updates(0, 0))]
-    partners = plan.partners(batch.rows, 0, 0)
+    plan.ramp_epochs = 1
+    update, batch = dataset_of(plan)[next(plan.updates(1, 0))]
+    partners = plan.partners(batch.rows, 1, 1)
     assert batch.partner_marks.keys() == set(partners.tolist())
     assert update.seconds == pytest.approx(2 * len(batch.rows), abs=0.1)
     for place, pair in enumerate(zip(batch.rows, partners, strict=True)):
@@ -144,30 +145,36 @@ def test_only_near_rows_that_train_are_joined_and_only_up_to_the_limit(tmp_path)
     durations = np.random.default_rng(0).uniform(1, 9, 900)
     rows = everything(open_index([write_lines(tmp_path / "m.jsonl", silent(durations))]))
     plan = Plan(rows.where(rows.rows % 3 > 0), augment.parse(["join"]), 0, 30)
-    partners = plan.partners(plan.rows, 0, 0)
+    assert (plan.partners(plan.rows, 0, clock=0.19) < 0).all()  # while CTC is on its plateau
+    partners = plan.partners(plan.rows, 0, 1)
     firsts, seconds = plan.rows[partners >= 0], partners[partners >= 0]
     assert len(firsts) > 100 and (seconds % 3 > 0).all() and ((seconds - firsts) % 900 <= 12).all()
     assert 7.9 < max(durations[firsts] + durations[seconds]) <= 8
-    assert (plan.partners(plan.rows, 1, 0) != partners).mean() > 0.2
+    assert (plan.partners(plan.rows, 1, 1) != partners).mean() > 0.2
+    plan.ramp_epochs = 10
+    counts = [len(plan.epoch(epoch).starts) for epoch in range(10)]
+    assert plan.growth == pytest.approx(np.mean(counts) / counts[0], rel=0.03)
 
 
 @pytest.mark.parametrize("fault", ["gone", "held out", "too much text"])
 def test_a_partner_that_may_not_train_is_not_joined_and_blames_no_other_row(tmp_path, fault):
     rows = tones(tmp_path, ["ab" * 20 if fault == "too much text" else "b", "a", "a", "a"])
     plan = plan_for(tmp_path, rows, ["join"])
-    dataset = dataset_of(plan)
+    dataset, plan.ramp_epochs = dataset_of(plan), 1
     if fault == "gone":
         (tmp_path / "0.wav").unlink()
     if fault == "held out":
         dataset.held = Marks(mark(plan.index[0], audio.read(plan.index[0].clip))[None])
-    updates = list(itertools.islice(plan.updates(0, 0), 8))
-    assert any(0 in plan.partners(x.rows[x.rows > 0], x.epoch, 0) for x in updates)
+    updates = list(itertools.islice(plan.updates(1, 0), 8))
+    assert any(0 in plan.partners(x.rows[x.rows > 0], x.epoch, 1) for x in updates)
     for _, batch in map(dataset.__getitem__, updates):
         assert batch.problems.keys() == {0} and 0 not in batch.partner_marks
         assert LETTERS.encode("b")[-1] not in batch.tokens
 
 
-def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path):
+def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "clock", lambda *_: 1.0)
+
     def heard(entry):
         train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / entry)
         (rows,) = metric(tmp_path / entry, "rows_by_rank")[0]
