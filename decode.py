@@ -74,6 +74,9 @@ class Scorer(Protocol):
     start: Any  # a state, which is all that it has to remember of the text so far
     reach: float  # for its sake, the search tries tokens whose log-probability is this much lower
 
+    def adjusted(self, log_probs: np.ndarray) -> np.ndarray:
+        """The model's output (T, V), as the search is to see it."""
+
     def after(self, state: Any, spelling: str) -> tuple[Any, float]:
         """The state once these letters are added, and the change in the score."""
 
@@ -98,23 +101,23 @@ class _Prefix:
     score: float = 0.0  # the log of both sums together, plus `lm_score`
 
 
-_Frame = dict[int, float]  # the probabilities of its likely tokens, best first
+Frame = dict[int, float]  # the probabilities of its likely tokens, best first
 
 
 def beam_search(
-    log_probs: Tensor | np.ndarray, spellings: list[str], beam: int, fusion: Scorer | None = None,
-    variants: bool = True,
-) -> list[Hypothesis]:  # fmt: skip
+    log_probs: Tensor | np.ndarray, spellings: list[str], beam: int, fusion: Scorer | None = None
+) -> list[Hypothesis]:
     """The likeliest texts for (T, V), best first, by prefix beam search (Hannun et al., 2014).
 
     In each frame, `_grown` extends every prefix by the likely tokens, and `_best` keeps `beam` of
     the results. That is the whole search: the other lines only rescale, and skip hopeless work.
 
     `spellings` has what each token adds to a text, and `fusion` is an LM with its weights.
-    Without `variants`, only the best text matters, and the beam is spent on finding it.
     """
     if isinstance(log_probs, Tensor):
         log_probs = log_probs.detach().float().cpu().numpy()
+    if fusion:
+        log_probs = fusion.adjusted(log_probs)
     # Every text begins after a space, as a word does.
     prefixes = [_Prefix(" ", BLANK, 0.0, fusion.start if fusion else None, ending_in_blank=1.0)]
     # A product of many probabilities would round to 0. So they are kept relative to the best, both
@@ -123,27 +126,33 @@ def beam_search(
     margin = 3 + math.log(beam)  # drop what is this far behind: less, the wider the beam
     reach = fusion.reach if fusion else 0.0
 
-    for frame in _likely_tokens(log_probs, beam, reach):
+    for frame in likely_tokens(log_probs, beam, reach):
         score_to_beat = prefixes[-1].score if len(prefixes) == beam else prefixes[0].score - margin
         divisor = prefixes[0].ending_in_blank + prefixes[0].ending_in_token
         log_divisor += math.log(divisor)
         # Allow 1 more, as several paths may add up to one prefix, and an LM may give a bonus.
         least_score = score_to_beat - 1 - reach
         grown = _grown(prefixes, frame, divisor, least_score, beam, spellings, fusion)
-        prefixes = _best(grown, beam, margin, drops_twins=bool(fusion) and not variants)
+        prefixes = _best(grown, beam, margin)
 
+    return ranked(
+        (each.text, log_divisor + each.score + (fusion.ending(each.lm_state) if fusion else 0))
+        for each in prefixes
+    )
+
+
+def ranked(scored_texts: Iterable[tuple[str, float]]) -> list[Hypothesis]:
+    """Each text once, best first. Several prefixes may spell one, with different last tokens."""
     scores: dict[str, float] = {}
-    for prefix in prefixes:  # several may spell one text, with different last tokens
-        text, score = prefix.text.strip(), prefix.score + log_divisor
-        if fusion:
-            score += fusion.ending(prefix.lm_state)
+    for text, score in scored_texts:
+        text = text.strip()
         scores[text] = float(np.logaddexp(scores.get(text, -math.inf), score))
     hypotheses = [Hypothesis(text, score) for text, score in scores.items()]
     return sorted(hypotheses, key=attrgetter("score"), reverse=True)
 
 
 def _grown(
-    prefixes: list[_Prefix], frame: _Frame, divisor: float, least_score: float, beam: int,
+    prefixes: list[_Prefix], frame: Frame, divisor: float, least_score: float, beam: int,
     spellings: list[str], fusion: Scorer | None,
 ) -> Iterable[_Prefix]:  # fmt: skip
     """Take every path one frame further. Each token leaves its prefix as it is, or lengthens it.
@@ -192,9 +201,7 @@ def _grown(
     return grown.values()
 
 
-def _best(
-    prefixes: Iterable[_Prefix], beam: int, margin: float, drops_twins: bool
-) -> list[_Prefix]:
+def _best(prefixes: Iterable[_Prefix], beam: int, margin: float) -> list[_Prefix]:
     """At most `beam` of them, best first, and none that is over `margin` behind the best."""
     possible = []
     for prefix in prefixes:
@@ -203,18 +210,11 @@ def _best(
             prefix.score = math.log(probability) + prefix.lm_score
             possible.append(prefix)
     possible.sort(key=attrgetter("score"), reverse=True)
-    if drops_twins and len(possible) > beam:
-        # Two prefixes that differ only further back than the LM can see have the same future. The
-        # worse one will stay behind, so it gives up its place.
-        best_twins: dict[tuple[Any, int], _Prefix] = {}
-        for prefix in possible:
-            best_twins.setdefault((prefix.lm_state, prefix.last_token), prefix)
-        possible = list(best_twins.values())
     least_score = possible[0].score - margin
     return [prefix for prefix in possible[:beam] if prefix.score > least_score]
 
 
-def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_Frame]:
+def likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[Frame]:
     """For each frame, the few tokens that are worth trying, relative to the frame's best."""
     best = log_probs.max(1)
     least = best - math.log(4 * beam) - reach  # held-out speech gained nothing from the rest
@@ -223,7 +223,7 @@ def _likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[_
     order = np.lexsort((-probabilities, frames))  # by frame, and best first within each
     candidates = list(zip(tokens[order].tolist(), probabilities[order].tolist(), strict=True))
     start = 0
-    previous: _Frame = {}
+    previous: Frame = {}
     for count in np.bincount(frames).tolist():
         frame = dict(candidates[start : start + count])
         # Most frames have only one token, as a rule the blank. Heard again, it changes nothing.
@@ -259,10 +259,13 @@ class Recogniser:
             return ([Hypothesis(self.tokenizer.decode(tokens))] for tokens in best)
         log_probs = heard.log_probs.cpu().numpy()
         rows = [log_probs[row, :length] for row, length in enumerate(heard.lengths.tolist())]
-        search = partial(
-            beam_search, spellings=self.tokenizer.spellings, beam=self.beam, fusion=self.scorer,
-            variants=self.variants,
-        )  # fmt: skip
+        search: Callable[..., list[Hypothesis]] = beam_search
+        if self.scorer and not self.variants:
+            from extras.search import fast
+
+            search = fast.best_text
+        spellings = self.tokenizer.spellings
+        search = partial(search, spellings=spellings, beam=self.beam, fusion=self.scorer)
         return self.mapping(search, rows)
 
     def __call__(
@@ -279,11 +282,11 @@ def load(
     run: str | Path, *, mode: str | None = None, beam: int | None = None,
     lm: str | Path | None = None, lm_weight: float | None = None, word_bonus: float | None = None,
     device: str | None = None, chunk_ms: int | None = None, hotwords: str | Path | None = None,
-    language: str | None = None, lexicon: str | None = None,
+    language: str | None = None, lexicon: str | None = None, blank_penalty: float | None = None,
 ) -> Recogniser:  # fmt: skip
     """From a run folder, a checkpoint or a published model. The options are the flags'."""
     recogniser = Recogniser(checkpoint.trained(run, ranks.device_named(device)), beam or 0)
-    more = lm, lm_weight, word_bonus, lexicon, hotwords, chunk_ms, language
+    more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms, language
     is_plain = mode in (None, "ctc") and all(each is None for each in more)
     if not is_plain or recogniser.trained.head == "published":
         from extras.search import options

@@ -20,6 +20,7 @@ import audio
 import decode
 from config import BONUS_PER_WEIGHT
 from extras.ngrams import fusion
+from extras.search import fast
 from text import Normalizer
 
 
@@ -40,7 +41,7 @@ def ours(spellings, arpa, weight):
     def at(beam):
         fusion._opened.cache_clear()  # nothing is remembered from an earlier pass
         scorer = fusion.Fusion(fusion.load(arpa), fusion.Weights(weight, BONUS_PER_WEIGHT * weight))
-        return lambda heard: decode.beam_search(heard, spellings, beam, scorer, False)[0].text
+        return lambda heard: fast.best_text(heard, spellings, beam, scorer)[0].text
 
     return at
 

@@ -3,6 +3,7 @@ import json
 import math
 import shutil
 from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from decode import beam_search, count_errors, greedy
 from extras.demo import synth
 from extras.heads.rescoring import text_score
 from extras.ngrams.fusion import Fusion, Weights, load
-from extras.search import options, tuning
+from extras.search import fast, options, tuning
 from model import Model
 from text import Normalizer
 
@@ -120,6 +121,7 @@ def test_a_mistake_is_one_paragraph_and_status_2(speech, tmp_path):
 
 
 CHARACTERS, PIECES = ["", " ", "a", "b"], ["", " a", "b", " ab", "a"]
+SEARCHES = fast.best_text, beam_search
 
 
 def arpa_of(folder, *sentences):
@@ -158,8 +160,40 @@ def test_a_wide_beam_equals_brute_force(small_lm, spellings, weight, seed, frame
     )
     assert dict(found) == pytest.approx(scores, abs=1e-5)
     assert found[0].text == max(scores, key=scores.get)
-    fusion = weight and Fusion(small_lm, Weights(weight, 1))
-    assert beam_search(log_probs, spellings, 10**30, fusion, variants=False)[0] == found[0]
+
+
+@pytest.mark.parametrize("spellings", [CHARACTERS, PIECES], ids=["characters", "pieces"])
+@given(seed=st.integers(0, 10**6), frames=st.integers(0, 5), penalty=st.sampled_from([0, 2]))
+def test_the_fast_search_is_exact_if_the_scorer_forgets_nothing(spellings, seed, frames, penalty):
+    class Remembering(Fusion):
+        def after(self, state, spelling):
+            text = state[1] + (spelling.lstrip(" ") if state[1][-1] == " " else spelling)
+            return ((), text), text.count("ab") - state[1].count("ab")
+
+    fusion = Remembering(SimpleNamespace(start=()), Weights(0, 0, blank_penalty=penalty))
+    fusion.start, fusion.ending = ((), " "), lambda state: -len(state[1].split())
+    log_probs = np.log(np.random.default_rng(seed).dirichlet([1] * len(spellings), frames))
+    quick, plain = (search(log_probs, spellings, 10**30, fusion) for search in SEARCHES)
+    assert dict(quick) == pytest.approx(dict(plain), abs=1e-6)
+
+
+@pytest.mark.parametrize("spellings", [CHARACTERS, PIECES], ids=["characters", "pieces"])
+@pytest.mark.parametrize("weights", [(0.5, 1), (1, 0, True, 2), (100, -100)])
+def test_the_fast_search_is_as_often_right_as_the_plain_one(small_lm, spellings, weights):
+    fusion, rng = Fusion(small_lm, Weights(*weights)), np.random.default_rng(0)
+    right = np.zeros(2)
+    for _ in range(100):
+        log_probs = np.log(rng.dirichlet([0.3] * len(spellings), 8) + 1e-9)
+        best = beam_search(log_probs, spellings, 1000, fusion)[0].text
+        right += [search(log_probs, spellings, 16, fusion)[0].text == best for search in SEARCHES]
+    assert right[0] >= right[1] - 5 > 10
+
+
+def test_a_blank_penalty_writes_what_the_model_doubts(small_lm):
+    heard = spelt({2: 1}, {0: 0.8, 3: 0.2})
+    for search in SEARCHES:
+        scorers = (Fusion(small_lm, Weights(0, 0, blank_penalty=x)) for x in (0, 1, 2))
+        assert [search(heard, CHARACTERS, 4, x)[0].text for x in scorers] == ["a", "a", "ab"]
 
 
 def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
@@ -168,7 +202,7 @@ def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
     space, a, b, blank = {1: 1}, {2: 1}, {3: 1}, {0: 1}
     doubts = {2: 0.5, 3: 0.5}, {2: 0.12, 3: 0.88}
     heard = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
-    crowded, merged = (beam_search(heard, CHARACTERS, 2, fusion, x) for x in (True, False))
+    merged, crowded = (search(heard, CHARACTERS, 2, fusion) for search in SEARCHES)
     assert {each.text[2:] for each in crowded} != {each.text[2:] for each in merged}
     assert {each.text[2:] for each in merged} == {"a a ba", "a a bb"}
 
@@ -306,11 +340,12 @@ def test_a_lexicon_mends_a_word_that_the_lm_alone_lets_by_but_keeps_a_hotword(sm
 
 def test_tuning_finds_the_bottom_of_a_bowl():
     def bowl(weights):
-        return (weights.lm_weight - 1) ** 2 + 0.01 * (weights.word_bonus + 1) ** 2 - weights.lexicon
+        others = abs(weights.blank_penalty - 2) - weights.lexicon
+        return (weights.lm_weight - 1) ** 2 + 0.01 * (weights.word_bonus + 1) ** 2 + others
 
-    assert tuning.lowest(bowl, None) == (1, -1, True)
-    assert tuning.lowest(bowl, "off") == (1, -1, False)
-    assert tuning.lowest(lambda _: 0, None) == (0.15, 0.45, False)
+    assert tuning.lowest(bowl, None) == (1, -1, True, 2)
+    assert tuning.lowest(bowl, "off") == (1, -1, False, 2)
+    assert tuning.lowest(lambda _: 0, None) == (0.15, 0.45, False, 0)
 
 
 def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):

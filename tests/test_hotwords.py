@@ -13,6 +13,7 @@ from extras.heads.rescoring import text_score
 from extras.ngrams import hotwords
 from extras.ngrams.fusion import Fusion, Weights, load
 from extras.ngrams.hotwords import Boosted, read_hotwords
+from extras.search.fast import best_text
 from text import Normalizer, train_tokenizer
 
 TEXTS = st.lists(st.text("ab", min_size=1, max_size=3), min_size=1, max_size=3).map(" ".join)
@@ -41,7 +42,8 @@ def test_a_name_wins_where_it_was_nearly_heard_though_the_lm_lacks_it(tmp_path):
         heard = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})
         for fusion in None, Fusion(model, Weights(0.01, 0), hotwords=names):
             assert beam_search(heard, CHARACTERS, 4, fusion)[0].text == "aba"
-            assert beam_search(heard, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
+            for search in beam_search, best_text:
+                assert search(heard, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
     listed, unlisted = (
         Fusion(model, Weights(1, 0), hotwords=each) for each in (names, frozenset())
     )

@@ -23,7 +23,7 @@ from extras.corpus.convert import SHARD_FORMAT
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
-SEARCH = "mode beam lm lm-weight word-bonus lexicon device chunk-ms hotwords language"
+SEARCH = "mode beam lm lm-weight word-bonus blank-penalty lexicon device chunk-ms hotwords language"
 FLAGS = {
     "train.py": "config train valid out data-root min-seconds max-seconds shard-window normalize "
     "keep-chars tokens vocab-size preset encoder layers width subsampling head dropout pretrained "

@@ -22,7 +22,7 @@ from extras.ngrams.fields import Fields
 from text import Normalizer, split_words
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-_VERSION = 5  # of the cache, whose spellings are normalised
+_VERSION = 6  # of the cache, whose spellings are normalised
 _MOST_NGRAMS, _HIGHEST_ORDER = 500_000_000, 20
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _COUNT = re.compile(r"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,18})\s*", re.I)
@@ -150,7 +150,7 @@ def _ngrams(path: Path) -> Iterator[_Ngrams]:
 def _build(path: Path, folder: Path, stamp: str) -> None:
     keys, values, order = array("Q"), array("f"), 1
     lexicon: dict[bytes, tuple[float, int]] = {}  # the likeliest word for each normalised spelling
-    normalize = Normalizer()
+    normalize, has_other_forms = Normalizer(), False  # such as capitals
     for block, words, log10s, backoffs in _ngrams(path):
         keys.frombytes(ngram_hash(block.hashes[words].T).tobytes())
         values.frombytes(np.stack([log10s, backoffs], 1).astype("f4").tobytes())
@@ -162,6 +162,7 @@ def _build(path: Path, folder: Path, stamp: str) -> None:
             if spelling and b" " not in spelling and not re.fullmatch(rb"<.+>", word):
                 entry = max(log10, -99), int(block.hashes[field])
                 lexicon[spelling] = max(lexicon.get(spelling, entry), entry)
+                has_other_forms |= spelling != word
     spellings = sorted(lexicon)
     ranks = np.argsort(keys)
     pairs = np.frombuffer(values, "f4").reshape(-1, 2)
@@ -186,7 +187,7 @@ def _build(path: Path, folder: Path, stamp: str) -> None:
     # A model of Chinese words can only be used where the spaces between them are written.
     several = sum(len(split_words(each.decode())) > 1 for each in spellings if not each.isascii())
     meta = {"order": order, "shift": shift, "by_character": several <= len(spellings) / 20}
-    (folder / "meta.json").write_text(json.dumps(meta))
+    (folder / "meta.json").write_text(json.dumps(meta | {"has_other_forms": has_other_forms}))
     (folder / "stamp").write_text(stamp)
 
 

@@ -35,6 +35,7 @@ class LanguageModel:
         meta = json.loads((folder / "meta.json").read_bytes())
         self.order: int = meta["order"]
         self.split = split_words if meta["by_character"] else str.split
+        self._has_other_forms: bool = meta["has_other_forms"]
         # Python indexes a memoryview several times faster than an array.
         views = {path.stem: np.load(path, "r").data for path in folder.glob("*.npy")}
         self._keys, self._bins, self._shift = views["keys"], views["bins"], meta["shift"]
@@ -111,7 +112,9 @@ class LanguageModel:
             number = self._first_from(part.encode())
             forms = []
             if number < len(self._word_hashes) and self._spelling(number) == part.encode():
-                forms = [self._word_hashes[number], *self._known(part, part.capitalize())]
+                forms.append(self._word_hashes[number])
+            if forms and self._has_other_forms:
+                forms += self._known(part, part.capitalize())
             found.append((part, sorted(set(forms))))
         return found
 
@@ -121,8 +124,10 @@ class LanguageModel:
     def _likeliest(self, beginning: str) -> float | None:
         """The best log10 probability, with no context, of the words that begin so."""
         spelling = _normalized(beginning).rpartition(" ")[2].encode()
-        first, last = self._first_from(spelling), self._first_from(spelling + b"\xff")
-        return float(self._word_log10s[first:last].max()) if first < last else None
+        first = self._first_from(spelling)
+        if first == len(self._heads) or not self._spelling(first).startswith(spelling):
+            return None
+        return float(self._word_log10s[first : self._first_from(spelling + b"\xff")].max())
 
     def report_unknown(self, texts: Iterable[str], name: str) -> None:
         counts = Counter(word for text in texts for word in self.split(text))
@@ -151,13 +156,15 @@ class Weights(NamedTuple):
     lm_weight: float  # of each word's natural log-probability
     word_bonus: float
     lexicon: bool = False  # does the search keep to the LM's words?
+    blank_penalty: float = 0.0
 
     def __str__(self) -> str:
         flags = f"--lm-weight {self.lm_weight:g} --word-bonus {self.word_bonus:g}"
+        flags += f" --blank-penalty {self.blank_penalty:g}" * bool(self.blank_penalty)
         return flags + " --lexicon on" * self.lexicon
 
 
-State = tuple[Context, str, float]  # the words so far, the letters after them, and their estimate
+State = tuple[Context, str]  # the words so far, and the letters after them
 
 
 class Fusion:
@@ -178,9 +185,10 @@ class Fusion:
         self._hotwords = hotwords
         self._listed = {word for phrase in hotwords for word in lm.split(_normalized(phrase))}
         self._begun = {word[: size + 1] for word in self._listed for size in range(len(word))}
-        self.start: State = lm.start, "", 0.0
+        self.start: State = lm.start, ""
         self._scale, self._bonus = weights.lm_weight * math.log(10), weights.word_bonus
-        self._word = lru_cache(_REMEMBERED)(self._score_word)
+        self.word = lru_cache(_REMEMBERED)(self._score_word)
+        self.spelt = lru_cache(_REMEMBERED)(self._spell)
         self._estimate = lru_cache(_REMEMBERED)(self._estimate_word)
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
@@ -191,7 +199,7 @@ class Fusion:
 
     def _unknown_score(self, word: str, listed: set[str]) -> float:
         score = self._scale * max(self.lm.unknown_log10, _RAREST_UNKNOWN_LOG10)
-        if _normalized(word) in listed:
+        if listed and _normalized(word) in listed:
             return score
         score += self._scale * _LETTER_LOG10 * len(word)
         return score + _LEXICON_SCORE * self.weights.lexicon
@@ -214,22 +222,33 @@ class Fusion:
         score = self._unknown_score(letters, self._begun) if best is None else self._scale * best
         return score + self._bonus
 
-    def after(self, state: State, spelling: str) -> tuple[State, float]:
-        """The state once these letters are added, and the change in the score."""
-        context, letters, estimate = state
-        letters, change = letters + spelling, -estimate
+    def _spell(self, letters: str, spelling: str) -> tuple[tuple[str, ...], str, float]:
+        """The words that this ends, the letters after them, and the change in the estimate."""
+        words, rest = [], letters + spelling
         if " " in spelling or not spelling.isascii():  # else no word can have ended
             split = str.split if spelling.isascii() else self.lm.split  # the same there, and faster
-            *words, letters = split(letters + "_")  # so the last is unfinished
-            letters = letters[:-1]
-            for word in words:
-                context, score = self._word(context, word)
-                change += score
-        estimate = self._estimate(letters)
-        return (context, letters, estimate), change + estimate
+            *words, rest = split(rest + "_")  # so the last is unfinished
+            rest = rest[:-1]
+        return tuple(words), rest, self._estimate(rest) - self._estimate(letters)
+
+    def adjusted(self, log_probs: np.ndarray) -> np.ndarray:
+        """A weak model writes a blank where it is unsure, which leaves the LM nothing to choose."""
+        if self.weights.blank_penalty:
+            log_probs = log_probs.copy()
+            log_probs[:, 0] -= self.weights.blank_penalty  # model.BLANK, which would load torch
+        return log_probs
+
+    def after(self, state: State, spelling: str) -> tuple[State, float]:
+        """The state once these letters are added, and the change in the score."""
+        context, letters = state
+        words, letters, change = self.spelt(letters, spelling)
+        for word in words:
+            context, score = self.word(context, word)
+            change += score
+        return (context, letters), change
 
     def ending(self, state: State) -> float:
-        (context, _, _), change = self.after(state, " ")
+        (context, _), change = self.after(state, " ")
         return change + self._scale * self.lm.end_log10(context)
 
 

@@ -9,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from console import UserError, expanded, read_text, warn
 from extras.ngrams.fusion import Fusion, Weights, received
 from text import Tokenizer, is_unspaced
@@ -89,6 +91,9 @@ class Boosted:
             change += max((_bonus(end) for end in ends if end in self._phrases), default=0)
             begun = next(end for end in ends if end in self._beginnings)
         return begun, change + _bonus(begun)
+
+    def adjusted(self, log_probs: np.ndarray) -> np.ndarray:
+        return self._inner.adjusted(log_probs) if self._inner else log_probs
 
     def after(self, state: tuple[str, Any], spelling: str) -> tuple[tuple[str, Any], float]:
         begun, change = self._matched(state[0], spelling)

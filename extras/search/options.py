@@ -14,19 +14,20 @@ from extras.search import tuning
 
 
 def weights(
-    lm_weight: float | None, word_bonus: float | None, lexicon: str | None
-) -> fusion.Weights:
+    lm_weight: float | None, word_bonus: float | None, lexicon: str | None,
+    blank_penalty: float | None = None,
+) -> fusion.Weights:  # fmt: skip
     if lexicon not in (None, "on", "off"):
         raise UserError(f'lexicon cannot be {lexicon!r}. Give "on" or "off".')
     weight = USUAL_LM_WEIGHT if lm_weight is None else lm_weight
     bonus = round(BONUS_PER_WEIGHT * weight, 6) if word_bonus is None else word_bonus
-    return fusion.Weights(weight, bonus, lexicon == "on")
+    return fusion.Weights(weight, bonus, lexicon == "on", blank_penalty or 0.0)
 
 
 def applied(
     recogniser: Recogniser, run: str | Path, mode: str | None, lm: str | Path | None,
-    lm_weight: float | None, word_bonus: float | None, lexicon: str | None,
-    hotwords: str | Path | None, chunk_ms: int | None, language: str | None,
+    lm_weight: float | None, word_bonus: float | None, blank_penalty: float | None,
+    lexicon: str | None, hotwords: str | Path | None, chunk_ms: int | None, language: str | None,
 ) -> Recogniser:  # fmt: skip
     trained, tokenizer = recogniser.trained, recogniser.tokenizer
     if mode not in (None, "ctc", trained.head):
@@ -37,8 +38,10 @@ def applied(
             trained.model.keep_to(language)  # type: ignore[operator]
     elif language:
         raise UserError("--language is for the decoder of Whisper or Parakeet TDT. Leave it out.")
-    if not lm and (lm_weight, word_bonus, lexicon) != (None, None, None):
-        raise UserError("--lm-weight, --word-bonus and --lexicon need an LM. Give one with --lm.")
+    has_weights = (lm_weight, word_bonus, blank_penalty) != (None, None, None)
+    if not lm and (has_weights or lexicon):
+        flags = "--lm-weight, --word-bonus, --blank-penalty and --lexicon"
+        raise UserError(f"{flags} need an LM. Give one with --lm.")
     if chunk_ms and "context" not in trained.model.encoder.domains:
         raise UserError("--chunk-ms needs a model that was trained with --streaming. Leave it out.")
     if chunk_ms:
@@ -48,11 +51,11 @@ def applied(
         return search.Published(trained)
 
     phrases = read_hotwords(hotwords, tokenizer) if hotwords else frozenset()
-    chosen, cased = weights(lm_weight, word_bonus, lexicon), not tokenizer.normalize.enabled
-    fused = None
+    chosen = weights(lm_weight, word_bonus, lexicon, blank_penalty)
+    fused, cased = None, not tokenizer.normalize.enabled
     if lm:
         model = fusion.load(lm)
-        if (lm_weight, word_bonus) == (None, None):
+        if not has_weights:
             # At the usual beam and with CTC alone, so that one answer serves every search.
             plain = Recogniser(trained, USUAL_BEAM, fusion.Fusion(model, chosen, cased))
             chosen = tuning.for_run(plain, run, lm, lexicon, chunk_ms) or chosen

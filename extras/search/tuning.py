@@ -24,10 +24,11 @@ from extras.ngrams.fusion import LanguageModel, Weights, load
 from manifest import Selection
 from text import is_unspaced
 
-_VERSION = 1  # of the search, whose results are kept
+_VERSION = 2  # of the search, whose results are kept
 _WEIGHTS = (0.15, 0.3, 0.5, 0.75, 1, 1.5, 2, 0)  # none at all only if that is better
 _BONUSES = (-2, -1, 0, 1, 2, 3, 4.5, 6)
-_UNASKED_HOURS = 0.25  # about 2,500 words, which is enough to choose three values
+_PENALTIES = (0, 1, 2, 3)
+_UNASKED_HOURS = 0.25  # about 2,500 words, which is enough to choose four values
 
 
 def lowest(error_rate: Callable[[Weights], float], lexicon: str | None) -> Weights:
@@ -42,6 +43,7 @@ def lowest(error_rate: Callable[[Weights], float], lexicon: str | None) -> Weigh
     lexicons = (lexicon == "on",) if lexicon else (False, True)
     usual = (Weights(x, round(BONUS_PER_WEIGHT * x, 2), lexicons[0]) for x in _WEIGHTS)
     best = min(usual, key=error)
+    best = min((best._replace(blank_penalty=each) for each in _PENALTIES), key=error)
     best = min((best._replace(lexicon=each) for each in lexicons), key=error)
     best = min([best, *(best._replace(word_bonus=each) for each in _BONUSES)], key=error)
     return min([best, *(best._replace(lm_weight=each) for each in _WEIGHTS)], key=error)
