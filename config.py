@@ -160,7 +160,7 @@ class Config:
         least=0, below=1)
     augment: tuple[str, ...] = setting(
         ("speed", "overload[p=0.1]", "music[p=0:0.08]", "pause[p=0.25]", "fade[p=0.25]",
-         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment", "join[p=0.5]"),
+         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment", "join[p=0:0.8]"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
@@ -470,6 +470,8 @@ def recognising_flags(script: str, about: str) -> Parser:
     add("--lm-weight", type=within(float, 0, 100), metavar="X", help=about)
     about = f"added for each word (default: tuned too, or {BONUS_PER_WEIGHT:g} times the weight)"
     add("--word-bonus", type=within(float, -100, 100), metavar="X", help=about)
+    about = "taken from each blank, so that fewer sounds are passed over (default: tuned too, or 0)"
+    add("--blank-penalty", type=within(float, 0, 100), metavar="X", help=about)
     add("--lexicon", choices=("on", "off"), help="keep to its words (default: tuned too, or off)")
     add("--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one on a line")
     about = "for a --streaming model: hear this much at a time, as a live listener would"

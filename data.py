@@ -256,7 +256,7 @@ class Plan:
 
     def partners(self, rows: np.ndarray, epoch: int, clock: float) -> np.ndarray:
         """The row that the effect `join` puts after each of these in this epoch, or -1."""
-        if not self._joins or clock < 0.2:  # short rows first, or CTC may never find the words
+        if not self._joins:
             return np.full(len(rows), -1)
         keys = augment.row_keys(self.seed, epoch, rows)
         ahead = 1 + (keys % _NEAR_ROWS).astype(int)
@@ -282,12 +282,9 @@ class Plan:
         draws, seconds = self.draws(rows, epoch, clock)
         return augment.final_frames(draws, np.rint(seconds * SAMPLE_RATE).astype(int))
 
-    @property
-    def growth(self) -> float:
-        """About how many times longer than the first a usual epoch is, as by its joins."""
+    def joins_often(self, epoch: int) -> bool:
         sample = self.rows[:: 1 + len(self.rows) // 10_000]
-        frames = [self.frames(sample, 0, clock).sum() for clock in (0, 0.25, 0.5, 0.75, 1)]
-        return float(np.mean(frames) / frames[0])
+        return bool(np.mean(self.partners(sample, epoch, self.clock(epoch)) >= 0) > 0.1)
 
     def updates(self, first_epoch: int, first_number: int) -> Iterator[Update]:
         """Every update from this position on, without end."""

@@ -66,12 +66,12 @@ def _say_corpus(corpus: Corpus, tokenizer: Tokenizer, kind: str) -> None:
         tokenizer.warn_of_unknown(rows.index.characters, name)
 
 
-def waste(dataset: Training) -> tuple[float, float]:
+def waste(dataset: Training, number: int = 0) -> tuple[float, float]:
     """The share of an epoch's computed rows that is filler, and of its frames that is padding."""
-    plan, epoch = dataset.plan, dataset.plan.epoch(0)
+    plan, epoch = dataset.plan, dataset.plan.epoch(number)
     computed = ranks.COUNT * np.prod([dataset.split(n) for n in range(len(plan.edges))], axis=1)
     sample = plan.rows[:: 1 + len(plan.rows) // 1_000_000]
-    real_frames = plan.frames(sample, 0, 0).mean() * len(plan.rows)
+    real_frames = plan.frames(sample, number, plan.clock(number)).mean() * len(plan.rows)
     filler = 1 - epoch.sizes.sum() / computed[epoch.buckets].sum()
     return filler, 1 - real_frames / (computed * plan.edges)[epoch.buckets].sum()
 
@@ -89,7 +89,7 @@ def summarise(
     millions = sum(weight.numel() for weight in model.parameters()) / 1e6
     frame_ms = 1000 * model.encoder.framing.hop_samples / SAMPLE_RATE
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
-    edges, (filler, padding) = dataset.plan.edges, waste(dataset)
+    edges, (filler, padding) = dataset.plan.edges, waste(dataset, (settings.epochs or 0) // 2)
     counts, sizes = np.array([dataset.split(bucket) for bucket in range(len(edges))]).T
     say(
         f"model    {kind}: {settings.layers} layers of width {settings.width}, frames of "

@@ -390,7 +390,7 @@ def _trial(model: nn.Module, backward: Callable[[], None]) -> bool:
     """Whether `backward` runs beside everything else that training will hold on the device."""
     device = next(model.parameters()).device
     # Accumulated gradients, DDP's buckets, the optimizers' moments and Muon's work space.
-    ballast_bytes = 7 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    ballast_bytes = 6 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     if device.type == "cuda":  # and a tenth for fragments, the compiler and the driver
         allowed = torch.cuda.get_per_process_memory_fraction(device)
         ballast_bytes += math.ceil(0.1 * allowed * torch.cuda.mem_get_info(device)[1])

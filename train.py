@@ -133,7 +133,8 @@ def main(flags: list[str] | Config) -> None:
         epoch_updates = len(plan.epoch(0).starts)
         settings = settled(scheduled(config, corpus.train.hours, epoch_updates, bool(resumed)))
         plan.ramp_epochs = settings.augment_ramp
-        updates = settings.max_steps or round((settings.epochs or 0) * epoch_updates * plan.growth)
+        epochs = settings.epochs or 0  # joins make them longer and longer, so count the middle one
+        updates = settings.max_steps or epochs * len(plan.epoch(epochs // 2).starts)
         if progress.number:
             progress.fit_to(len(plan.epoch(progress.epoch).starts))
         is_new_validation = bool(
@@ -145,15 +146,13 @@ def main(flags: list[str] | Config) -> None:
             return monitor.say_nothing_to_do(settings, progress)
 
         # What is saved. Its weights are the EMA's own tensors, so it is always up to date.
-        sample = corpus.train.sample(10_000)
         current = Checkpoint(
             config=settings,
             tokenizer=tokenizer,
             weights=ema.state_dict(),
             layout=model.encoder.layout,
             frozen=list(frozen),
-            usual_seconds=float(np.quantile(sample.column("duration"), 0.9)),
-            has_heard_joins=bool(np.mean(plan.partners(sample.rows, 0, clock=1) >= 0) > 0.1),
+            usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
             history=corpus.history,
             code=checkpoint.this_code(),
         )
@@ -187,6 +186,11 @@ def main(flags: list[str] | Config) -> None:
             return monitor.say_dry_run(dataset[next(plan.updates(0, 0))][1], index)
 
         # Resuming and saving.
+        def save(name: str, training: Resumable | None = None) -> None:
+            joined = plan.joins_often(epoch=max(math.ceil(progress.epochs_done) - 1, 0))
+            contents = replace(current, has_heard_joins=joined, training=training)
+            ranks.first(lambda: checkpoint.save(contents, out / name))
+
         def save_last() -> None:
             training = Resumable(
                 weights=model.state_dict(),
@@ -199,7 +203,7 @@ def main(flags: list[str] | Config) -> None:
                 machine=machine,
                 most_rows=most_rows,
             )
-            ranks.first(lambda: checkpoint.save(replace(current, training=training), out / LAST))
+            save(LAST, training)
 
         if resumed:
             model.load_state_dict(resumed["weights"])
@@ -243,7 +247,7 @@ def main(flags: list[str] | Config) -> None:
             watch.validated(results, is_best=score < best, is_last=progress.is_finished(settings))
             if score < best:
                 best = score
-                ranks.first(lambda: checkpoint.save(current, out / BEST))
+                save(BEST)
 
         # The loop: step, validate and save, until the run has finished or is stopped.
         stop = stack.enter_context(ranks.catching_signals())  # such as Ctrl-C, which only sets it
@@ -458,8 +462,9 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         healthy = 1 - self.found_inf
-        directions = [self._direction(group["params"], healthy) for group in self.param_groups]
-        for group, orthogonal in zip(self.param_groups, _shared_out(directions), strict=True):
+        directions = (self._direction(group["params"], healthy) for group in self.param_groups)
+        orthogonals = _shared_out(directions, healthy.device)
+        for group, orthogonal in zip(self.param_groups, orthogonals, strict=True):
             matrices, updates = group["params"], orthogonal.contiguous().float()
             # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
             size = 0.18 * max(matrices[0].shape) ** 0.5
@@ -526,10 +531,11 @@ def _orthogonalise_in_float32(x: Tensor) -> Tensor:
     return linear(x, product) if is_tall else linear(product, x.T)
 
 
-def _shared_out(stacks: list[Tensor]) -> Iterable[Tensor]:
+def _shared_out(directions: Iterable[Tensor], device: torch.device) -> Iterable[Tensor]:
     """Each of them orthogonalised. All ranks have the same ones, so each works out a share."""
-    if ranks.COUNT == 1 or not stacks[0].is_cpu:  # a GPU is done before the shares could be sent
-        return map(_orthogonalise, stacks)
+    if ranks.COUNT == 1 or device.type != "cpu":  # a GPU is done before the shares could be sent
+        return map(_orthogonalise, directions)  # one at a time, which saves memory
+    stacks = list(directions)
     by_rank = list(zip(*(x.tensor_split(ranks.COUNT) for x in stacks), strict=True))
     for share in by_rank[ranks.RANK]:
         share.copy_(_orthogonalise(share))

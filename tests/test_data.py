@@ -1,5 +1,6 @@
 import itertools
 import multiprocessing
+import re
 import tempfile
 from pathlib import Path
 
@@ -145,15 +146,20 @@ def test_only_near_rows_that_train_are_joined_and_only_up_to_the_limit(tmp_path)
     durations = np.random.default_rng(0).uniform(1, 9, 900)
     rows = everything(open_index([write_lines(tmp_path / "m.jsonl", silent(durations))]))
     plan = Plan(rows.where(rows.rows % 3 > 0), augment.parse(["join"]), 0, 30)
-    assert (plan.partners(plan.rows, 0, clock=0.19) < 0).all()  # while CTC is on its plateau
     partners = plan.partners(plan.rows, 0, 1)
     firsts, seconds = plan.rows[partners >= 0], partners[partners >= 0]
     assert len(firsts) > 100 and (seconds % 3 > 0).all() and ((seconds - firsts) % 900 <= 12).all()
     assert 7.9 < max(durations[firsts] + durations[seconds]) <= 8
     assert (plan.partners(plan.rows, 1, 1) != partners).mean() > 0.2
-    plan.ramp_epochs = 10
-    counts = [len(plan.epoch(epoch).starts) for epoch in range(10)]
-    assert plan.growth == pytest.approx(np.mean(counts) / counts[0], rel=0.03)
+
+
+def test_the_printed_length_allows_for_joins(small, tmp_path, capsys):
+    flags = ["--batch-seconds", 8, "--epochs", 5, "--valid-every", 1000]
+    train(*small, *flags, "--augment", Config.augment[-1], "--out", tmp_path)
+    printed = int(re.search(r"about (\d+) updates", capsys.readouterr().err)[1])
+    epochs = metric(tmp_path, "epoch")
+    assert epochs.count(5) > 1.15 * epochs.count(1)
+    assert printed == pytest.approx(len(epochs), rel=0.15)
 
 
 @pytest.mark.parametrize("fault", ["gone", "held out", "too much text"])
@@ -172,9 +178,7 @@ def test_a_partner_that_may_not_train_is_not_joined_and_blames_no_other_row(tmp_
         assert LETTERS.encode("b")[-1] not in batch.tokens
 
 
-def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(Plan, "clock", lambda *_: 1.0)
-
+def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path):
     def heard(entry):
         train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / entry)
         (rows,) = metric(tmp_path / entry, "rows_by_rank")[0]

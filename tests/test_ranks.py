@@ -35,6 +35,7 @@ def flags(small):
         "add[p=0.5,domain=signal,stddev=0:0.01]",
         "tempo[p=0.5]",
         "warp",
+        "join[p=0.5]",
     ]
     return [*small, "--max-steps", 12, "--batch-seconds", 14, "--dropout", 0, "--augment", *entries]
 

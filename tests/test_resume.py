@@ -77,6 +77,14 @@ def test_it_goes_on_exactly_in_bfloat16_too(small, tmp_path):
     assert figures(tmp_path / "stopped") == figures(tmp_path / "alone")
 
 
+def test_it_goes_on_with_the_same_partners(flags, tmp_path):
+    flags = [*flags, "--augment", "join[p=0.3:1]"]
+    train(*flags, "--out", tmp_path / "whole")
+    stopped_at(20, *flags, "--out", tmp_path / "resumed")
+    train(*flags, "--out", tmp_path / "resumed")
+    assert figures(tmp_path / "resumed") == figures(tmp_path / "whole")
+
+
 def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
     stopped_at(20, *flags, "--out", tmp_path)
     opened, real = [], audio.opened

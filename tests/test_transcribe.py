@@ -60,7 +60,7 @@ def cer(references, said):
     return decode.count_errors([" ".join(references)], [said]).cer
 
 
-@pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0]", False)])
+@pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0:1]", False)])
 def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_path, entry, takes):
     train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / "run")
     export.main([str(tmp_path / "run"), str(tmp_path / "shared"), "--format", "safetensors"])
