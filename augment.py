@@ -407,6 +407,13 @@ class _Value(NamedTuple):
         """The least and the most that can be drawn."""
         return self.at(clock, np.array([0, 1])).tolist()
 
+    def __str__(self) -> str:
+        def shown(least: float, most: float) -> str:
+            return f"{least:g}" if least == most else f"{least:g} to {most:g}"
+
+        first, last = shown(*self.range(clock=0)), shown(*self.range(clock=1))
+        return first if first == last else f"{first} at first and {last} at last"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -509,21 +516,12 @@ def _parse_value(name: str, text: str, parameter: Parameter) -> _Value:
 def announce(entries: list[Entry], device: torch.device) -> None:
     """Print what each entry will really draw, and load the sources."""
     for entry in entries:
-        first, last = _ranges(entry, clock=0), _ranges(entry, clock=1)
-        shown = first if first == last else f"at clock 0 {first}; at clock 1 {last}"
+        shown = ", ".join(f"{name} {value}" for name, value in entry.values.items())
         if math.isfinite(longest := entry.effect.longest_seconds):
             shown += f", for rows of up to {longest:g} s"
         say(f"augment  {entry.name} ({entry.domain}): {shown}")
         if entry.effect.source:
             entry.effect.source(entry.source, device)
-
-
-def _ranges(entry: Entry, clock: float) -> str:
-    shown = []
-    for name, value in entry.values.items():
-        least, most = value.range(clock)
-        shown.append(f"{name} {least:g}" if least == most else f"{name} {least:g} to {most:g}")
-    return ", ".join(shown)
 
 
 # Drawing and applying. Speeds are drawn ahead of the rest, as the plan needs each row's length.

@@ -33,7 +33,8 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tiny": Preset(layers=4, width=128, subsampling=4, under_hours=10),
+    "tiny": Preset(layers=4, width=128, subsampling=4, under_hours=3),
+    "little": Preset(layers=6, width=192, subsampling=4, under_hours=10),
     "small": Preset(layers=8, width=256, subsampling=8, under_hours=200),
     "medium": Preset(layers=12, width=320, subsampling=8, under_hours=800),
     "large": Preset(layers=19, width=512, subsampling=8, under_hours=math.inf),
@@ -116,7 +117,7 @@ class Config:
         False, "Train one model for live speech and for whole files.")
     dropout: float | None = setting(
         None, "The share of each layer's output that training drops. By default 0.1, or 0 for a "
-        "model no larger than the tiny preset.", least=0, below=1)
+        "model no larger than the little preset.", least=0, below=1)
     pretrained: str | None = setting(
         None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.")
     language: str | None = setting(
@@ -159,8 +160,10 @@ class Config:
         0.3, "The share of the CTC loss that is taken at the middle block. 0 is plain CTC.",
         least=0, below=1)
     augment: tuple[str, ...] = setting(
-        ("speed", "overload[p=0.1]", "music[p=0:0.08]", "pause[p=0.25]", "fade[p=0.25]",
-         "room[p=0.25]", "noise[p=0.35]", "line[p=0.15]", "specaugment", "join[p=0:0.8]"),
+        # They grow from nothing: a new model that hears them all may never find the words.
+        ("speed", "overload[p=0:0.15]", "music[p=0:0.08]", "pause[p=0:0.4]", "fade[p=0:0.4]",
+         "room[p=0:0.4]", "noise[p=0:0.5]", "line[p=0:0.2]", "specaugment[bands=0:3,rate=0:1]",
+         "join[p=0:0.8]"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
@@ -271,7 +274,7 @@ def sized(config: Config, hours: float, characters: int) -> Config:
         config = _filled(config, preset=fitting, layers=preset.layers, width=preset.width)
         config = _filled(config, optimizer="muon")
         layers, width = config.layers or 0, config.width or 0
-        if layers <= PRESETS["tiny"].layers and width <= PRESETS["tiny"].width:
+        if layers <= PRESETS["little"].layers and width <= PRESETS["little"].width:
             config = _filled(config, dropout=0.0)  # on top of augmentation, it cost accuracy
         is_plain = config.head in (None, "ctc") and not (config.init or config.streaming)
         is_spliced = is_plain and hours < 10 and "none" not in config.augment

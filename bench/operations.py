@@ -69,7 +69,7 @@ def counted(flags: list[str]) -> list[int]:
         patch.object(train, "_step", counting_step),
         suppress(Counted),
     ):
-        train.main([*flags, "--out", out])
+        train.main([*flags, "--augment-ramp", "0.001", "--out", out])  # so every effect has begun
     return found
 
 

@@ -71,7 +71,7 @@ def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], fold
     lengths, augmented = torch.tensor([len(wave)]), {}
     features.draw(folder / "mels.png", {"log-mels": Encoder.features(wave[None], lengths)[0][0]})
     for epoch in 0, 1:
-        draws = augment.draw(entries, augment.row_keys(0, epoch, 0), 0)
+        draws = augment.draw(entries, augment.row_keys(0, epoch, 0), clock=1)
         augmenting = partial(augment.apply, draws=draws)
         mels, frames = Encoder.features(wave[None].clone(), lengths, augmenting)
         augmented[f"in epoch {epoch + 1}"] = mels[0, : frames[0]]

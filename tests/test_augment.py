@@ -125,10 +125,8 @@ def test_real_ranges_are_announced(capsys):
         CPU,
     )
     err = capsys.readouterr().err
-    assert (
-        "pitch 0.15 to 2.05" in err
-        and "decay 9 to 11; at clock 1 p 1, delay 20, decay 1 to 3" in err
-    )
+    assert "pitch 0.15 to 2.05" in err
+    assert "p 1, delay 20, decay 9 to 11 at first and 1 to 3 at last" in err
     assert "bitrate 6000" in err
 
 

@@ -95,7 +95,7 @@ def test_any_value_is_taken_or_refused_cleanly(setting, value):
 
 @pytest.mark.parametrize(
     ("name", "low", "high"),
-    [("tiny", 1, 3), ("small", 12, 14), ("medium", 28, 32), ("large", 110, 120)],
+    [("tiny", 1, 3), ("little", 5, 6), ("small", 12, 14), ("medium", 28, 32), ("large", 110, 120)],
 )
 def test_presets_have_their_stated_sizes(name, low, high):
     import torch
@@ -115,6 +115,10 @@ def test_defaults_follow_the_corpus():
     )
     assert large.batch_seconds / 8 > 120  # eight GPUs are kept busy
     assert large.lr < small.lr
+    assert (sized(Config(), 5, 280_000).preset, sized(Config(), 5, 280_000).dropout) == (
+        "little",
+        0,
+    )
 
 
 @pytest.mark.parametrize(

@@ -287,7 +287,8 @@ def test_a_shard_window_keeps_to_a_few_tars_at_a_time(tmp_path):
 
 
 def test_the_other_view_is_the_same_audio_frame_for_frame_with_other_masks(speech):
-    plan = Plan(everything(open_index([speech[0]])), augment.parse(Config().augment), 0, 2000)
+    entries = ["speed", "overload[p=0.1]", "room[p=0.3]", "pause[p=0.25]", "noise", "specaugment"]
+    plan = Plan(everything(open_index([speech[0]])), augment.parse(entries), 0, 2000)
     batch = only_part(plan)
     assert len(batch.rows) == 60 and (batch.draws.speeds[3] < 100).sum() > 5  # with a pause
     (one, lengths), (other, other_lengths), (again, _) = (

@@ -27,7 +27,8 @@ def flags(argv: list[str]) -> Namespace:
     add("output", metavar="OUT.wav", type=Path, help="what the model would hear")
     add("--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training")
     add("--seed", type=int, default=0, help="another gives other draws")
-    add("--clock", type=within(float, 0, 1), default=0, help="0 at a run's start, 1 at its end")
+    about = "0 at a run's start, 1 at its end (default: 1)"
+    add("--clock", type=within(float, 0, 1), default=1, help=about)
     add("--plot", metavar="FILE.png", type=Path, help="the features, before and after")
     add_overwrite(parser)
     return parser.read(argv)
