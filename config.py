@@ -42,6 +42,7 @@ PRESETS = {
 HEADS = "ctc", "attention", "transducer", "published"
 # Each size of vocabulary, and the most characters of training text for which it is the default.
 _VOCAB_SIZES = {128: 1e6, 256: 3e6, 512: 2e7, 1024: math.inf}
+_PLATEAU_UPDATES = 600  # a new model may take so many to find its first words
 
 
 def setting(default: Any, help: str, **rules: object) -> Any:
@@ -167,7 +168,7 @@ class Config:
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
-        "the whole run.", above=0)
+        "the whole run, and for a new model at least 600 updates.", above=0)
     splice: float | None = setting(
         None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
         "into a new sentence. By default 0.5 for under 10 hours, but 0 with --init, --head, "
@@ -315,9 +316,10 @@ def scheduled(config: Config, hours: float, epoch_updates: int, is_resumed: bool
         epochs = min(epochs, config.decay_epochs)
 
     updates = round(epochs * epoch_updates)
+    is_new = not (config.init or config.pretrained)
     return _filled(
         config,
-        augment_ramp=epochs,
+        augment_ramp=max(epochs, is_new * _PLATEAU_UPDATES / epoch_updates),
         warmup_steps=min(_clamped(updates // 40, 100, 5000), updates // 10),
         freeze_steps=min(updates // 10, 500) if config.pretrained else None,
         valid_every=_clamped(updates // 20, 100, 5000),
@@ -333,7 +335,11 @@ def settled(config: Config) -> Settings:
 
 def plateau_steps(config: Settings) -> int:
     """A CTC model starts by saying nothing at all. That is healthy for about so many updates."""
-    return config.freeze_steps + config.warmup_steps + (3000 if config.pretrained else 600)
+    return (
+        config.freeze_steps
+        + config.warmup_steps
+        + (3000 if config.pretrained else _PLATEAU_UPDATES)
+    )
 
 
 def splicing_step(config: Settings) -> float:

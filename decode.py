@@ -240,7 +240,7 @@ class Recogniser:
     trained: Trained
     beam: int = 0
     scorer: Scorer | None = None
-    variants: bool = False  # are other texts than the best wanted too?
+    searching: Callable[..., list[Hypothesis]] = beam_search  # or, with an LM, a faster one
     mapping: Callable[..., Iterator[list[Hypothesis]]] = map  # or a pool's, to use more cores
     mode: str = "ctc"  # the head. The others' searches are in `extras/`.
 
@@ -259,13 +259,8 @@ class Recogniser:
             return ([Hypothesis(self.tokenizer.decode(tokens))] for tokens in best)
         log_probs = heard.log_probs.cpu().numpy()
         rows = [log_probs[row, :length] for row, length in enumerate(heard.lengths.tolist())]
-        search: Callable[..., list[Hypothesis]] = beam_search
-        if self.scorer and not self.variants:
-            from extras.search import fast
-
-            search = fast.best_text
         spellings = self.tokenizer.spellings
-        search = partial(search, spellings=spellings, beam=self.beam, fusion=self.scorer)
+        search = partial(self.searching, spellings=spellings, beam=self.beam, fusion=self.scorer)
         return self.mapping(search, rows)
 
     def __call__(
@@ -598,7 +593,8 @@ def main(argv: list[str]) -> None:
         # Beam search is plain Python, so it takes processes to use several cores.
         processes = ranks.cores() if recogniser.beam else 1
         with ranks.mapping(processes, "searching", "Try a narrower --beam.") as mapping:
-            recogniser = replace(recogniser, mapping=mapping, variants=bool(args.nbest))
+            searching = beam_search if args.nbest else recogniser.searching  # which keeps them all
+            recogniser = replace(recogniser, mapping=mapping, searching=searching)
             batches: Iterable[Listened] = listen(recogniser.trained, rows)
             if more and args.tune:
                 recogniser, batches = more.tuned(recogniser)

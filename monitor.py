@@ -182,6 +182,7 @@ class Monitor:
         self._timings: list[tuple[float, float, float]] = []  # seconds, of audio, and of waiting
         self._speeds: list[float] = []
         self._losses: list[list[float]] = [[]]  # in training, between validations
+        self._valid_losses: deque[float] = deque(maxlen=4)
         self._non_finite_streak = 0
         self._recent: deque[tuple[int, dict[int, str]]] = deque(maxlen=20)  # rows, and bad ones
         self._indexes = {"train": corpus.train.index, "valid": corpus.valid.index}
@@ -410,7 +411,9 @@ class Monitor:
         self._losses = [*self._losses[-3:], []]
         on_plateau = step < plateau_steps(settings)
         is_blank = sum(len(each.hypothesis) for each in results) < 0.05 * errors.characters
-        is_stuck = len(means) > 3 and means[-1] > 0.98 * means[0]
+        self._valid_losses.append(loss)  # it may still fall, as the augmentation makes rows harder
+        is_level = (len(x) > 3 and x[-1] > 0.98 * x[0] for x in (means, self._valid_losses))
+        is_stuck = all(is_level)
         name = "encoder_lr" if settings.train_layers else "lr"
         lower = f"{flag(name)} {getattr(settings, name) / 10:.2g}"
         remedy = f"The likely cause is too high a rate: try {lower}."

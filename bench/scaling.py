@@ -47,7 +47,7 @@ def timed_run(flags: list[str]) -> None:
 
     train._step, decode.evaluate = timed_step, timed_evaluate
     monitor.curves = lambda *_: None
-    train.main(flags)
+    train.main(["--augment-ramp", "0.001", *flags])  # so that the effects have begun
     usual = [
         (seconds, ended - began)
         for (began, _, _), (ended, seconds, is_met) in itertools.pairwise(marks)

@@ -38,7 +38,7 @@ import train
 from checkpoint import Progress
 from config import Settings
 from console import say
-from data import Corpus
+from data import Corpus, Plan
 from decode import greedy
 from model import Model
 from text import Normalizer, train_tokenizer
@@ -63,6 +63,13 @@ def ours(manifest: str, minutes: float) -> tuple[Curve, Settings, Corpus]:
         progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
         return figures
 
+    clocks = {0.0: 0.0}
+
+    def timed_clock(plan, epochs_done):
+        """An epoch keeps the clock with which it was planned. One yet to train has not begun."""
+        now = min(trained / 60 / minutes, 1)
+        return clocks.setdefault(epochs_done, now) if trained else 0.0
+
     def timed_evaluate(*arguments):
         nonlocal mark
         results, mark = evaluate(*arguments), None
@@ -72,6 +79,7 @@ def ours(manifest: str, minutes: float) -> tuple[Curve, Settings, Corpus]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Progress, "share_done", lambda *_: trained / 60 / minutes),
+        patch.object(Plan, "clock", timed_clock),
         patch.object(train, "_step", timed_step),
         patch.object(decode, "evaluate", timed_evaluate),
         patch.object(monitor, "summarise", wraps=monitor.summarise) as summarise,

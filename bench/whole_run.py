@@ -68,7 +68,7 @@ def main() -> None:
         patch.object(monitor, "curves"),
     ):
         length = ["--max-steps", str((1 + args.rounds) * args.updates), "--valid-every", "1000000"]
-        train.main([*flags, *length, "--out", folder])
+        train.main(["--augment-ramp", "0.001", *flags, *length, "--out", folder])
     audio, whole, alone = torch.tensor(rounds[1:]).sum(0).tolist()
     print(f"{torch.get_num_threads()} threads; {machine()}")
     table(

@@ -74,7 +74,7 @@ def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], fold
         draws = augment.draw(entries, augment.row_keys(0, epoch, 0), clock=1)
         augmenting = partial(augment.apply, draws=draws)
         mels, frames = Encoder.features(wave[None].clone(), lengths, augmenting)
-        augmented[f"in epoch {epoch + 1}"] = mels[0, : frames[0]]
+        augmented[f"draw {epoch + 1}"] = mels[0, : frames[0]]
     features.draw(folder / "augmented.png", augmented)
 
 

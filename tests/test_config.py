@@ -130,6 +130,11 @@ def test_more_text_gets_more_pieces(characters, pieces):
     assert (config.tokens, config.vocab_size) == ("bpe" if pieces else "char", pieces)
 
 
+def test_a_short_trial_can_be_extended_without_meeting_all_the_augmentation_at_once():
+    assert scheduled(Config(max_steps=50), 5, 200).augment_ramp == 3
+    assert scheduled(Config(max_steps=50, init="run"), 5, 200).augment_ramp == 0.25
+
+
 def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     usual, patient = (
         scheduled(Config(), 5, 200),

@@ -154,7 +154,7 @@ def test_only_near_rows_that_train_are_joined_and_only_up_to_the_limit(tmp_path)
 
 
 def test_the_printed_length_allows_for_joins(small, tmp_path, capsys):
-    flags = ["--batch-seconds", 8, "--epochs", 5, "--valid-every", 1000]
+    flags = ["--batch-seconds", 8, "--epochs", 5, "--augment-ramp", 5, "--valid-every", 1000]
     train(*small, *flags, "--augment", Config.augment[-1], "--out", tmp_path)
     printed = int(re.search(r"about (\d+) updates", capsys.readouterr().err)[1])
     epochs = metric(tmp_path, "epoch")

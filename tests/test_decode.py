@@ -189,6 +189,13 @@ def test_the_fast_search_is_as_often_right_as_the_plain_one(small_lm, spellings,
     assert right[0] >= right[1] - 5 > 10
 
 
+def test_only_an_lm_gets_the_fast_search_as_hotwords_remember_too_little(trained, tmp_path):
+    (tmp_path / "names").write_text("one")
+    arpa, names = arpa_of(tmp_path, "one two"), tmp_path / "names"
+    assert decode.load(trained, lm=arpa, blank_penalty=1).searching is fast.best_text
+    assert decode.load(trained, hotwords=names).searching is beam_search
+
+
 def test_a_blank_penalty_writes_what_the_model_doubts(small_lm):
     heard = spelt({2: 1}, {0: 0.8, 3: 0.2})
     for search in SEARCHES:

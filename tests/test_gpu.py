@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 @pytest.mark.parametrize("ranks", [1, 2])  # NCCL alone, then two Gloo ranks that share the card
 def test_compiled_accumulated_and_distributed(small, tmp_path, ranks):
     flags = [*small, "--width", 64, "--max-steps", 12, "--batch-seconds", 16, "--dropout", 0]
+    flags += ["--augment-ramp", 0.01]
     train(*flags, "--out", tmp_path / "cpu")
     fast = ["--device", "cuda", "--compile", "on", "--micro-seconds", 4, "--workers", 2]
     fast += ["--precision", "auto", "--out", tmp_path / "gpu"]
@@ -108,5 +109,5 @@ def test_a_micro_batch_waits_for_the_device_six_times(small, tmp_path, monkeypat
         return figures
 
     monkeypatch.setattr(train_module, "_step", counting_step)
-    train(*small, "--device", "cuda", "--max-steps", 20, "--out", tmp_path)
+    train(*small, "--device", "cuda", "--max-steps", 20, "--augment-ramp", 0.01, "--out", tmp_path)
     assert max(waits[10:]) <= 6  # by then, the filters are on the device

@@ -41,7 +41,6 @@ DOORS = {
     ("augment.py", "augmentation/effects"): "an effect that is not a default",
     ("augment.py", "augmentation/preview"): "augment.py as a command",
     ("decode.py", "search/options"): "a search with more than a beam",
-    ("decode.py", "search/fast"): "an LM or hotwords",
     ("decode.py", "reports/additions"): "a report with more than a score",
     ("decode.py", "recordings/transcripts"): "a whole recording, from Python",
 }

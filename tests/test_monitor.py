@@ -45,12 +45,12 @@ def stepped(watch, step, loss, grad_norm=1.0):
     watch.stepped(data.Update(0, 0, 9, 0, batch.rows, 1.0), [batch], 0.1, figures)
 
 
-def validated(watch, step, loss, error, said, is_last=False):
+def validated(watch, step, loss, error, said, is_last=False, valid_loss=1.0):
     """`said` is the length of what the model wrote, over that of the reference."""
     stepped(watch, step, loss)
     errors = Errors(1, words=100, deletions=round(100 * error), characters=100)
     wrote = [Hypothesis("a" * round(100 * said))]
-    results = [Result(row, None, 1.0, 1.0, "a", wrote, errors) for row in watch.corpus.valid]
+    results = [Result(row, None, 1.0, valid_loss, "a", wrote, errors) for row in watch.corpus.valid]
     watch.validated(results, False, is_last)
 
 
@@ -103,6 +103,12 @@ def test_learning_is_watched(watch, capsys, losses, error, said, message):
         validated(watch, 1000 * number, loss, error, said)
     err = capsys.readouterr().err
     assert err.count("warning") == bool(message) and (message or "") in err
+
+
+def test_a_level_loss_is_no_stall_while_validation_gains(watch, capsys):
+    for number in range(1, 6):
+        validated(watch, 1000 * number, 5, 0.96, 0.5, valid_loss=10 - number)
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_a_short_run_that_ends_blank_is_first_told_to_train_longer(watch, capsys):

@@ -141,7 +141,7 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_by_all(flags, tmp_path):
 
 
 def test_gradients_are_exchanged_once_in_an_update_of_many_micro_batches(flags, tmp_path):
-    more = ["--out", tmp_path, "--micro-seconds", 2]
+    more = ["--out", tmp_path, "--micro-seconds", 2, "--batch-seconds", 40]
     out, _ = run("tests/faulty.py", *flags, *more, ranks=2, FAULT="counted 0 0")
     counts = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
     assert len(counts) == 12 and min(each["micro_batches"] for each in counts) > 1

@@ -78,7 +78,7 @@ def test_it_goes_on_exactly_in_bfloat16_too(small, tmp_path):
 
 
 def test_it_goes_on_with_the_same_partners(flags, tmp_path):
-    flags = [*flags, "--augment", "join[p=0.3:1]"]
+    flags = [*flags, "--augment", "join[p=0.3:1]", "--augment-ramp", 1]
     train(*flags, "--out", tmp_path / "whole")
     stopped_at(20, *flags, "--out", tmp_path / "resumed")
     train(*flags, "--out", tmp_path / "resumed")
@@ -158,10 +158,8 @@ def test_a_finished_run_trains_nothing_until_it_is_extended(flags, alone, finish
     assert "trained nothing" in capsys.readouterr().err and figures(finished) == figures(alone)
     train(*flags, "--out", finished, "--epochs", 3)
     assert figures(finished)[: len(figures(alone))] == figures(alone)
-    assert (
-        metric(finished, "epoch")[-1] == 3
-        and checkpoint.load(finished / "last.pt").config.augment_ramp == 2
-    )
+    assert metric(finished, "epoch")[-1] == 3
+    assert len({checkpoint.load(x / "last.pt").config.augment_ramp for x in (alone, finished)}) == 1
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,17 @@ def cer(references, said):
 
 @pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0:1]", False)])
 def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_path, entry, takes):
-    train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / "run")
+    train(
+        *small,
+        "--max-steps",
+        1,
+        "--augment-ramp",
+        0.01,
+        "--augment",
+        entry,
+        "--out",
+        tmp_path / "run",
+    )
     export.main([str(tmp_path / "run"), str(tmp_path / "shared"), "--format", "safetensors"])
     for name in "run", "shared":
         assert decode.load(tmp_path / name).model.encoder.takes_fragments == takes

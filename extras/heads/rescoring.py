@@ -5,7 +5,7 @@ It only chooses among whole texts, so it cannot loop or stop early.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 import torch
@@ -27,7 +27,7 @@ class Rescoring(Recogniser):
         texts = [self.tokenizer.decode(tokens) for tokens in best]
         if not self.beam:
             return ([Hypothesis(text)] for text in texts)
-        found = enumerate(Recogniser.search(replace(self, variants=True), heard))
+        found = enumerate(Recogniser.search(self, heard))
         return (self._rescored(heard, row, each, texts[row]) for row, each in found)
 
     @torch.inference_mode()
@@ -40,7 +40,10 @@ class Rescoring(Recogniser):
         texts = list(dict.fromkeys([*(each.text for each in found), greedy_text]))
         candidates = [self.tokenizer.for_output.encode(text) for text in texts]
         lengths = heard.lengths[row].repeat(len(texts))  # they go through as one batch
-        log_probs = heard.log_probs[row, : lengths[0]].expand(len(texts), -1, -1)
+        log_probs = heard.log_probs[row, : lengths[0]]
+        if self.scorer:
+            log_probs = log_probs.new_tensor(self.scorer.adjusted(log_probs.cpu().numpy()))
+        log_probs = log_probs.expand(len(texts), -1, -1)
         encoded = heard.encoded[row, : lengths[0]].expand(len(texts), -1, -1)
         tokens = pad_sequence([torch.tensor([*x, BLANK]) for x in candidates], batch_first=True)
         targets = tokens.to(encoded.device), torch.tensor(list(map(len, candidates)))

@@ -1,4 +1,4 @@
-"""The best text with an LM or hotwords, sooner than `decode.beam_search` finds it. Read that first.
+"""The best text with an LM, sooner than `decode.beam_search` finds it. Read that first.
 
 Two prefixes that differ only further back than the scorer can see have the same future, and the
 worse will stay behind. So here a place in the beam goes to a state, which is what the scorer

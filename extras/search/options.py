@@ -10,7 +10,7 @@ from extras.decoders import search
 from extras.heads.rescoring import Rescoring
 from extras.ngrams import fusion
 from extras.ngrams.hotwords import Boosted, read_hotwords
-from extras.search import tuning
+from extras.search import fast, tuning
 
 
 def weights(
@@ -54,10 +54,10 @@ def applied(
     chosen = weights(lm_weight, word_bonus, lexicon, blank_penalty)
     fused, cased = None, not tokenizer.normalize.enabled
     if lm:
-        model = fusion.load(lm)
+        model, recogniser = fusion.load(lm), replace(recogniser, searching=fast.best_text)
         if not has_weights:
             # At the usual beam and with CTC alone, so that one answer serves every search.
-            plain = Recogniser(trained, USUAL_BEAM, fusion.Fusion(model, chosen, cased))
+            plain = replace(recogniser, beam=USUAL_BEAM, scorer=fusion.Fusion(model, chosen, cased))
             chosen = tuning.for_run(plain, run, lm, lexicon, chunk_ms) or chosen
             say(f"the LM has {chosen}")
         fused = fusion.Fusion(model, chosen, cased, phrases)
