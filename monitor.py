@@ -116,7 +116,7 @@ def summarise(
         warn("the run ends before --freeze-steps, so only the head will learn. Lower it.")
     if updates < _FEW_UPDATES and not (settings.init or settings.pretrained):
         warn(
-            f"{updates:,} updates are too few for a model to learn from nothing. Raise --epochs or "
+            f"{updates:,} updates are too few to learn real speech from nothing. Raise --epochs or "
             "--max-steps, or lower --batch-seconds."
         )
     if filler > 0.1:  # with five rows for each rank, about a tenth is left over
