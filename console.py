@@ -31,6 +31,8 @@ from typing import Any, BinaryIO, NoReturn
 import filelock
 from tqdm import tqdm
 
+from threads import sharing_cores
+
 installed = False  # is this the `plainasr` command, and not a script of a checkout?
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
@@ -156,7 +158,8 @@ def command(main: Callable[[list[str]], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any script, on any terminal
     try:
-        main(sys.argv[1:])
+        with sharing_cores():
+            main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # what read our output, such as `head`, has had enough
         for stream in sys.stdout, sys.stderr:  # or Python would complain as it flushes them

@@ -32,6 +32,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
+import threads
 from console import UserError, say, warn
 from model import FRAME_RATE, Model
 
@@ -107,7 +108,7 @@ def _unsuited(card: str) -> UserError:
 def borrowed(device: torch.device) -> Iterator[None]:
     """Within this, a run may seed torch and change its rounding. A notebook gets both back."""
     torch.ones(1 << 20).sum()  # torch's threads start now, or they would keep the change
-    was_flushing = sys.float_info.min / 2 == 0
+    was_flushing, thread_count = sys.float_info.min / 2 == 0, torch.get_num_threads()
     with torch.random.fork_rng(range(torch.cuda.device_count() if device.type == "cuda" else 0)):
         torch.set_flush_denormal(True)  # numbers very near 0 make a CPU many times slower
         try:
@@ -118,6 +119,7 @@ def borrowed(device: torch.device) -> Iterator[None]:
             ) from None
         finally:
             torch.set_flush_denormal(was_flushing)
+            torch.set_num_threads(thread_count)
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -157,6 +159,22 @@ def cores() -> int:
     """This rank's share of those that the process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((usable or 1) // LOCAL_COUNT, 1)
+
+
+def choose_machine(device: torch.device, width: int, earlier: str | None) -> str:
+    """Its description. A resumed run has an `earlier` one, and keeps its number of threads.
+
+    A very narrow model's operations are too brief to share with threads that must be woken.
+    """
+    machine = f"{COUNT} x {device.type}"
+    one_thread = f"{machine} (one thread)"
+    is_ours_to_choose = torch.get_num_threads() > 1 and "OMP_NUM_THREADS" not in os.environ
+    if not (device.type == "cpu" and width < 128 and is_ours_to_choose):
+        return machine
+    if earlier == one_thread or (not earlier and threads.is_half_busy()):
+        torch.set_num_threads(1)
+        return one_thread
+    return machine
 
 
 def default_workers(device: torch.device) -> int:

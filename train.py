@@ -49,6 +49,7 @@ from checkpoint import BEST, LAST, Checkpoint, Progress, Resumable, Trained
 from data import Batch, Update
 from model import Model, linear
 from text import Normalizer, read_rules
+from threads import sharing_cores
 
 _MAX_GRAD_NORM = 5.0
 _WEIGHT_DECAY = 0.1
@@ -158,7 +159,8 @@ def main(flags: list[str] | Config) -> None:
         )
 
         # The machine's own choices, which are made anew at each start.
-        machine = f"{ranks.COUNT} x {device.type}"
+        earlier_machine = resumed["machine"] if resumed and start.is_same_run else None
+        machine = ranks.choose_machine(device, model.encoder.width, earlier_machine)
         workers = ranks.default_workers(device) if settings.workers is None else settings.workers
         settings = replace(settings, precision=_precision(settings, device), workers=workers)
 
@@ -173,8 +175,7 @@ def main(flags: list[str] | Config) -> None:
             torch.stack([*_summed_losses(model, batch, settings, device).values()]).sum().backward()
 
         augment.announce(entries, device)
-        is_same_machine = start.is_same_run and resumed and resumed["machine"] == machine
-        earlier = resumed["most_rows"] if resumed and is_same_machine else []
+        earlier = resumed["most_rows"] if resumed and earlier_machine == machine else []
         most_rows = ranks.most_rows(
             model, plan.edges, plan.batch_sizes, settings.micro_seconds, earlier, worst_step
         )
@@ -305,7 +306,8 @@ def train(config: Config, rows: Iterable[Any] | None = None) -> decode.Recognise
         from extras.corpus import embedded
 
         config = replace(config, train=(*config.train, embedded.stored(rows, config.out)))
-    main(config)
+    with sharing_cores():
+        main(config)
     with ranks.borrowed(ranks.CPU):  # building a model draws random weights
         return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
 

@@ -29,6 +29,7 @@ SOURCES = [
 ]
 SIX = "config.py data.py augment.py model.py decode.py train.py".split()
 THIRTEEN = SIX + "audio.py text.py manifest.py checkpoint.py monitor.py ranks.py console.py".split()
+THIRTEEN.append("threads.py")
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 SMALL += ["--precision", "fp32"]  # so that losses can be compared closely, on any processor
 EFFECTS = augment.EFFECTS

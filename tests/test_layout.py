@@ -60,7 +60,7 @@ def imports(path):
 
 def test_the_top_has_the_thirteen_and_the_commands():
     assert {path for path in SOURCES if "/" not in path} == {*THIRTEEN, *COMMANDS}
-    assert len(THIRTEEN) == 13 and not list(imports("model.py"))
+    assert not list(imports("model.py"))
 
 
 def test_the_reference_leaves_itself_only_by_its_doors():

@@ -68,6 +68,7 @@ def _checked(
     """The scores of PyTorch and of each file. Raises if the float one computes something else."""
     options = SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the three take turns
     sessions = {name: InferenceSession(folder / name, options) for name in (_FULL, _SMALL)}
     repeats = max(trained.model.encoder.framing.hop_samples // form.frame_samples, 1)
     generator = torch.Generator().manual_seed(0)
