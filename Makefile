@@ -26,7 +26,7 @@ docs: $(VENV)/requirements.done
 lint: $(VENV)/requirements-dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py $(wildcard extras) tools
+	$(BIN)/mypy *.py $(wildcard harness commands extras examples) tools
 
 # What `pip install -r requirements.txt` gives a new user today. It replaces the environment.
 fresh:

@@ -4,7 +4,7 @@ A clip is a whole file, a stretch of one, or a byte range in a tar. Whatever is 
 becomes a `BadAudio` that says why, so that a caller can name the row and go on.
 
 soundfile believes a file's header. Where that may not tell the whole story, as in an MP3, or in
-files that were joined, `extras/media` reads the file with FFmpeg.
+files that were joined, `media.py` reads the file with FFmpeg.
 """
 
 import io
@@ -24,7 +24,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import media
 from console import needs
+from media import BadAudio
 
 SAMPLE_RATE = 16_000  # as in model.py
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
@@ -32,10 +34,6 @@ LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the squa
 _OPENINGS = {"FLAC": b"fLaC\0\0\0", "OGG": b"OggS\0\2", "AIFF": b"AIFFCOMM"}
 _OPENINGS |= {"CAF": b"caff\0\1\0\0desc", "AU": b".snd\0\0\0"}
 _ZERO_CROSSINGS, _ROLLOFF = 12, 0.97  # of the resampling filter, on each side
-
-
-class BadAudio(Exception):
-    """The message completes a sentence that starts with the file's name."""
 
 
 class WrongDuration(BadAudio):
@@ -100,13 +98,11 @@ def _reader(source: str | BinaryIO, size: int, seeking: bool, stack: ExitStack) 
             file = stack.enter_context(soundfile.SoundFile(source))
             if _is_trusted(file, source, size):
                 return file
-    from extras.media import ffmpeg
-
-    return stack.enter_context(ffmpeg.opened(source, size, seeking))
+    return stack.enter_context(media.open_file(source, size, seeking))
 
 
 @contextmanager
-def opened(clip: Clip | BinaryIO) -> Iterator[Any]:
+def open_audio(clip: Clip | BinaryIO) -> Iterator[Any]:
     """As a `soundfile.SoundFile`, with `samplerate`, `channels`, `frames`, `seek` and `read`."""
     offset, channel = (clip.offset, clip.channel) if isinstance(clip, Clip) else (None, None)
     try:
@@ -138,7 +134,7 @@ def _too_late(clip: Clip, file_seconds: float) -> BadAudio:
 
 def measure(clip: Clip) -> float:
     """Seconds from the clip's offset to the end of its file, found without decoding it."""
-    with opened(clip) as file:
+    with open_audio(clip) as file:
         file_seconds = file.frames / file.samplerate
     if file_seconds <= (clip.offset or 0):
         raise _too_late(clip, file_seconds)
@@ -172,7 +168,7 @@ def next_samples(file: Any, count: int, channel: int | None) -> np.ndarray:
 
 def decode(clip: Clip, strict: bool = True) -> tuple[np.ndarray, int]:
     """The samples as stored, (S, channels), and their rate. Strict: the duration must be right."""
-    with opened(clip) as file:
+    with open_audio(clip) as file:
         rate, start = file.samplerate, round((clip.offset or 0) * file.samplerate)
         if start and start >= file.frames:
             raise _too_late(clip, file.frames / rate)

@@ -5,8 +5,8 @@ Try: python compare.py runs/base-* runs/wide-* --plot runs.png
 
 from argparse import Namespace
 
+from commands.flags import add_overwrite
 from console import Parser, check_outputs, command, expanded
-from extras.commands.flags import add_overwrite
 
 
 def flags(argv: list[str]) -> Namespace:
@@ -22,13 +22,12 @@ def flags(argv: list[str]) -> Namespace:
 def main(argv: list[str]) -> None:
     args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
     check_outputs([args.plot], args.overwrite)
-    from extras.pictures import runs as picture
-    from extras.reports import runs
+    from commands import compare_runs
 
-    groups = runs.grouped([runs.read(folder) for folder in args.runs])
-    print(*runs.table(groups), sep="\n")
+    groups = compare_runs.grouped([compare_runs.read(folder) for folder in args.runs])
+    print(*compare_runs.table(groups), sep="\n")
     if args.plot:
-        picture.draw(groups, args.plot)
+        compare_runs.draw(groups, args.plot)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ import re
 import shutil
 import sys
 import time
-import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -85,13 +84,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def needs(error: ModuleNotFoundError) -> str:
-    """What to say of an import that failed: a fork may have left `extras/` behind."""
+    """What to say of an import that failed: a fork may have left a folder behind."""
     package = (error.name or "").partition(".")[0]
-    if package != "extras":
+    if package not in ("extras", "commands"):
         return f"needs the package {package}. Install it with pip"
-    door = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    folder = "/".join(re.findall(r"\w+", door)[1:3])  # from extras.NAME import ...
-    return f"needs {folder}/, which is not here. Copy extras/ from the whole checkout"
+    return f"needs {package}/, which is not here. Copy it from the whole checkout"
 
 
 class ProgressBar(tqdm):

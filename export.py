@@ -7,8 +7,8 @@ Try: python export.py runs/demo exported/
 from argparse import Namespace
 from importlib.util import find_spec
 
+from commands.flags import add_overwrite
 from console import Parser, UserError, command, expanded, within
-from extras.commands.flags import add_overwrite
 
 _LIBRARIES = "onnx", "onnxscript", "onnxruntime"
 
@@ -20,7 +20,7 @@ def flags(argv: list[str]) -> Namespace:
     add("folder", type=expanded, help="for its files")
     about = "onnx, for sherpa-onnx (the default), or safetensors, with a model card"
     add("--format", choices=("onnx", "safetensors"), default="onnx", help=about)
-    about = "for a --streaming model: write the form that hears this much at a time"
+    about = "for a --streaming model: write the form that takes this much at a time"
     add("--chunk-ms", type=within(int, 20, 10_000), metavar="N", help=about)
     add_overwrite(parser)
     args = parser.read(argv)
@@ -32,15 +32,15 @@ def flags(argv: list[str]) -> Namespace:
 def main(argv: list[str]) -> None:
     args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
     if args.format == "safetensors":
-        from extras.exporting import portable
+        from commands import export_safetensors
 
-        return portable.write(args.run, args.folder, args.overwrite)
+        return export_safetensors.write(args.run, args.folder, args.overwrite)
     if not all(map(find_spec, _LIBRARIES)):
         wanted = " ".join(_LIBRARIES)
         raise UserError(f"exporting needs the `export` extra. Install it: pip install {wanted}")
-    from extras.exporting import folder
+    from commands import export_onnx
 
-    folder.write(args.run, args.folder, args.chunk_ms, args.overwrite)
+    export_onnx.write(args.run, args.folder, args.chunk_ms, args.overwrite)
 
 
 if __name__ == "__main__":

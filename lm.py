@@ -8,8 +8,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from commands.flags import add_overwrite, add_text, add_tier, job_parser
 from console import UserError, check_outputs, command, within
-from extras.commands.flags import add_overwrite, add_text, add_tier, job_parser
 
 
 def flags(argv: list[str]) -> Namespace:
@@ -35,7 +35,8 @@ def main(argv: list[str]) -> None:
     args = flags(argv)
     if args.job == "train":
         check_outputs([args.arpa], args.overwrite, [args.text, args.text_rules])
-        from extras.ngrams import kneser_ney, sentences  # which take torch, and seconds
+        from commands import sentences  # which takes torch, and seconds
+        from extras.ngrams import kneser_ney
 
         return kneser_ney.train(args.text, sentences.of(args), args.arpa, args.order)
     from extras.ngrams import fusion

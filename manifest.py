@@ -4,7 +4,7 @@
 
 There is no Python object for an utterance, so ten million rows open at once, and all ranks and
 workers share one copy in the page cache. A bad row is still a row, with its problem named. Any
-other kind of corpus goes through `extras/corpus`, which gives rows of this same form.
+other kind of corpus needs a `Reader`, which gives rows of this same form.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -72,12 +72,12 @@ class Row(NamedTuple):
     byte_offset: int = 0
     byte_size: int = 0
     problem: str = ""
-    written: str = ""  # the user's own columns, such as an accent, as a JSON object
+    columns_json: str = ""  # the user's own columns, such as an accent, as a JSON object
     channel: int | None = None
 
     @property
     def columns(self) -> dict[str, Any]:
-        return json.loads(self.written) if self.written else {}
+        return json.loads(self.columns_json) if self.columns_json else {}
 
     @property
     def clip(self) -> audio.Clip:
@@ -135,15 +135,26 @@ def to_row(source: str, line: int, record: dict[str, Any], root: str) -> Row:
             start, size = (int(_number(record, x) or 0) for x in ("byte_offset", "byte_size"))
     except ValueError as error:
         return Row(source, line, path, text, problem=str(error))
-    written, channel = "", None
+    columns_json, channel = "", None
     if not record.keys() <= _PLAIN_NAMES:
         columns = {name: value for name, value in record.items() if name not in _PLAIN_NAMES}
         # A `channel` that is no number may be a broadcaster, and is just a column.
         if re.fullmatch(r"\d\d?(\.0)?", str(columns.get("channel"))):
             channel = int(float(columns.pop("channel")))
-        written = json.dumps(columns) if columns else ""
+        columns_json = json.dumps(columns) if columns else ""
     return Row(
-        source, line, path, text, duration, offset, speaker, start, size, problem, written, channel
+        source,
+        line,
+        path,
+        text,
+        duration,
+        offset,
+        speaker,
+        start,
+        size,
+        problem,
+        columns_json,
+        channel,
     )
 
 
@@ -182,28 +193,42 @@ def is_ours(path: Path) -> bool:
     return not head or ({"audio_filepath", "text"} <= names and not is_tarred)
 
 
-def rows(
-    path: Path, data_root: str | None = None, tiers: Sequence[str] = (),
-    notes: list[str] | None = None,
-) -> Iterator[Row]:  # fmt: skip
-    """The rows of any corpus. `notes` gains what its user should be told each time it is opened."""
-    if is_ours(path):
+class Reader(Protocol):
+    """How a kind of corpus becomes rows. `extras/corpus/convert.py` is one, for other toolkits'."""
+
+    def sources(self, path: Path, data_root: str | None) -> Iterable[str | Path]:
+        """The files whose change makes an index of this corpus out of date."""
+
+    def rows(
+        self, path: Path, data_root: str | None, tiers: Sequence[str], notes: list[str]
+    ) -> Iterator[Row]:
+        """`notes` gains what the user should be told each time that the corpus is opened."""
+
+
+class _JsonLines:
+    def sources(self, path: Path, data_root: str | None) -> Iterable[str | Path]:
+        if not is_ours(path):
+            raise UserError(
+                f"{path} is not JSON lines with audio_filepath and text. Convert it: prepare.py "
+                f"check {path} --output FILE.jsonl"
+            )
+        return [path]
+
+    def rows(
+        self, path: Path, data_root: str | None, tiers: Sequence[str], notes: list[str]
+    ) -> Iterator[Row]:
         return json_rows(path, data_root)
-    from extras.corpus import convert
-
-    return convert.rows(path, data_root, tiers, [] if notes is None else notes)
 
 
-def _sources(path: Path, data_root: str | None) -> Iterable[str | Path]:
-    """The files whose change makes an index of this corpus out of date."""
+JSON_LINES = _JsonLines()
+
+
+def _existing(manifest: str | Path) -> Path:
+    path = Path(os.path.abspath(console.expanded(manifest)))
     if not path.exists():
         hint = nearest(path.name, os.listdir(path.parent)[:1000] if path.parent.is_dir() else [])
         raise UserError(f"{path} does not exist. {hint if hint[-1] == '?' else 'Check the path.'}")
-    if is_ours(path):
-        return [path]
-    from extras.corpus import convert
-
-    return convert.sources(path, data_root)
+    return path
 
 
 def line(record: dict[str, Any]) -> bytes:
@@ -212,6 +237,11 @@ def line(record: dict[str, Any]) -> bytes:
 
 def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
     with console.output(path) as file:
+        file.writelines(map(line, records))
+
+
+def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    with console.filling(path), path.open("ab") as file:
         file.writelines(map(line, records))
 
 
@@ -240,40 +270,42 @@ class Index:
     def __getitem__(self, row: int | np.integer) -> Row:
         duration, offset, *span, channel, source, line, start, size = self.records[row].item()[:9]
         strings = self._strings[start : start + size].split(b"\xff")  # a byte that UTF-8 lacks
-        path, speaker, problem, written, text = (x.decode(errors="surrogatepass") for x in strings)
+        path, speaker, problem, columns_json, text = (
+            x.decode(errors="surrogatepass") for x in strings
+        )
         offset = None if math.isnan(offset) else offset
         return Row(
             self.sources[source], line, path, text, duration or None, offset, speaker,
-            span[0], span[1], problem, written, None if channel < 0 else channel,
+            span[0], span[1], problem, columns_json, None if channel < 0 else channel,
         )  # fmt: skip
 
 
 @dataclass
 class Selection:
-    """Some rows of an index, by their numbers."""
+    """Some utterances of an index, by their ids, which are their places in it."""
 
     index: Index
-    rows: np.ndarray
+    ids: np.ndarray
 
     def __str__(self) -> str:
-        return f"{len(self.rows):,} rows, {self.hours:,.2f} h"
+        return f"{len(self.ids):,} utterances, {self.hours:,.2f} h"
 
     def __iter__(self) -> Iterator[Row]:
-        return (self.index[row] for row in self.rows)
+        return (self.index[row] for row in self.ids)
 
     def column(self, name: str) -> np.ndarray:
-        return self.index.records[name][self.rows]
+        return self.index.records[name][self.ids]
 
     @property
     def hours(self) -> float:
         return float(self.column("duration").sum()) / 3600
 
     def where(self, mask: np.ndarray) -> "Selection":
-        return Selection(self.index, self.rows[mask])
+        return Selection(self.index, self.ids[mask])
 
     def sample(self, most: int) -> "Selection":
         """Evenly spaced rows."""
-        return self.where(np.linspace(0, len(self.rows) - 1, min(most, len(self.rows)), dtype=int))
+        return self.where(np.linspace(0, len(self.ids) - 1, min(most, len(self.ids)), dtype=int))
 
 
 def everything(index: Index) -> Selection:
@@ -281,12 +313,13 @@ def everything(index: Index) -> Selection:
 
 
 def open_index(
-    manifests: Sequence[str | Path], data_root: str | None = None, tiers: Sequence[str] = ()
-) -> Index:
+    manifests: Sequence[str | Path], data_root: str | None = None, tiers: Sequence[str] = (),
+    reader: Reader = JSON_LINES,
+) -> Index:  # fmt: skip
     """The rows of all these manifests in order. One process builds; others wait, then share."""
-    paths = [Path(os.path.abspath(console.expanded(path))) for path in manifests]
+    paths = [_existing(each) for each in manifests]
     root = data_root and os.path.abspath(console.expanded(data_root))
-    stamp = console.stamp(each for path in paths for each in _sources(path, root))
+    stamp = console.stamp(each for path in paths for each in reader.sources(path, root))
 
     def audio_stamp(index: Index) -> str:
         return console.stamp(
@@ -294,7 +327,7 @@ def open_index(
         )
 
     def build(folder: Path) -> None:
-        meta = _build(paths, root, tiers, folder)
+        meta = _build(paths, root, tiers, reader, folder)
         (folder / "meta.json").write_text(json.dumps(meta))
         (folder / "stamp").write_text(stamp + audio_stamp(Index(folder)))  # last: it is whole
 
@@ -305,6 +338,11 @@ def open_index(
     for note in index.meta["notes"]:
         say(note)
     return index
+
+
+def load(*manifests: str | Path) -> Selection:
+    """Every utterance of these JSON-lines manifests."""
+    return everything(open_index(manifests))
 
 
 def _doubted(rows: Iterator[Row], notes: list[str]) -> Iterator[Row]:
@@ -337,7 +375,7 @@ def _measured(row: Row) -> Row:
 def _packed(chunk: list[Row], sources: dict[str, int], start: int) -> tuple[np.ndarray, bytes]:
     """Records and strings. It goes a column at a time, as a loop over the rows would be slow."""
     column: Any = Row._make(zip(*chunk, strict=True))
-    strings = column.path, column.speaker, column.problem, column.written, column.text
+    strings = column.path, column.speaker, column.problem, column.columns_json, column.text
     encoded = [[each.encode("utf-8", "surrogatepass") for each in some] for some in strings]
     packed = list(map(b"\xff".join, zip(*encoded, strict=True)))
     records = np.zeros(len(chunk), _RECORD)
@@ -358,14 +396,18 @@ def _packed(chunk: list[Row], sources: dict[str, int], start: int) -> tuple[np.n
     return records, b"".join(packed)
 
 
-def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Path) -> dict:
+def _build(
+    paths: list[Path], root: str | None, tiers: Sequence[str], reader: Reader, folder: Path
+) -> dict:
     notes: list[str] = []
     sources: dict[str, int] = {}
     splits: dict[str, set[str]] = {}  # by source: the values of its column `split`
     characters: Counter[str] = Counter()
     tags, signs = 0, set[str]()
     digests = {"durations": hashlib.sha256(), "transcripts": hashlib.sha256()}
-    all_rows = (row for path in paths for row in _doubted(rows(path, root, tiers, notes), notes))
+    all_rows = (
+        row for path in paths for row in _doubted(reader.rows(path, root, tiers, notes), notes)
+    )
     with (
         console.replacing(folder / "records") as record_file,
         console.replacing(folder / "strings") as string_file,
@@ -390,7 +432,7 @@ def _build(paths: list[Path], root: str | None, tiers: Sequence[str], folder: Pa
             characters += counts
             tags += len(TAG.findall(text)) if counts.keys() & "[<" else 0
             signs |= _number_shapes(chunk, [each for each in counts if each.isdecimal()])
-            for row in (row for row in chunk if '"split"' in row.written):
+            for row in (row for row in chunk if '"split"' in row.columns_json):
                 splits.setdefault(row.source, set()).add(str(row.columns.get("split")))
             bar.update(len(chunk))
     if not sources:
@@ -442,17 +484,17 @@ def too_many_bad(bad: Sequence[tuple[Row, object]], tried: int) -> str:
     examples = "".join(f"\n  {row.named(str(problem))}." for row, problem in bad[:3])
     if not all(os.path.exists(row.path) for row, _ in bad[:3] if row.path):
         examples += "\nPaths start at the manifest's folder: set --data-root if not."
-    return f"{len(bad)} of {tried} rows tried are unusable, such as:{examples}"
+    return f"{len(bad)} of {tried} utterances tried are unusable, such as:{examples}"
 
 
 def probe(index: Index, normalize: Callable[[str], str] = str) -> None:
     """Refuse a corpus that is wrong as a whole, such as by its --data-root, from 100 rows."""
-    rows = [with_words(row, normalize) for row in everything(index).sample(100)]
+    rows = [check_words(row, normalize) for row in everything(index).sample(100)]
     if len(bad := unreadable(rows)) >= min(len(rows) / 2, 30):
         raise UserError(too_many_bad(bad, len(rows)))
 
 
-def with_words(row: Row, normalize: Callable[[str], str]) -> Row:
+def check_words(row: Row, normalize: Callable[[str], str]) -> Row:
     """Only an empty transcript means silence. One such as [inaudible] makes a bad row."""
     if row.problem or not row.text.strip() or normalize(row.text):
         return row

@@ -1,24 +1,25 @@
 """The recogniser: from waveforms to log-mels, through an encoder, to a CTC head and its loss.
 
     waveform (B, S) -> spectrogram (B, T, F) -> log-mels (B, T, 80), with a frame every 10 ms
-    -> stem, which merges every few frames into one -> blocks (B, T, D) -> head (B, T, V)
+    -> subsampling, which merges every few frames into one -> blocks (B, T', D) -> head (B, T', V)
 
-The head scores every token for every frame, but nobody has said in which frame each token is
+The head scores every token for every frame, but no label says in which frame each token is
 spoken. Connectionist temporal classification (CTC; Graves et al., 2006) gets round that. There is
 one more token, the blank, which writes nothing. A path has one token for each frame, and spells a
 text once its repeats are merged and its blanks dropped: "c c _ a t _" spells "cat". A text's
 probability is the sum over all the paths that spell it. docs/tour.md works through an example.
 
-Padding never changes a result: each normalisation, convolution and attention respects the rows'
-lengths, and nothing mixes rows (there is no BatchNorm). Lengths stay on the CPU, where reading them
-does not wait for the GPU.
+Padding never changes a result: each normalisation, convolution and attention respects the
+utterances' lengths, and nothing mixes utterances (there is no BatchNorm). Lengths stay on the CPU,
+where reading them does not wait for the GPU.
 
 This file imports no other of ours, so it can be lifted as it is. Try: python model.py
 
-Shapes: B rows, S samples, T frames, F frequency bins, D width, H heads, U tokens, V vocabulary.
+Shapes: after subsampling, T stands for the fewer frames T'. B utterances, S samples, T frames, F
+frequency bins, D width, H heads, U tokens, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,14 +36,16 @@ WINDOW_SAMPLES = 400  # 25 ms, over which speech hardly changes
 FFT_SAMPLES = 512
 MELS = 80
 _TELEPHONE_MELS = 56  # those under 3,400 Hz, which every recording has
-_STEM_CHANNELS = 32
+_SUBSAMPLING_CHANNELS = 32
 _KERNEL_FRAMES = 15
 
 # Training's way in: given a domain's name, a tensor and its lengths, it returns them augmented.
 Augment = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
+# Each utterance's row of the manifest, by column. A recording with no manifest has none.
+Metadata = Sequence[dict[str, Any]]
 
 
-def unaugmented(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def no_augment(domain: str, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     return x, lengths
 
 
@@ -61,16 +64,16 @@ class Framing(NamedTuple):
         return (samples - self.window_samples) // self.hop_samples + 1
 
 
-def moved(x: Tensor, device: torch.device) -> Tensor:
+def to_device(x: Tensor, device: torch.device) -> Tensor:
     """On the device, with no wait for the copy. Only MPS must wait, or `x` may be freed first."""
     if x.is_cpu and device.type == "cuda":
         x = x.pin_memory()  # a copy from memory that could be paged out may wait after all
     return x.to(device, non_blocking=device.type != "mps")
 
 
-def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
-    """(B, size): true within each row's length, and false in its padding."""
-    return torch.arange(size, device=device) < moved(lengths, device)[:, None]
+def non_padding_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
+    """(B, size): true within each utterance's length, and false in its padding."""
+    return torch.arange(size, device=device) < to_device(lengths, device)[:, None]
 
 
 # The features, which have nothing to learn.
@@ -78,7 +81,7 @@ def real_mask(lengths: Tensor, size: int, device: torch.device) -> Tensor:
 
 def spectrogram(waves: Tensor, sample_lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Waveforms (B, S) to the power at each frequency (B, T, F), every 10 ms, and the lengths."""
-    waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
+    waves = torch.where(non_padding_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
     spare = FFT_SAMPLES - WINDOW_SAMPLES  # the FFT is fastest for a power of 2, so add zeros
     centred = F.pad(waves, (WINDOW_SAMPLES // 2, WINDOW_SAMPLES // 2 + spare))
     frames = centred.unfold(1, FFT_SAMPLES, HOP_SAMPLES)  # (B, T, 512), overlapping
@@ -101,7 +104,7 @@ def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
     At heart this is `(power @ filters).log()` minus each band's mean. The rest keeps pauses out
     of that mean.
     """
-    mask = real_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
+    mask = non_padding_mask(frame_lengths, power.shape[1], power.device)[..., None]  # (B, T, 1)
     mels = ((power @ mel_filters(power.device)) * mask).clamp(min=1e-20)  # 0 has no log
 
     # Find the speech, so that pauses change nothing however long they are. Its usual amplitude is
@@ -124,7 +127,7 @@ def _speech_mels(power: Tensor, frame_lengths: Tensor) -> Tensor:
 # The encoder's parts.
 
 
-class _Stem(nn.Module):
+class _Subsampling(nn.Module):
     """Strided convolutions over time and frequency, which merge `subsampling` frames into one.
 
     Speech has far fewer tokens than frames of 10 ms, and the blocks cost more for each frame.
@@ -136,16 +139,16 @@ class _Stem(nn.Module):
         self.convs = nn.ModuleList()
         channels, bands = 1, MELS
         for time_stride in {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]:
-            conv = nn.Conv2d(channels, _STEM_CHANNELS, 3, (time_stride, 2), padding=(0, 1))
+            conv = nn.Conv2d(channels, _SUBSAMPLING_CHANNELS, 3, (time_stride, 2), padding=(0, 1))
             self.convs.append(conv)
-            channels, bands = _STEM_CHANNELS, bands // 2
+            channels, bands = _SUBSAMPLING_CHANNELS, bands // 2
         self.project = Linear(channels * bands, width)  # nn.Linear, but faster: see the end
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = features[..., None]  # (B, T, 80, 1), an image with its channels last: the fast layout
         for conv in self.convs:
             # After 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
-            # so it never sees what follows the end of a row.
+            # so it never sees what follows the end of an utterance.
             x = F.pad(x, (0, 0, 0, 0, 2, 0))  # in time, and only before
             x = F.relu(conv(x.permute(0, 3, 1, 2)), inplace=True).permute(0, 2, 3, 1)
         lengths = (lengths + self.subsampling - 1) // self.subsampling  # rounded up
@@ -164,7 +167,7 @@ def head_count(width: int) -> int:
 
 
 def rotary_table(positions: Tensor, width: int) -> Tensor:
-    """Rotary positions (Su et al., 2021), from (T,) to the (2, T, 1, D / H) that `rotated` needs.
+    """Rotary positions (Su et al., 2021), from (T,) to the (2, T, 1, D / H) that `rotate` needs.
 
     Channel i of a head's first half and channel i of its second are a point in a plane. Each such
     pair is turned by an angle that grows with the position, each at its own rate.
@@ -176,7 +179,7 @@ def rotary_table(positions: Tensor, width: int) -> Tensor:
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
 
-def rotated(x: Tensor, rotary: Tensor) -> Tensor:
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """Turn each pair (a, b) to (a cos - b sin, b cos + a sin).
 
     The product of a turned query and a turned key then depends on how far apart they are, and not
@@ -200,7 +203,7 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, mask: Tensor, rotary: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, -1))  # (B, T, 3H, D / H)
         qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # q and k are turned in one go
-        q, k = rotated(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # each (B, H, T, D / H)
+        q, k = rotate(qk, rotary).transpose(1, 2).chunk(2, dim=1)  # each (B, H, T, D / H)
         # softmax(q k^T / sqrt(D / H)) v, in which the padding's keys get no weight.
         x = attention(q, k, v.transpose(1, 2), mask[:, None, None, :])
         return self.out(x.transpose(1, 2).flatten(2))
@@ -227,7 +230,7 @@ class _Convolution(nn.Module):
 class TransformerBlock(nn.Module):
     """Attention, then a feed-forward layer, each normalised first and added to its input.
 
-    `x` is (B, T, D), `real` is the mask from `real_mask`, and `rotary` is from `rotary_table`.
+    `x` is (B, T, D), `mask` is from `non_padding_mask`, and `rotary` is from `rotary_table`.
     """
 
     def __init__(self, width: int, dropout: float) -> None:
@@ -236,8 +239,8 @@ class TransformerBlock(nn.Module):
         self.feed_forward = feed_forward(width)
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(x, real, rotary))
+    def forward(self, x: Tensor, mask: Tensor, rotary: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(x, mask, rotary))
         return x + self.dropout(self.feed_forward(x))
 
 
@@ -250,10 +253,10 @@ class ConformerBlock(TransformerBlock):
         self.convolution = _Convolution(width)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, real: Tensor, rotary: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, rotary: Tensor) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)  # x + 0.5 * ..., in one go
-        x = x + self.dropout(self.attention(x, real, rotary))
-        x = x + self.dropout(self.convolution(x, real))
+        x = x + self.dropout(self.attention(x, mask, rotary))
+        x = x + self.dropout(self.convolution(x, mask))
         x = x.add(self.dropout(self.feed_forward(x)), alpha=0.5)
         return self.norm(x)
 
@@ -264,24 +267,24 @@ BLOCKS: dict[str, type[nn.Module]] = {"conformer": ConformerBlock, "transformer"
 
 
 class AnyEncoder(nn.Module):
-    """All that the rest of the project knows of an encoder. A first reading can skip to `Encoder`.
+    """All that the rest of the project knows of an encoder. `Encoder`, below, is ours.
 
-    `forward(*features)` gives states (outputs, B, T, D), and their lengths (B,). The first output
-    is the last block's. There may be a second, the middle block's, for a CTC loss of its own.
+    `forward(*features)` gives states (depths, B, T, D), and their lengths (B,). The first depth is
+    the last block. There may be a second, the middle block, for a CTC loss of its own.
     """
 
     width: int
     framing: Framing
-    blocks: nn.ModuleList  # whose matrices Muon steps, and which may be compiled
-    # Of augmentation. `features` calls `augment` at each, but "rows" are joined in `data.py`.
-    domains = {"rows", "signal", "spectrogram", "features"}
+    blocks: nn.ModuleList  # whose matrices the Muon optimizer updates, and which may be compiled
+    # The stages at which it can be augmented. `features` calls `augment` at all but the first.
+    domains = {"utterances", "signal", "spectrogram", "features"}
     layout: dict[str, Any] | None = None  # what a checkpoint needs, beyond the config, to build it
     frozen = False  # the loop sets this while any pretrained weights wait for the head
-    least_frames = 0  # of 10 ms: a shorter row takes as much memory as this
+    least_frames = 0  # of 10 ms: a shorter utterance takes as much memory as this
     takes_fragments = False  # does it do as well on speech that begins or ends in mid-sentence?
 
     def features(
-        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
         """From waveforms (B, S) to the arguments of `forward`, in float32. Nothing here learns."""
         raise NotImplementedError
@@ -296,21 +299,21 @@ class AnyEncoder(nn.Module):
 
 
 class Encoder(AnyEncoder):
-    """Log-mels, the stem, and `layers` blocks."""
+    """Log-mels, subsampling, and `layers` blocks."""
 
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
     ) -> None:
         super().__init__()
         self.width, self.framing = width, Framing(subsampling * HOP_SAMPLES)
-        self.stem = _Stem(width, subsampling)
+        self.stem = _Subsampling(width, subsampling)  # under the name that checkpoints have
         self.blocks = nn.ModuleList(BLOCKS[block](width, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @staticmethod
     def features(
-        waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, Tensor]:
         """Log-mels (B, T, 80) and their lengths, with a chance to augment at each stage."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
@@ -325,7 +328,7 @@ class Encoder(AnyEncoder):
         """States (2, B, T, D) after the last block and after the middle one, and their lengths."""
         x, lengths = self.stem(features, frame_lengths)
         x = x.float()  # under autocast too, the sum that runs through the blocks stays precise
-        mask = real_mask(lengths, x.shape[1], x.device)
+        mask = non_padding_mask(lengths, x.shape[1], x.device)
         rotary = rotary_table(torch.arange(x.shape[1], device=x.device), self.width)
         middle = x
         for depth, block in enumerate(self.blocks, 1):
@@ -338,7 +341,7 @@ class Encoder(AnyEncoder):
 # The whole model.
 
 
-class Heard(NamedTuple):
+class Output(NamedTuple):
     log_probs: Tensor  # (B, T, V)
     lengths: Tensor  # (B,)
     encoded: Tensor  # (B, T, D), the encoder's last states
@@ -354,38 +357,43 @@ class Model(nn.Module):
 
     def forward(
         self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
-        augment: Augment = unaugmented, written: Any = (),
-    ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
-        """For training: what the model heard, and each of its losses (B,) by name.
-
-        `written` is only for a model whose decoder has tokens of its own.
-        """
-        states, lengths = self._encoded(waves, sample_lengths, augment)
-        log_probs = self.head(states).float().log_softmax(-1)  # (outputs, B, T, V)
+        augment: Augment = no_augment, metadata: Metadata = (),
+    ) -> tuple[Output, dict[str, Tensor]]:  # fmt: skip
+        """For training: the model's output, and each of its losses (B,) by name."""
+        states, lengths = self.encode(waves, sample_lengths, augment, metadata)
+        log_probs = self.head(states).float().log_softmax(-1)  # (depths, B, T, V)
 
         # This is `ctc_losses(log_probs[0], ...)` and the same for [1], made as one larger batch,
         # since each call waits for the GPU.
-        outputs = len(log_probs)
-        targets = tokens.repeat(outputs, 1), token_lengths.repeat(outputs)
-        by_row = ctc_losses(log_probs.flatten(0, 1), lengths.repeat(outputs), *targets)
-        losses = dict(zip(["ctc", "intermediate"], by_row.view(outputs, -1), strict=False))
+        depths = len(log_probs)
+        targets = tokens.repeat(depths, 1), token_lengths.repeat(depths)
+        by_utterance = ctc_losses(log_probs.flatten(0, 1), lengths.repeat(depths), *targets)
+        losses = dict(zip(["ctc", "intermediate"], by_utterance.view(depths, -1), strict=False))
         if self.decoder:
             losses["decoder"] = self.decoder.losses(states[0], lengths, tokens, token_lengths)
-        return Heard(log_probs[0], lengths, states[0]), losses
+        return Output(log_probs[0], lengths, states[0]), losses
 
     @torch.inference_mode()
-    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
+    def infer(self, waves: Tensor, lengths: Tensor, metadata: Metadata = ()) -> Output:
         """What decoding starts from, for waveforms (B, S) of these lengths."""
-        waves = moved(waves, self.head.weight.device)
-        states, frame_lengths = self._encoded(waves, lengths, unaugmented)
+        waves = to_device(waves, self.device)
+        states, frame_lengths = self.encode(waves, lengths, no_augment, metadata)
         scores = self.head(states[0]).to(waves.dtype)  # not 16 bits, even in mixed precision
-        return Heard(scores.log_softmax(-1), frame_lengths, states[0])
+        return Output(scores.log_softmax(-1), frame_lengths, states[0])
 
-    def _encoded(self, waves: Tensor, lengths: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
+    def encode(
+        self, waves: Tensor, lengths: Tensor, augment: Augment = no_augment, metadata: Metadata = ()
+    ) -> tuple[Tensor, Tensor]:
+        """The encoder's states and their lengths. Training, decoding and export all come here, so
+        this is where a model would take in `metadata`, such as an accent."""
         # Even in mixed precision, the powers of a spectrum need all of float32.
         with torch.autocast(waves.device.type, enabled=False):
             features = self.encoder.features(waves, lengths, augment)
         return self.encoder(*features)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
 
     def trained_weights(self) -> list[Tensor]:
         """All but any that are frozen."""
@@ -403,18 +411,18 @@ class Model(nn.Module):
 
 
 def ctc_losses(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
-    """(B,): minus the log of the summed probability of all the paths that spell a row's tokens."""
+    """(B,): minus the log of the summed probability of all the paths that spell a transcript."""
     if log_probs.is_mps:  # an Apple GPU has this loss only in the latest versions of torch
         losses = ctc_losses(log_probs.cpu(), lengths, tokens.cpu(), token_lengths)
         return losses.to(log_probs.device)
     time_first = log_probs.transpose(0, 1)  # (T, B, V)
-    tokens = moved(tokens, log_probs.device)
+    tokens = to_device(tokens, log_probs.device)
     # This is F.ctc_loss(..., reduction="none"), less two waits for the GPU to choose a back end.
     losses, _ = torch._ctc_loss(time_first, tokens, lengths.tolist(), token_lengths.tolist(), BLANK)
     return losses
 
 
-# The rest gives what torch's own functions do, only faster. A first reading can skip how.
+# The rest gives what torch's own functions do, only faster.
 
 _CPU = torch.cpu.get_capabilities()
 _IS_WIDE_AMD = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
@@ -469,4 +477,4 @@ class Dropout(nn.Dropout):
 if __name__ == "__main__":
     untrained = Model(Encoder("conformer", layers=4, width=128, subsampling=4), vocab_size=30)
     two_seconds = torch.randn(1, 2 * SAMPLE_RATE)
-    print(untrained.hear(two_seconds, torch.tensor([2 * SAMPLE_RATE])).log_probs.shape)
+    print(untrained.infer(two_seconds, torch.tensor([2 * SAMPLE_RATE])).log_probs.shape)

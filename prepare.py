@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import console
-from extras.commands.flags import add_overwrite, add_text, add_tier, job_parser, normalizer
+from commands.flags import add_overwrite, add_text, add_tier, job_parser, normalizer
 from text import Normalizer
 
 _CORPORA = ("an4", "mini-librispeech", "librispeech")
@@ -32,10 +32,10 @@ def flags(argv: list[str]) -> Namespace:
         parser.description = "Pack a corpus into tars, and write FOLDER/manifest.jsonl."
         add("folder", type=Path, help="a new or empty one")
     else:
-        parser.description = "Read every row, and report on the corpus."
+        parser.description = "Read every utterance, and report on the corpus."
         add("--split", metavar="NAME", help="only the rows with this in their column `split`")
-        add("--valid", nargs="+", help="also report the rows shared with these")
-        add("--output", type=Path, metavar="FILE.jsonl", help="write the usable rows")
+        add("--valid", nargs="+", help="also report the utterances shared with these")
+        add("--output", type=Path, metavar="FILE.jsonl", help="write the usable utterances")
         add_overwrite(parser)
         add_text(parser)
     return parser.read(argv[1:])
@@ -44,19 +44,20 @@ def flags(argv: list[str]) -> Namespace:
 def main(argv: list[str]) -> None:
     args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
     import manifest
-    from extras.corpus_tools import check, download, shards
+    from commands import check, download, shards
+    from harness.corpus import open_corpus
 
     if args.job in _CORPORA:
         where = args.url, args.archives
         return download.download(args.job, args.folder, args.parts, *where, args.overwrite)
-    index = manifest.open_index(args.manifest, args.data_root, args.tier)
+    index = open_corpus(args.manifest, args.data_root, args.tier)
     if args.job == "shard":
         manifest.probe(index)
         shards.write(index, args.folder)
         return print(args.folder / "manifest.jsonl")
     inputs = [*args.manifest, args.text_rules, *(args.valid or ()), *index.sources]
     console.check_outputs([args.output], args.overwrite, inputs)
-    valid = args.valid and manifest.open_index(args.valid, args.data_root, args.tier)
+    valid = args.valid and open_corpus(args.valid, args.data_root, args.tier)
     usable = check.check(check.of_split(index, args.split), valid, normalizer(args, Normalizer()))
     if args.output:
         manifest.write(args.output, (row.fields() for row in usable))

@@ -268,8 +268,8 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self._pieces.encode(self.normalize(text))
 
-    def as_written(self, text: str, seconds: float) -> list[int]:
-        """For a published decoder, which has tokens of its own. It raises for too long a row."""
+    def decoder_tokens(self, text: str, seconds: float) -> list[int]:
+        """For a published decoder, which has tokens of its own. It raises if there are too many."""
         return []
 
     def decode(self, tokens: list[int]) -> str:

@@ -1,363 +1,237 @@
 """Training, with its processes, mixed precision, accumulation and schedule written out.
 
 torchrun starts one process, a rank, for each GPU. Every rank runs this file with its own copy of
-the model, and reads its own share of each update. Distributed data parallel (DDP) makes their
-gradients equal, so the copies stay equal. A share that does not fit in memory is cut into
-micro-batches, whose gradients add up (accumulation).
+the model, and reads its own share of each step's global batch. Distributed data parallel (DDP)
+makes their gradients equal, so the copies stay equal. A share that does not fit in memory is cut
+into micro-batches, whose gradients add up (gradient accumulation).
 
-`main` is the whole run, from top to bottom. Below it are one update, the loss, the schedule and the
-optimizers. To add a loss, edit `losses`: it is then trained on, logged and drawn.
+Read `main`, `train_loop` and `train_step` in turn. What they import from `harness/` keeps a long
+run safe: it holds out validation speech, logs, saves and resumes. `examples/minimal.py` trains
+without it. To add a loss, edit `losses`: it is then trained on, logged and drawn.
 
 Try: torchrun train.py
  or: torchrun --nproc-per-node gpu train.py --train train.jsonl --out runs/mine
 
-Shapes: B rows.
+Shapes: B utterances.
 """
 
-from config import Config, Settings, parse, plateau_steps, scheduled, settled, sized, splicing_step
-from console import UserError, command
+from console import command
+from harness.flags import parse
 
 if __name__ == "__main__":
     command(parse)  # --help and mistakes end here, before torch takes seconds to load
 
 import copy
-import math
-import time
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, replace
-from functools import partial, reduce
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 import augment
-import checkpoint
 import data
-import decode
-import manifest
-import monitor
-import ranks
-from checkpoint import BEST, LAST, Checkpoint, Progress, Resumable, Trained
-from data import Batch, Update
-from model import Model, linear
-from text import Normalizer, read_rules
+from config import Config, Settings, choose_model_size, choose_schedule, first_splice_step
+from data import Batch, TrainingSet
+from decode import Trained
+from harness import machine, memory, ranks, scoring, summary, workers
+from harness.corpus import bucket_sampler, with_python_rows
+from harness.loading import Transcriber, load_trained_run
+from harness.models import build_model
+from harness.monitor import Monitor
+from harness.progress import Progress
+from harness.run import Run, State, open_run
+from manifest import Selection
+from model import Model
+from muon import Muon
+from processes import LAUNCHED, RANK, WORLD_SIZE
+from splice import splice_batch
+from text import Normalizer, Tokenizer, read_rules
 from threads import sharing_cores
 
-_MAX_GRAD_NORM = 5.0
-_WEIGHT_DECAY = 0.1
-_MOMENTUM = 0.95  # Muon's
-_DECAY_SHARE = 0.5  # of the run, at its end, over which the learning rate falls
-_LOWEST_RATE = 0.02  # of the peak
+MAX_GRAD_NORM = 5.0
+WEIGHT_DECAY = 0.1
+DECAY_FRACTION = 0.5  # of the run, at its end, over which the learning rate falls
+FINAL_LR_FACTOR = 0.02  # of the peak learning rate
 
 
 def main(flags: list[str] | Config) -> None:
-    asked = parse(flags)
-    with ExitStack() as stack:  # all that is entered below is left when the run ends
-        # The ranks. torchrun has put in the environment how many there are, which this one is, and
-        # where they meet. NCCL carries tensors between GPUs, and Gloo between CPUs.
-        device = ranks.device_to_train_on(asked.get("device"))  # this rank's own GPU, if any
-        stack.enter_context(ranks.borrowed(device))  # torch's state is put back at the end
-        if ranks.LAUNCHED:
-            dist.init_process_group("nccl" if ranks.has_own_gpu(device) else "gloo")
-        stack.enter_context(ranks.connected())  # a second group, for small messages
-
-        # The folder. A run starts from nothing, or from a checkpoint (`saved`), whose optimizers
-        # and position it may take too (`resumed`). `is_same_run` means that the same command goes
-        # on. On a first reading, take all three as false.
-        out = stack.enter_context(checkpoint.claimed(asked))
-        start = checkpoint.starting_point(asked, out)
-        config, saved = start.config, start.saved
-        resumed = saved.training if saved else None
-        progress = Progress(**resumed["progress"]) if resumed else Progress()
-        augment.parse(config.augment)  # a mistake there should not wait for a large corpus
-        if not config.train:
-            from extras.demo import demo
-
-            config = ranks.first(lambda: demo.prepared(start, asked, out))
-
-        # The corpus: which rows train, and which are held out to validate.
-        index = manifest.open_index(config.train, config.data_root, config.tier)
-        if not start.is_same_run:
-            manifest.probe(index)
-        history = data.History(is_whole=not config.pretrained)
-        history = saved.history_for(config) if saved else history
-        kept = checkpoint.kept_split(start, index)
-        corpus = data.hold_out(index, config, history, kept, start.spare)
-        identity = checkpoint.identity(corpus)
-
-        # The tokenizer and the model. `ranks.first` runs a function on one rank, for them all.
-        if saved and resumed:
-            tokenizer = saved.tokenizer
-            model = checkpoint.restored(saved, config)
-        elif config.init or config.pretrained:
-            from extras.starts import fine_tuning
-
-            config, tokenizer, model = fine_tuning.prepared(
-                config, asked, saved, corpus.train, device
-            )
-            # Validate a published model before step 1, so that best.pt is never worse than it.
-            progress.validation_due = "published" in (config.tokens, config.head)
-        else:
-            config = sized(config, corpus.train.hours, sum(index.characters.values()))
-            rules = read_rules(config.text_rules)
-            normalize = Normalizer(config.normalize == "on", config.keep_chars, rules)
-            tokenizer = ranks.first(lambda: data.new_tokenizer(config, corpus.train, normalize))
-            subsampling = data.subsampling_for(config, corpus.train, tokenizer)
-            config = replace(config, subsampling=subsampling)
-            torch.manual_seed(config.seed)
-            model = checkpoint.build_model(config, len(tokenizer))
-        if not start.is_same_run:  # now that it is known what a word is
-            manifest.probe(index, tokenizer.normalize)
+    given = parse(flags)
+    # A run is a folder of checkpoints, and a corpus split into training and validation utterances.
+    with process_group(given.get("device")) as device, open_run(given) as run:
+        corpus, progress = run.corpus, run.progress  # at step 0, unless the run resumes
+        # There is a model to load only if the run resumes, or fine-tunes another.
+        config, tokenizer, model = run.load_model(device) or new_model(run.config, corpus.train)
         model.to(device)
-        # An exponential moving average (EMA) of the weights is less noisy than the latest ones,
-        # and makes fewer errors. It is what is validated, and what decoding uses.
-        frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
-        shared = {id(weight): weight for weight in frozen.values()}  # which are then not copied
-        ema = copy.deepcopy(model, shared).eval()
 
-        # The plan of batches. Its length decides the schedule, and then no choice is left open.
-        assert config.batch_seconds
-        entries = augment.parse(config.augment, model.encoder.domains)
-        plan = data.Plan(corpus.train, entries, config.seed, config.batch_seconds)
-        if config.shard_window:
-            from extras.corpus_tools import windows
-
-            plan = windows.WindowedPlan(plan, config.shard_window)
-        epoch_updates = len(plan.epoch(0).starts)
-        settings = settled(scheduled(config, corpus.train.hours, epoch_updates, bool(resumed)))
-        plan.ramp_epochs = settings.augment_ramp
-        epochs = settings.epochs or 0  # joins make them longer and longer, so count the middle one
-        updates = settings.max_steps or epochs * len(plan.epoch(epochs // 2).starts)
-        if progress.number:
-            progress.fit_to(len(plan.epoch(progress.epoch).starts))
-        is_new_validation = bool(
-            resumed and resumed["corpus"]["valid"] not in (None, identity["valid"])
-        )
-        if is_new_validation:
-            progress.forget_scores()
+        # The sampler decides each step's utterances. The length of its epochs decides the schedule.
+        sampler = bucket_sampler(corpus.train, config, model)  # a `data.BucketSampler`
+        settings = choose_schedule(config, corpus.train.hours, sampler.epoch_steps(0), run.resumes)
+        sampler.ramp_epochs = settings.augment_ramp
+        run.prepare(model, tokenizer, sampler)
         if progress.is_finished(settings):
-            return monitor.say_nothing_to_do(settings, progress)
+            return summary.print_nothing_to_do(settings, progress)
+        settings = machine.choose_precision_and_workers(settings, device)
 
-        # What is saved. Its weights are the EMA's own tensors, so it is always up to date.
-        current = Checkpoint(
-            config=settings,
-            tokenizer=tokenizer,
-            weights=ema.state_dict(),
-            layout=model.encoder.layout,
-            frozen=list(frozen),
-            usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
-            history=corpus.history,
-            code=checkpoint.this_code(),
-        )
-
-        # The machine's own choices, which are made anew at each start.
-        earlier_machine = resumed["machine"] if resumed and start.is_same_run else None
-        machine = ranks.choose_machine(device, model.encoder.width, earlier_machine)
-        workers = ranks.default_workers(device) if settings.workers is None else settings.workers
-        settings = replace(settings, precision=_precision(settings, device), workers=workers)
-
-        # The optimizers. Small float16 gradients would round to 0, so the scaler multiplies the
-        # loss by a large number, and divides the gradients again. Otherwise it does nothing.
-        optimizers = _optimizers(model, settings)
+        optimizers = make_optimizers(model, settings)
+        schedulers = [make_scheduler(optimizer, settings, progress) for optimizer in optimizers]
+        # Small float16 gradients would round to 0, so the scaler multiplies the loss by a large
+        # number, and divides the gradients again. In any other precision it does nothing.
         scaler = torch.GradScaler(device.type, enabled=settings.precision == "fp16")
+        ema = make_ema(model)
+        state = State(settings, tokenizer, model, ema, optimizers, schedulers, scaler, progress)
 
         # Try the largest batches now, so that no later step can run out of memory.
-        def worst_step(rows: int, edge: int) -> None:
-            batch = data.worst_batch(entries, rows, edge, model.encoder.framing)
-            torch.stack([*_summed_losses(model, batch, settings, device).values()]).sum().backward()
-
-        augment.announce(entries, device)
-        earlier = resumed["most_rows"] if resumed and earlier_machine == machine else []
-        most_rows = ranks.most_rows(
-            model, plan.edges, plan.batch_sizes, settings.micro_seconds, earlier, worst_step
+        compute_losses = partial(summed_losses, model, settings=settings)
+        micro_batch_limits = memory.find_micro_batch_limits(
+            model, sampler, compute_losses, settings.micro_seconds, run.earlier_limits
         )
-        held = data.Marks(corpus.history.held_marks)
-        dataset = data.Training(plan, tokenizer, model.encoder.framing, most_rows, held)
-        monitor.summarise(settings, corpus, dataset, model, updates, progress, machine)
-        ranks.first(lambda: checkpoint.reserve_space(out, model, corpus.history))
+        dataset = TrainingSet(
+            sampler, tokenizer, model.encoder.framing, micro_batch_limits,
+            load=run.load_utterance, rank=RANK, world_size=WORLD_SIZE,
+        )  # fmt: skip
+        summary.print_summary(run, state, dataset)
         if settings.dry_run:
-            return monitor.say_dry_run(dataset[next(plan.updates(0, 0))][1], index)
+            return summary.print_dry_run(dataset)
 
-        # Resuming and saving.
-        def save(name: str, training: Resumable | None = None) -> None:
-            joined = plan.joins_often(epoch=max(math.ceil(progress.epochs_done) - 1, 0))
-            contents = replace(current, has_heard_joins=joined, training=training)
-            ranks.first(lambda: checkpoint.save(contents, out / name))
-
-        def save_last() -> None:
-            training = Resumable(
-                weights=model.state_dict(),
-                optimizers=[optimizer.state_dict() for optimizer in optimizers],
-                scaler=scaler.state_dict(),
-                progress=asdict(progress),
-                given=asked,
-                corpus=identity,
-                split={name: torch.tensor(rows) for name, rows in corpus.split._asdict().items()},
-                machine=machine,
-                most_rows=most_rows,
-            )
-            save(LAST, training)
-
-        if resumed:
-            model.load_state_dict(resumed["weights"])
-            for optimizer, state in zip(optimizers, resumed["optimizers"], strict=True):
-                optimizer.load_state_dict(state)
-            if resumed["scaler"]:
-                scaler.load_state_dict(resumed["scaler"])
-        start.saved = saved = resumed = None  # frees several copies of the weights
-        ranks.first(lambda: checkpoint.set_up(out, start, current, corpus.valid, is_new_validation))
-        if not start.is_same_run:  # there is always a healthy checkpoint to go back to
-            save_last()
-
-        # DDP. With `device_ids` it would move the lengths to the GPU too, so that is not given.
-        wrapped: nn.Module = model
-        if ranks.LAUNCHED:
-            wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        # The compiler works once for each bucket's shape, which pays only in a long run on a GPU.
-        is_long = updates > 1000 * len(plan.edges)
-        pays = is_long and device.type == "cuda" and not settings.pretrained
-        if settings.compile == "on" or (settings.compile == "auto" and pays):
-            stack.enter_context(ranks.compiled(model.encoder.blocks, len(plan.edges)))
-
-        # Validation. A best.pt that is there may be from after the checkpoint, so it is scored.
-        watch = monitor.Monitor(settings, out, corpus, progress, scaler, updates, start.is_same_run)
-        stack.callback(watch.close)
-        best = monitor.Score(error=math.inf, loss=math.inf)
-        if ranks.first((out / BEST).exists):
-            rival = checkpoint.trained(out / BEST, device)
-            best = watch.score(decode.evaluate(rival, corpus.valid, workers=config.workers))
-            del rival
-
-        def validate() -> None:
-            nonlocal best
-            latest = Trained(ema, tokenizer, settings.head)
-            results = decode.evaluate(latest, corpus.valid, stop.is_set, config.workers)
-            if len(results) < len(corpus.valid.rows):
-                return  # it was stopped half-way, and is still due
-            score = watch.score(results)
-            progress.validation_due = False
-            _count_patience(settings, progress, score.error, score.loss)
-            watch.validated(results, is_best=score < best, is_last=progress.is_finished(settings))
-            if score < best:
-                best = score
-                save(BEST)
-
-        # The loop: step, validate and save, until the run has finished or is stopped.
-        stop = stack.enter_context(ranks.catching_signals())  # such as Ctrl-C, which only sets it
-        jobs = plan.updates(progress.epoch, progress.number)
-        loaded = stack.enter_context(data.loading(dataset, jobs, workers, device))
-        batches = watch.timed(map(dataset.in_parts, loaded))
-        weights, ema_weights = model.trained_weights(), ema.trained_weights()
-        step = partial(_step, wrapped, weights, optimizers, scaler)
-        saved_at = time.monotonic()
-        try:
-            while True:
-                if not progress.validation_due:  # one that was stopped half-way comes first
-                    update, micro_batches = next(batches)
-                    if progress.step >= splicing_step(settings):
-                        splice = partial(dataset.spliced, model=ema, chance=settings.splice)
-                        with _mixed_precision(settings, device):
-                            micro_batches = [splice(batch) for batch in micro_batches]
-                    model.encoder.frozen = progress.step < settings.freeze_steps
-                    lr = _learning_rate(settings, progress)
-                    figures = step(update, micro_batches, settings, progress)
-                    with torch.no_grad():
-                        # ema += share * (weights - ema). As the share falls, the average keeps to
-                        # about the last tenth of the steps so far.
-                        torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
-                    if progress.step % 100 == 0:  # GPUs of two kinds round apart, and would drift
-                        ranks.equalise([*weights, *ema_weights])
-                    watch.stepped(update, micro_batches, lr, figures)
-                if progress.validation_due:
-                    validate()
-
-                # Clocks and signals differ between ranks, and a rank that acted alone would leave
-                # the others waiting for it. So they vote.
-                overdue = time.monotonic() > saved_at + 60 * settings.save_minutes
-                stopping, overdue = ranks.anyone(stop.is_set(), overdue)
-                ending = stopping or progress.is_finished(settings)
-                is_due = settings.save_every and progress.step % settings.save_every == 0
-                if (ending or overdue or is_due) and watch.is_healthy():
-                    save_last()
-                    saved_at = time.monotonic()
-                if ending:
-                    return watch.conclude(progress.is_finished(settings), best)
-        except ranks.Halt as halt:  # such as a worker's death, which does the model no harm
-            if not watch.is_healthy():
-                raise
-            save_last()
-            raise UserError(f"{halt} The run is saved, and the same command goes on.") from None
+        run.restore(state, dataset)  # loads the weights and optimizers of a run that resumes
+        with (
+            machine.compile_blocks(model, settings, sampler),  # torch.compile, in a long GPU run
+            Monitor(settings, run.folder, sampler, progress) as monitor,
+            # A DataLoader over the dataset. Each item is one step's `dataset.micro_batches(batch)`.
+            workers.training_loader(dataset, progress, settings, device) as loader,
+            run.guard(state),  # from here on, Ctrl-C or a failed read saves before the run ends
+        ):
+            train_loop(state, monitor.time_waits(loader), run, monitor)
 
 
-def train(config: Config, rows: Iterable[Any] | None = None) -> decode.Recogniser:
-    """The same from Python. It gives the trained model, as `decode.load(config.out)` would.
+@contextmanager
+def process_group(device_name: str | None) -> Iterator[torch.device]:
+    """Meet the other ranks, and give this rank's device.
 
-    `rows` are dicts with `text` and `audio`, such as those of a Hugging Face dataset.
+    torchrun puts in the environment how many ranks there are (WORLD_SIZE), which this one is
+    (RANK), which it is on its own machine (LOCAL_RANK), and the address at which they meet.
     """
-    if rows is not None:
-        from extras.corpus import embedded
+    device = machine.find_training_device(device_name)  # cuda:LOCAL_RANK, if there are GPUs
+    if LAUNCHED:  # by torchrun. Plain `python train.py` is one rank, with nobody to meet.
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        # NCCL carries tensors between GPUs, and Gloo between CPUs.
+        dist.init_process_group("nccl" if machine.has_own_gpu(device) else "gloo")
+    with machine.restore_state(device), ranks.connect():  # which destroys the group at the end
+        yield device
 
-        config = replace(config, train=(*config.train, embedded.stored(rows, config.out)))
-    with sharing_cores():
-        main(config)
-    with ranks.borrowed(ranks.CPU):  # building a model draws random weights
-        return decode.load(config.out or checkpoint.DEMO_OUT, device=config.device)
+
+def new_model(config: Config, train: Selection) -> tuple[Config, Tokenizer, Model]:
+    """A tokenizer and a model to train from scratch, both of a size that suits the corpus."""
+    config = choose_model_size(config, train.hours, sum(train.index.characters.values()))
+    normalize = Normalizer(
+        config.normalize == "on", config.keep_chars, read_rules(config.text_rules)
+    )
+    learn_tokens = partial(data.new_tokenizer, train, config.tokens, config.vocab_size, normalize)
+    tokenizer = ranks.on_first_rank(learn_tokens)  # which sends the result to the others
+    config = replace(config, subsampling=data.choose_subsampling(config, train, tokenizer))
+    torch.manual_seed(config.seed)
+    # Unless a flag asks for a variant, this is Model(Encoder(...), vocab_size), from model.py.
+    return config, tokenizer, build_model(config, vocab_size=len(tokenizer))
 
 
-def _step(
-    model: nn.Module, weights: list[Tensor], optimizers: list[Optimizer], scaler: torch.GradScaler,
-    update: Update, micro_batches: list[Batch], settings: Settings, progress: Progress,
+def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: Monitor) -> None:
+    """Step, validate and save, until the run has finished or a signal stops it."""
+    model, settings, progress = state.model, state.settings, state.progress
+    # With `device_ids`, DDP would move the lengths to the GPU too, so that is not given.
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if LAUNCHED else model
+    weights, ema_weights = model.trained_weights(), state.ema.trained_weights()
+
+    if progress.validation_due:  # before a published model's first step, or after a stop
+        validate(state, run, monitor)
+        if run.save_if_due(state):
+            return
+
+    for micro_batches in loader:
+        if progress.step >= first_splice_step(settings):
+            # The averaged model finds the words, whose audio and text are then shuffled together.
+            with mixed_precision(settings, model.device):
+                micro_batches = [
+                    splice_batch(batch, state.ema, state.tokenizer, settings.splice)
+                    for batch in micro_batches
+                ]
+        model.encoder.frozen = progress.step < settings.freeze_steps  # only pretrained weights wait
+        # Dropout is seeded by a hash of the step, so no generator's state has to be saved.
+        torch.manual_seed(augment.hash_keys(settings.seed, progress.step, RANK)[0])
+
+        metrics = train_step(ddp, micro_batches, state.optimizers, state.scaler, settings)
+
+        progress.advance(micro_batches[0].global_batch, settings)
+        with torch.no_grad():
+            # ema += (1 - decay) * (weights - ema). The decay grows, so that the average keeps to
+            # about the last tenth of the steps so far.
+            torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
+        if progress.step % 100 == 0:  # GPUs of two kinds round differently, and would drift apart
+            ranks.broadcast([*weights, *ema_weights])
+        run.record_step(state, micro_batches, metrics)
+        monitor.log_step(micro_batches, metrics, state.optimizers)
+        for scheduler in state.schedulers:
+            scheduler.step()
+
+        if progress.validation_due:
+            validate(state, run, monitor)
+        if run.save_if_due(state):  # true once the run has finished, or has been told to stop
+            return
+
+
+def train_step(
+    model: nn.Module, micro_batches: list[Batch], optimizers: list[Optimizer],
+    scaler: torch.GradScaler, settings: Settings,
 ) -> dict[str, Tensor]:  # fmt: skip
-    """One update: accumulate the gradient, clip it, step, and count. Gives the figures to log."""
-    # Dropout is reseeded for each update, so no generator's state has to be saved.
-    torch.manual_seed(augment.row_keys(settings.seed, progress.step, ranks.RANK)[0])  # their hash
-
-    figures: dict[str, Any] = defaultdict(float)
+    """Accumulate the gradient, clip it, and step. Gives the losses and the gradient's norm."""
+    metrics: dict[str, Any] = defaultdict(float)
     for batch in micro_batches:
         # DDP exchanges gradients during backward(). That is slow, so do it only in the last one.
-        waits = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
-        with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
-            sums = _summed_losses(model, batch, settings, weights[0].device)
-            # Divide by the audio of the whole update, and not of this micro-batch. The pieces then
-            # add up to the same gradient however the update is cut, on any number of ranks.
-            loss = torch.stack([*sums.values()]).sum() / update.seconds
-            scaler.scale(loss * ranks.COUNT).backward()  # DDP averages, and we want the sum
-        figures["loss"] += loss.detach()
+        accumulates = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
+        with model.no_sync() if accumulates else nullcontext():  # type: ignore[operator]
+            sums = summed_losses(model, batch, settings)
+            # CTC's loss grows with the audio, so take it per second. Those are the seconds of the
+            # global batch, so the pieces add up to the same gradient however that batch is cut.
+            seconds = batch.global_batch.seconds
+            loss = torch.stack([*sums.values()]).sum() / seconds
+            scaler.scale(loss * WORLD_SIZE).backward()  # DDP averages, and we want the sum
+        metrics["loss"] += loss.detach()
         for name, value in sums.items():
-            figures[f"{name}_loss"] += value.detach() / update.seconds
+            metrics[f"{name}_loss"] += value.detach() / seconds
 
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
-    grad_norm = nn.utils.clip_grad_norm_(weights, _MAX_GRAD_NORM)
-    # An update whose gradient is not finite must be skipped, but an `if` here would wait for the
-    # GPU. Fused AdamW and our Muon skip it themselves when their `found_inf` is 1. `scaler.step`
-    # would set that only in float16, so we do. All ranks have the same gradients, and agree.
-    found_inf = (~grad_norm.isfinite()).float()
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = _learning_rate(settings, progress, group["pretrained"])
-        optimizer.found_inf = found_inf  # type: ignore[attr-defined]
-        optimizer.step()
-        optimizer.zero_grad()
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+    if grad_norm.isfinite():  # all ranks have the same gradients, so they all step or all skip
+        for optimizer in optimizers:
+            scaler.step(optimizer)
     scaler.update()
+    model.zero_grad()
+    return {**metrics, "grad_norm": grad_norm}
 
-    progress.advance(update, settings)
-    return {**figures, "grad_norm": grad_norm}
+
+def summed_losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tensor]:
+    """Each loss, summed over one micro-batch. A padding utterance has a weight of 0."""
+    device = next(model.parameters()).device
+    batch = batch.to(device)
+    with mixed_precision(settings, device):
+        named = losses(model, batch, settings)
+    return {name: (by_utterance * batch.weights).sum() for name, by_utterance in named.items()}
 
 
 def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tensor]:
-    """Each row's losses (B,) by name, with their weights. Training lowers the sum of them all."""
+    """Each utterance's weighted losses (B,) by name. Training lowers the sum of them all."""
     targets = batch.tokens, batch.token_lengths
-    heard, terms = model(
-        batch.waves, batch.sample_lengths, *targets, batch.augmented, batch.written
+    output, terms = model(
+        batch.waves, batch.sample_lengths, *targets, batch.augment, batch.metadata
     )
 
     # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
@@ -371,181 +245,85 @@ def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tens
     return named
 
 
-def _summed_losses(
-    model: nn.Module, batch: Batch, settings: Settings, device: torch.device
-) -> dict[str, Tensor]:
-    """Over one micro-batch, in which filler has a weight of 0."""
-    batch = batch.to(device)
-    with _mixed_precision(settings, device):
-        named = losses(model, batch, settings)
-    return {name: (by_row * batch.weights).sum() for name, by_row in named.items()}
-
-
-def _mixed_precision(settings: Settings, device: torch.device) -> torch.autocast:
+def mixed_precision(settings: Settings, device: torch.device) -> torch.autocast:
     """Automatic mixed precision (AMP) runs the large products in 16 bits, and the rest in 32."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(settings.precision)
     return torch.autocast(device.type, dtype, enabled=bool(dtype))
 
 
-def _precision(settings: Settings, device: torch.device) -> str:
-    """bfloat16 has the range of float32, so it is preferred to float16 where a device has it."""
-    asked, has_bf16 = settings.precision, all(ranks.gather(ranks.has_bfloat16(device)))
-    if asked == "bf16" and device.type == "cuda" and not has_bf16:
-        raise UserError("this GPU has no bfloat16. Use --precision fp16, or leave the flag out.")
-    if asked != "auto":
-        return asked
-    if device.type == "cuda":
-        return "bf16" if has_bf16 else "fp16"
-    # On a CPU, a pretrained encoder's many frozen weights would be converted anew in every step.
-    return "bf16" if has_bf16 and not settings.pretrained else "fp32"
-
-
-def _learning_rate(settings: Settings, progress: Progress, pretrained: bool = False) -> float:
-    """Rise over the warm-up, hold, then fall in a straight line over the second half, to 2%."""
-    peak, steps = settings.lr, progress.step + 1
-    if pretrained:  # these weights begin later, and at a rate of their own
-        assert settings.encoder_lr
-        peak, steps = settings.encoder_lr, max(steps - settings.freeze_steps, 0)
-    done = progress.share_done(settings)
-    if settings.decay_epochs:
-        done = progress.epochs_done / settings.decay_epochs
-    rising = steps / max(settings.warmup_steps, 1)
-    falling = max((1 - done) / _DECAY_SHARE, _LOWEST_RATE)
-    return peak * min(rising, 1, falling)
-
-
-def _count_patience(settings: Settings, progress: Progress, error: float, loss: float) -> None:
-    # Until the first words come out right, only the loss can show a gain, and under a pretrained
-    # encoder a new head may show none for a long time.
-    no_words_yet = progress.best_error > 0.9
-    gained = error < progress.best_error or (no_words_yet and loss < 0.99 * progress.best_loss)
-    excused = no_words_yet and settings.pretrained and progress.step < plateau_steps(settings)
-    progress.stale_validations = 0 if gained or excused else progress.stale_validations + 1
-    if gained:
-        progress.best_error, progress.best_loss = min(error, progress.best_error), loss
-
-
-def _optimizers(model: Model, settings: Settings) -> list[Optimizer]:
-    """AdamW, and for the blocks' matrices perhaps Muon, which needs fewer updates to learn."""
-    for_muon = set(model.block_matrices() if settings.optimizer == "muon" else [])
+def make_optimizers(model: Model, settings: Settings) -> list[Optimizer]:
+    """AdamW, and for the blocks' matrices perhaps Muon, which learns in fewer steps (muon.py)."""
+    matrices = set(model.block_matrices() if settings.optimizer == "muon" else [])
     pretrained = set(model.pretrained_weights())
-    alike = defaultdict(list)  # weights that share an optimizer, a rate and a decay
-    for weight in model.trained_weights():
-        decay = _WEIGHT_DECAY if weight.ndim > 1 else 0.0  # none for biases and norms
-        alike[weight in for_muon, weight in pretrained, decay].append(weight)
 
-    adamw_groups: list[dict[str, Any]] = []
-    muon_groups: list[dict[str, Any]] = []
-    for (is_for_muon, is_pretrained, decay), weights in alike.items():
-        groups = muon_groups if is_for_muon else adamw_groups
-        groups.append({"params": weights, "pretrained": is_pretrained, "weight_decay": decay})
-    adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.98), fused=True)  # `_step` sets rates
-    return [adamw, Muon(muon_groups, settings.precision == "bf16")] if muon_groups else [adamw]
+    def parameter_groups(weights: Iterable[Tensor]) -> list[dict[str, Any]]:
+        """The weights that share a learning rate and a weight decay."""
+        groups: dict[tuple, dict[str, Any]] = {}
+        for weight in weights:
+            is_pretrained = weight in pretrained
+            options = {
+                "lr": settings.encoder_lr if is_pretrained else settings.lr,
+                "weight_decay": WEIGHT_DECAY if weight.ndim > 1 else 0.0,  # not biases or norms
+                "pretrained": is_pretrained,
+            }
+            group = groups.setdefault(tuple(options.values()), {"params": [], **options})
+            group["params"].append(weight)
+        return list(groups.values())
+
+    for_muon = parameter_groups(each for each in model.trained_weights() if each in matrices)
+    others = parameter_groups(each for each in model.trained_weights() if each not in matrices)
+    optimizers: list[Optimizer] = [torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True)]
+    if for_muon:
+        optimizers.append(Muon(for_muon, in_bfloat16=settings.precision == "bf16"))
+    return optimizers
 
 
-class Muon(Optimizer):
-    """Momentum, with each matrix's update made orthogonal (Jordan and others, 2024).
+def make_scheduler(optimizer: Optimizer, settings: Settings, progress: Progress) -> LambdaLR:
+    """The learning rate rises over the warm-up, holds, and falls in a line over the second half."""
 
-    It is then equally large in all directions. Matrices of one shape are stacked, so on a GPU a
-    step is a few batched products, and not a loop over tensors as in `torch.optim.Muon`.
+    def lr_factor(step: int, delay: int) -> float:
+        rising = max(step + 1 - delay, 0) / max(settings.warmup_steps, 1)
+        done = progress.fraction_done(settings)  # not from `step`, as epochs differ in length
+        if settings.decay_epochs:
+            done = progress.epochs_done / settings.decay_epochs
+        falling = max((1 - done) / DECAY_FRACTION, FINAL_LR_FACTOR)
+        return min(rising, 1, falling)
+
+    # Pretrained weights begin their warm-up later, once the new head has learnt a little.
+    delays = [
+        settings.freeze_steps if group["pretrained"] else 0 for group in optimizer.param_groups
+    ]
+    return LambdaLR(optimizer, [partial(lr_factor, delay=delay) for delay in delays])
+
+
+def make_ema(model: Model) -> Model:
+    """A copy, to hold an exponential moving average (EMA) of the weights.
+
+    The average is less noisy than the latest weights, and makes fewer errors. So it is what
+    validation and decoding use.
     """
-
-    found_inf: Tensor  # when it is 1, all stays as it was, as in fused AdamW
-
-    def __init__(self, groups: list[dict[str, Any]], in_bfloat16: bool = False) -> None:
-        self._dtype = torch.bfloat16 if in_bfloat16 else torch.float32
-        by_shape = [
-            group | {"params": [each for each in group["params"] if each.shape == shape]}
-            for group in groups
-            for shape in dict.fromkeys(matrix.shape for matrix in group["params"])
-        ]
-        super().__init__(by_shape, {"lr": 0.0, "weight_decay": 0.0})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        healthy = 1 - self.found_inf
-        directions = (self._direction(group["params"], healthy) for group in self.param_groups)
-        orthogonals = _shared_out(directions, healthy.device)
-        for group, orthogonal in zip(self.param_groups, orthogonals, strict=True):
-            matrices, updates = group["params"], orthogonal.contiguous().float()
-            # This size matches AdamW's update, so one rate serves both (Liu and others, 2025).
-            size = 0.18 * max(matrices[0].shape) ** 0.5
-            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"] * healthy)
-            torch._foreach_sub_(matrices, updates.mul_(group["lr"] * size * healthy).unbind())
-
-    def _direction(self, matrices: list[Any], healthy: Tensor) -> Tensor:
-        grads = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
-        state = self.state[matrices[0]]
-        if not state:
-            state["momentum"] = torch.zeros_like(grads)
-        state["momentum"].lerp_(grads, (1 - _MOMENTUM) * healthy)
-        return grads.lerp_(state["momentum"], _MOMENTUM).to(self._dtype)  # Nesterov's look ahead
+    frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    return copy.deepcopy(model, memo=frozen).eval()  # frozen weights are shared, not copied
 
 
-# Each (a, b, c) takes a singular value s to a s + b s^3 + c s^5. Each is the closest to 1 over all
-# that the one before leaves, with 3% to spare for rounding (after Amsel and others, 2025). The four
-# take whatever is from 0.003 to 1 to between 0.75 and 1.25.
-_PAIRS_OF_STEPS = (
-    ((7.176, -19.088, 13.156), (4.02, -3.355, 0.726)),
-    ((3.718, -3.004, 0.643), (2.54, -1.791, 0.395)),
-)
+def validate(state: State, run: Run, monitor: Monitor) -> None:
+    """Transcribe the held-out utterances by greedy search, count the errors, and keep the best."""
+    averaged = Trained(state.ema, state.tokenizer, state.settings.head)
+    results = scoring.evaluate(averaged, run.corpus.valid, run.stop.is_set, run.config.workers)
+    if results:  # there are none if a signal stopped it half-way, and then it is still due
+        is_best = run.keep_best(state, results)
+        monitor.log_validation(results, is_best)
 
 
-def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
-    """a + b G + c G^2, by which one step multiplies the matrix whose Gram matrix is G."""
-    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    factor.diagonal(dim1=1, dim2=2).add_(a)
-    return factor
+def train(config: Config, rows: Iterable[Any] | None = None) -> Transcriber:
+    """The same from Python. It gives the trained model, as `transcribe.load(config.out)` would.
 
-
-def _orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of each matrix in (N, rows, columns) to about 1 (Newton-Schulz)."""
-    if x.is_cpu and x.dtype == torch.float32:
-        return torch.stack([_orthogonalise_in_float32(matrix) for matrix in x]) if len(x) else x
-    if x.shape[1] > x.shape[2]:
-        return _orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    # Two steps are made on the small Gram matrix, and reach the wide one together. With more at a
-    # time, the rounding errors of 16 bits, or of a GPU's TF32, would grow.
-    for first, second in _PAIRS_OF_STEPS:
-        gram = x @ x.mT
-        factor = _factor(gram, *first)
-        x = (_factor(factor @ gram @ factor, *second) @ factor) @ x
-    return x
-
-
-def _orthogonalise_in_float32(x: Tensor) -> Tensor:
-    """The same for one matrix, in less time: with so little rounding, all four steps go together.
-
-    `linear(a, b)` is a @ b.T, and all but `x` are symmetric.
+    `rows` are dicts with `text` and `audio`, such as those of a Hugging Face dataset.
     """
-    is_tall = x.shape[0] > x.shape[1]
-    x = x / (x.norm() + 1e-12)
-    wide = x.T.contiguous() if is_tall else x
-    gram = linear(wide, wide)
-    factors: list[Tensor] = []
-    for a, b, c in chain(*_PAIRS_OF_STEPS):
-        if factors:
-            gram = linear(linear(factors[-1], gram), factors[-1])
-        factors.append(linear(gram, gram).mul_(c).add_(gram, alpha=b))
-        factors[-1].diagonal().add_(a)
-    product = reduce(linear, reversed(factors))  # this order rounds best
-    return linear(x, product) if is_tall else linear(product, x.T)
-
-
-def _shared_out(directions: Iterable[Tensor], device: torch.device) -> Iterable[Tensor]:
-    """Each of them orthogonalised. All ranks have the same ones, so each works out a share."""
-    if ranks.COUNT == 1 or device.type != "cpu":  # a GPU is done before the shares could be sent
-        return map(_orthogonalise, directions)  # one at a time, which saves memory
-    stacks = list(directions)
-    by_rank = list(zip(*(x.tensor_split(ranks.COUNT) for x in stacks), strict=True))
-    for share in by_rank[ranks.RANK]:
-        share.copy_(_orthogonalise(share))
-    for rank, shares in enumerate(by_rank):  # in one message, as each makes the ranks wait
-        dist.broadcast(message := torch.cat([share.flatten() for share in shares]), rank)
-        for share, sent in zip(shares, message.split([x.numel() for x in shares]), strict=True):
-            share.copy_(sent.view_as(share))
-    return stacks
+    config = with_python_rows(config, rows)
+    with sharing_cores():
+        main(config)
+    return load_trained_run(config)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from config import recognising_flags
 from console import UserError, command, within
+from harness.flags import recognising_flags
 
 FORMATS = ("txt", "json", "srt", "vtt", "manifest", "eaf", "textgrid")
 
 
 def __getattr__(name: str) -> Any:
-    """`load` is decode.py's. It is imported when asked for, so that --help needs no torch."""
+    """`load` is imported only when asked for, so that --help needs no torch."""
     if name != "load":
         raise AttributeError(name)
-    from decode import load
+    from harness.loading import load
 
     return load
 
@@ -36,7 +36,7 @@ def flags(argv: list[str]) -> Namespace:
     add("audio", nargs="+", type=Path, help=about)
     add("--format", choices=FORMATS, default="txt", help="what to write (default: txt)")
     add("--align", type=Path, metavar="TEXT_FILE", help="time this transcript of one recording")
-    about = "apart: hear each by itself, as for a call with a speaker on each (default: mix)"
+    about = "apart: decode each by itself, as for a call with a speaker on each (default: mix)"
     add("--channels", choices=("mix", "apart"), default="mix", help=about)
     about = "leave out a manifest's rows that have a word less sure than this"
     add("--min-confidence", type=within(float, 0, 1), metavar="X", help=about)
@@ -57,7 +57,7 @@ def flags(argv: list[str]) -> Namespace:
     if args.align and args.channels == "apart":
         raise UserError("--align has one text for the whole recording. Leave --channels out.")
     if args.min_confidence and args.format != "manifest":
-        raise UserError("--min-confidence chooses rows to train on. Add --format manifest.")
+        raise UserError("--min-confidence chooses utterances to train on. Add --format manifest.")
     if args.min_confidence is None:  # only a word that --align finds no room for is under 0.001
         args.min_confidence = 0.001 if args.align and args.format == "manifest" else 0.0
     if args.tier and not args.align:
@@ -69,16 +69,19 @@ def flags(argv: list[str]) -> Namespace:
 
 def main(argv: list[str]) -> None:
     args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
-    from decode import load
-    from extras.recordings import jobs, live
+    from commands import transcribe_files
+    from extras.recordings import live
+    from harness.loading import load_by_flags
 
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
-    options = {name: getattr(args, name) for name in load.__kwdefaults__ or ()}
     if args.live:
-        return live.show(load(args.run, **options), sys.stdin.buffer)
-    planned, text = jobs.planned(args), jobs.known_text(args.align, args.tier)
-    jobs.run(load(args.run, **options), planned, text, args)
+        return live.show(load_by_flags(args).recogniser, sys.stdin.buffer)
+    planned, text = (
+        transcribe_files.planned(args),
+        transcribe_files.known_text(args.align, args.tier),
+    )
+    transcribe_files.run(load_by_flags(args), planned, text, args)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def entries(waves: torch.Tensor):
     for name in [*names, "add[domain=signal]"]:
         source = f"[source={corpus_file(sources[name])}]" if name in sources else ""
         [entry] = augment.parse([name + source])
-        draws = augment.draw([entry], augment.row_keys(0, 0, np.arange(len(waves))), 0)
+        draws = augment.draw([entry], augment.hash_keys(0, 0, np.arange(len(waves))), 0)
         x, lengths = inputs[entry.domain]
         ours = partial(augment.apply, entry.domain, lengths=lengths, draws=draws)
         peer = name in others and (lambda y, f=others[name]: [f(row, RATE) for row in y.numpy()])

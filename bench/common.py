@@ -21,10 +21,11 @@ def corpus_file(name: str) -> Path:
 
 
 def sample(path: Path, count: int) -> list[Any]:
-    """Rows spread evenly over a manifest."""
+    """Utterances spread evenly over a manifest."""
     import manifest
+    from harness.corpus import open_corpus
 
-    return list(manifest.everything(manifest.open_index([path])).sample(count))
+    return list(manifest.everything(open_corpus([path])).sample(count))
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:

@@ -1,16 +1,17 @@
-"""Start-up, memory, planning, padding and reading, at one and ten million rows. Linux only.
+"""Start-up, memory, planning, padding and reading, at one and ten million utterances. Linux only.
 
     python bench/data.py [start] [short] [plan] [padding] [loader] [--rows 1000000 10000000]
 
-`start` is read speech: LibriSpeech's durations and sentences, repeated, and 100 rows to a speaker.
-`short` is the hold-out's hard case: ten commands of 0.5 to 1.5 s, with no speakers. Nearly every
-row then has the text and length of a validation row, and only its sound tells them apart.
+`start` is read speech: LibriSpeech's durations and sentences, repeated, and 100 utterances to a
+speaker. `short` is the hold-out's hard case: ten commands of 0.5 to 1.5 s, with no speakers. Nearly
+every utterance then has the text and length of a validation utterance, and only its sound tells
+them apart.
 
-The audio is not real. Each row is a stretch of its own in at most 20 hours of white noise (1.2 GB),
-which stays in the page cache, so reading is faster than it would be from a corpus of this size.
-Stretches overlap, and up to about a tenth are set aside for overlapping a validation row.
+The audio is not real. Each utterance is a stretch of its own in at most 20 hours of white noise
+(1.2 GB), which stays in the page cache, so reading is faster than it would be from a corpus of this
+size. Stretches overlap, and up to about a tenth are skipped for overlapping a validation utterance.
 
-`plan` runs Lhotse and SpeechBrain too, where installed. `loader` reads real speech.
+`sampler` runs Lhotse and SpeechBrain too, where installed. `loader` reads real speech.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,8 +36,11 @@ import audio
 import augment
 import data
 import manifest
-import monitor
-from checkpoint import METRICS
+from harness.corpus import open_corpus
+from harness.fingerprints import FingerprintSet
+from harness.hold_out import History, load_unless_held_out
+from harness.layout import METRICS
+from harness.summary import waste
 from model import SAMPLE_RATE, Framing
 from text import Normalizer, train_tokenizer
 
@@ -50,7 +55,7 @@ def durations(rows: int) -> np.ndarray:
 
 
 def sentences(rows: int):
-    """Each row's seconds, and its other fields as JSON."""
+    """Each utterance's seconds, and its other fields as JSON."""
     text = Normalizer()(corpus_file("librispeech/lm_sentences.txt").read_text("utf-8"))
     for number, seconds in enumerate(durations(rows).tolist()):
         start = number * 211 % (len(text) - 500)
@@ -130,14 +135,14 @@ def starts(folder: Path, sizes: list[int], kind, most_seconds: float):
         yield [f"{rows:,}", *times[:2], *peaks, trained]
 
 
-def our_plan(path: Path, batch_seconds: float = BATCH_SECONDS) -> data.Plan:
-    rows = manifest.everything(manifest.open_index([path]))
-    return data.Plan(rows, augment.parse(["speed"]), 0, batch_seconds)
+def our_sampler(path: Path, batch_seconds: float = BATCH_SECONDS) -> data.BucketSampler:
+    rows = manifest.everything(open_corpus([path]))
+    return data.BucketSampler(rows, batch_seconds, augment.parse(["speed"]), 0)
 
 
-def reader(plan: data.Plan, tokenizer=None) -> data.Training:
-    nothing_held = data.Marks(data.History().heard)
-    return data.Training(plan, tokenizer, Framing(1280), plan.batch_sizes, nothing_held)
+def reader(sampler: data.BucketSampler, tokenizer=None) -> data.TrainingSet:
+    load = partial(load_unless_held_out, held_out=FingerprintSet(History().trained_on))
+    return data.TrainingSet(sampler, tokenizer, Framing(1280), load=load)
 
 
 def plan_in_child(name: str, path: Path, rows: int) -> None:
@@ -150,10 +155,10 @@ def plan_in_child(name: str, path: Path, rows: int) -> None:
         from speechbrain.dataio.sampler import DynamicBatchSampler
     before = private_megabytes(os.getpid())
     if name == "plainasr":
-        plan, times, memory = our_plan(path), [], []
+        ours, times, memory = our_sampler(path), [], []
         for epoch in range(4):
             began = time.perf_counter()
-            plan.epoch(epoch)
+            ours.epoch(epoch)
             times.append(time.perf_counter() - began)
             memory.append(private_megabytes(os.getpid()))
         return print(np.median(times), before, memory[-1] - memory[1])
@@ -183,7 +188,7 @@ def plan_in_child(name: str, path: Path, rows: int) -> None:
 def plans(folder: Path, sizes: list[int], most_seconds: float):
     peers = [name for name in ("Lhotse", "SpeechBrain") if importlib.util.find_spec(name.lower())]
     for name, rows in [("plainasr", rows) for rows in sizes] + [(name, sizes[0]) for name in peers]:
-        manifest.open_index([path := corpus(folder, rows)])
+        open_corpus([path := corpus(folder, rows)])
         late, peak, output = watched([__file__, "child", name, path, rows], most_seconds)
         if late:
             yield [name, f"{rows:,}", late, "", ""]
@@ -195,13 +200,13 @@ def plans(folder: Path, sizes: list[int], most_seconds: float):
 
 def padding(folder: Path):
     for seconds in 60, BATCH_SECONDS, 670:
-        plan = our_plan(corpus(folder, 28_539), seconds)
-        yield [seconds, len(plan.edges), f"{monitor.waste(reader(plan))[1]:.1%}"]
+        sampler = our_sampler(corpus(folder, 28_539), seconds)
+        yield [seconds, len(sampler.boundaries), f"{waste(reader(sampler))[1]:.1%}"]
 
 
 def loader(folder: Path):
     """One worker's reading, held to one core, against a loop of `soundfile.read` with no delay."""
-    from extras.corpus_tools import shards
+    from commands import shards
 
     rows = sample(corpus_file("librispeech/train-clean-5.jsonl"), 127)
     for number, row in enumerate(rows):
@@ -211,22 +216,22 @@ def loader(folder: Path):
     for suffix in "flac", "mp3":
         renamed = (row._replace(path=f"s{n}.{suffix}").fields() for n, row in enumerate(rows))
         manifest.write(folder / f"{suffix}.jsonl", renamed)
-    shards.write(manifest.open_index([folder / "flac.jsonl"]), folder / "tars")
+    shards.write(open_corpus([folder / "flac.jsonl"]), folder / "tars")
     tokenizer = train_tokenizer([row.text for row in rows], {}, "bpe", 256, Normalizer())
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    opened = audio.opened
+    open_audio = audio.open_audio
 
     def bare(suffix: str) -> None:
         for number in range(len(rows)):
             soundfile.read(folder / f"s{number}.{suffix}", dtype="float32")
 
-    def ours(plan: data.Plan, delay: float) -> None:
-        dataset, count = reader(plan, tokenizer), len(plan.epoch(0).starts)
-        slowly = (lambda clip: time.sleep(delay) or opened(clip)) if delay else opened
-        with patch.object(audio, "opened", slowly):
-            for update in itertools.islice(plan.updates(0, 0), count):
-                dataset[update]
+    def ours(sampler: data.BucketSampler, delay: float) -> None:
+        dataset, count = reader(sampler, tokenizer), len(sampler.epoch(0).starts)
+        slowly = (lambda clip: time.sleep(delay) or open_audio(clip)) if delay else open_audio
+        with patch.object(audio, "open_audio", slowly):
+            for global_batch in itertools.islice(sampler.batches(0, 0), count):
+                dataset[global_batch]
 
     def speed(job, *arguments) -> float:
         began = time.perf_counter()
@@ -238,9 +243,10 @@ def loader(folder: Path):
         ("MP3, 48 kHz", "mp3.jsonl", "mp3"),
         ("tars", "tars", "flac"),
     ):
-        plan = our_plan(folder / path)
+        sampler = our_sampler(folder / path)
         tries = [
-            [speed(bare, suffix), speed(ours, plan, 0), speed(ours, plan, 0.01)] for _ in range(5)
+            [speed(bare, suffix), speed(ours, sampler, 0), speed(ours, sampler, 0.01)]
+            for _ in range(5)
         ]
         limit, *reached = np.median(tries, 0)
         yield [name, f"{limit:,.0f}", *(f"{each:,.0f} ({each / limit:.0%})" for each in reached)]
@@ -257,8 +263,8 @@ def main() -> None:
         folder, os.environ["PLAINASR_CACHE"] = Path(name), name
         for part, kind in ("start", sentences), ("short", commands):
             if part in args.parts:
-                header = [f"Rows of {kind.__name__}", "First start, s", "Restart, s"]
-                header += ["MiB, first start", "Restart", "With 4 workers", "Rows in step 1"]
+                header = [f"Utterances of {kind.__name__}", "First start, s", "Restart, s"]
+                header += ["MiB, first start", "Restart", "With 4 workers", "Utterances in step 1"]
                 table(header, starts(folder, args.rows, kind, args.most_seconds))
         if "plan" in args.parts:
             header = ["Planner", "Rows", "An epoch, s", "Peak MiB added", "Growth in 2 more epochs"]

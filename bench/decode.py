@@ -19,8 +19,9 @@ from pyctcdecode import build_ctcdecoder
 import audio
 import decode
 from config import BONUS_PER_WEIGHT
+from extras.ngrams import fast_search as fast
 from extras.ngrams import fusion
-from extras.search import fast
+from harness.loading import load
 from text import Normalizer
 
 
@@ -33,15 +34,15 @@ def emissions(recogniser, rows, snr, half):
         if snr:
             wave = wave + torch.randn_like(wave) * wave.std() * 10 ** (-snr / 20)
         if row.speaker in speakers:
-            heard = recogniser.model.hear(wave[None], torch.tensor([len(wave)]))
-            yield Normalizer()(row.text), heard.log_probs[0].numpy()
+            output = recogniser.model.infer(wave[None], torch.tensor([len(wave)]))
+            yield Normalizer()(row.text), output.log_probs[0].numpy()
 
 
 def ours(spellings, arpa, weight):
     def at(beam):
         fusion._opened.cache_clear()  # nothing is remembered from an earlier pass
         scorer = fusion.Fusion(fusion.load(arpa), fusion.Weights(weight, BONUS_PER_WEIGHT * weight))
-        return lambda heard: fast.best_text(heard, spellings, beam, scorer)[0].text
+        return lambda output: fast.best_text(output, spellings, beam, scorer)[0].text
 
     return at
 
@@ -72,7 +73,7 @@ def lines(args):
     rows = sample(corpus_file("librispeech/dev-clean-2.jsonl"), args.rows)
     cases = [("Strong", args.strong, 0), ("Weak", args.weak, 0), ("Noisy", args.weak, 20)]
     for name, run, snr in cases:
-        recogniser = decode.load(run, device="cpu")
+        recogniser = load(run, device="cpu").recogniser
         utterances = list(emissions(recogniser, rows, snr, args.half))
         spellings = recogniser.tokenizer.spellings
         greedy, _ = measured(lambda x, spellings=spellings: greedily(x, spellings), utterances)

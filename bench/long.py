@@ -19,6 +19,7 @@ from common import ROOT, child, machine, table
 import audio
 import manifest
 from decode import count_errors
+from harness.corpus import open_corpus
 from text import Normalizer
 
 
@@ -45,8 +46,8 @@ def main() -> None:
     args = parser.parse_args()
     live = ["--chunk-ms", args.chunk_ms] if args.chunk_ms else []
     torch.manual_seed(0)
-    corpus = manifest.everything(manifest.open_index([args.manifest]))
-    count = round(len(corpus.rows) * args.minutes / 60 / corpus.hours)
+    corpus = manifest.everything(open_corpus([args.manifest]))
+    count = round(len(corpus.ids) * args.minutes / 60 / corpus.hours)
     rows = (list(corpus.sample(count)) * count)[:count]
     reference, lines = " ".join(Normalizer()(row.text) for row in rows), []
     with tempfile.TemporaryDirectory() as folder:

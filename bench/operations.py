@@ -1,13 +1,14 @@
-"""The operations of one real update, and its waits for the device, as accumulation grows.
+"""The operations of one real step, and its waits for the device, as accumulation grows.
 
     python bench/operations.py [flags of train.py]
 
 It runs the demo's corpus through `train.py` with the `small` preset in bfloat16, and counts what
-reaches torch's dispatcher in the fifth update: augmentation, features, the model, the loss and
+reaches torch's dispatcher in the fifth step: augmentation, features, the model, the loss and
 the optimizers. Views are left out, as they start no kernel. On a GPU, torch reports each wait. A
 CPU has none, so there the count is of the calls that would wait, by a reading of torch's source.
 """
 
+import itertools
 import sys
 import tempfile
 import warnings
@@ -21,7 +22,7 @@ from common import machine, table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
-from extras.demo import synth
+from extras import synth
 
 ON_GPU = torch.cuda.is_available()
 # CTC's loss copies three arrays of lengths to the device, and so does its backward pass.
@@ -45,11 +46,11 @@ class Counting(TorchDispatchMode):
 
 
 def counted(flags: list[str]) -> list[int]:
-    step, found = train._step, []
+    step, found, steps = train.train_step, [], itertools.count()
 
     def counting_step(*arguments):
-        *_, micro_batches, _, progress = arguments
-        if progress.step < 4:
+        micro_batches = arguments[1]
+        if next(steps) < 4:
             return step(*arguments)
         with warnings.catch_warnings(record=True) as caught, Counting() as mode:
             warnings.simplefilter("always")
@@ -58,7 +59,8 @@ def counted(flags: list[str]) -> list[int]:
             step(*arguments)
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("default")
-        waits = sum(each * mode.counts[name] for name, each in WAITS.items())
+        waits = 1  # to see whether the gradient is finite
+        waits += sum(each * mode.counts[name] for name, each in WAITS.items())
         if ON_GPU:
             waits = sum("called a synchronizing" in str(each.message) for each in caught)
         found.extend([len(micro_batches), mode.counts.total(), mode.counts["_to_copy"], waits])
@@ -66,7 +68,7 @@ def counted(flags: list[str]) -> list[int]:
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(train, "_step", counting_step),
+        patch.object(train, "train_step", counting_step),
         suppress(Counted),
     ):
         train.main([*flags, "--augment-ramp", "0.001", "--out", out])  # so every effect has begun

@@ -1,4 +1,4 @@
-"""A published model, untrained, here and in transformers: a row at a time, on one thread.
+"""A published model, untrained, here and in transformers: an utterance at a time, on one thread.
 
 python bench/published.py nvidia/parakeet-tdt-0.6b-v3 [--manifest FILE] [--language fr] [--rows 200]
 """
@@ -13,15 +13,16 @@ from common import child, corpus_file, machine, sample, table
 
 import audio
 import decode
+from harness.loading import load
 from text import Normalizer
 
 
 def ours(name, language):
-    recogniser = decode.load(name, device="cpu", language=language)
+    recogniser = load(name, device="cpu", language=language).recogniser
 
     def written(wave):
-        heard = recogniser.model.hear(wave[None], torch.tensor([len(wave)]))
-        return next(recogniser.search(heard))[0].written
+        output = recogniser.model.infer(wave[None], torch.tensor([len(wave)]))
+        return next(recogniser.search(output))[0].display_text
 
     return written
 
@@ -84,5 +85,6 @@ if __name__ == "__main__":
     else:
         print(machine())
         table(
-            ["", "Words", "WER, %", "Rows unlike ours", "Times real time", "Peak MiB"], lines(rows)
+            ["", "Words", "WER, %", "Utterances unlike ours", "Times real time", "Peak MiB"],
+            lines(rows),
         )

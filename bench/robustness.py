@@ -2,8 +2,8 @@
 
     python bench/robustness.py RUN MANIFEST [--rows 200] [--against RUN ...] [--music FILE ...]
 
-Every change is made to the waveform, and none by the code that augments in training. The rows of
-recorded noise and measured rooms need `noise/` and `rir/` in the folder PLAINASR_DATA.
+Every change is made to the waveform, and none by the code that augments in training. The utterances
+of recorded noise and measured rooms need `noise/` and `rir/` in the folder PLAINASR_DATA.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from common import machine, sample, table
 import audio
 import decode
 from audio import SAMPLE_RATE
+from harness.loading import load
 
 
 def with_noise(x, noise, snr):
@@ -88,8 +89,8 @@ def recorded_changes():
 
 
 def wer(recogniser, waves, texts):
-    heard = (recogniser.model.hear(wave[None], torch.tensor([len(wave)])) for wave in waves)
-    said = [next(recogniser.search(each))[0].text for each in heard]
+    output = (recogniser.model.infer(wave[None], torch.tensor([len(wave)])) for wave in waves)
+    said = [next(recogniser.search(each))[0].text for each in output]
     return decode.count_errors(list(map(recogniser.tokenizer.normalize, texts)), said).wer
 
 
@@ -118,7 +119,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"Greedy WER in %; {machine()}")
     runs = [args.run, *args.against]
-    models = [decode.load(run, device="cpu") for run in runs]
+    models = [load(run, device="cpu").recogniser for run in runs]
     table(["Speech", *runs], lines(models, sample(args.manifest, args.rows)))
     if args.music:
         table(["Words in", *runs], words_without_speech(models, args.music))

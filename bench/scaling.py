@@ -5,7 +5,7 @@
 The independent processes are the machine's limit: each is the one-rank run, and they share only
 caches and memory. On a CPU each rank has one thread. With GPUs, each has its own card.
 Two costs that a real run hardly feels would swamp so short a one, and are left out: each shape's
-first update, and drawing the curves, which is held to a small share of the time.
+first step, and drawing the curves, which is held to a small share of the time.
 """
 
 import argparse
@@ -22,22 +22,21 @@ from pathlib import Path
 import torch
 from common import machine, table
 
-import decode
-import monitor
-import ranks
 import train
-from extras.demo import synth
+from extras import synth
+from harness import monitor, scoring
+from processes import RANK
 
 
 def timed_run(flags: list[str]) -> None:
     """In a child process: train.py, with a clock on its loop and its validation."""
-    spent, evaluate, step, marks, met = {}, decode.evaluate, train._step, [], set()
+    spent, evaluate, step, marks, met = {}, scoring.evaluate, train.train_step, [], set()
 
-    def timed_step(model, weights, optimizers, scaler, update, *rest):
-        figures = step(model, weights, optimizers, scaler, update, *rest)
-        marks.append((time.perf_counter(), update.seconds, update.bucket in met))
-        met.add(update.bucket)
-        return figures
+    def timed_step(model, micro_batches, *rest):
+        metrics, batch = step(model, micro_batches, *rest), micro_batches[0].global_batch
+        marks.append((time.perf_counter(), batch.seconds, batch.bucket in met))
+        met.add(batch.bucket)
+        return metrics
 
     def timed_evaluate(trained, valid, *rest):
         began = time.perf_counter()
@@ -45,8 +44,8 @@ def timed_run(flags: list[str]) -> None:
         spent["validation"] = 3600 * valid.hours / (time.perf_counter() - began)
         return results
 
-    train._step, decode.evaluate = timed_step, timed_evaluate
-    monitor.curves = lambda *_: None
+    train.train_step, scoring.evaluate = timed_step, timed_evaluate
+    monitor.draw_curves = lambda *_: None
     train.main(["--augment-ramp", "0.001", *flags])  # so that the effects have begun
     usual = [
         (seconds, ended - began)
@@ -54,7 +53,7 @@ def timed_run(flags: list[str]) -> None:
         if is_met
     ]
     spent["training"] = sum(audio for audio, _ in usual) / sum(clock for _, clock in usual)
-    if ranks.RANK == 0:
+    if RANK == 0:
         print(json.dumps(spent))
 
 

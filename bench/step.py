@@ -30,8 +30,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import train
 from config import PRESETS, Config
+from harness.machine import has_bfloat16
 from model import MELS
-from ranks import has_bfloat16
 
 VOCABULARY, DROPOUT = 256, 0.1
 ON_GPU = torch.cuda.is_available()
@@ -68,12 +68,11 @@ class Contender:
         self.autocast = torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32")
         self.model.to(DEVICE)
         if name == "plainasr":
-            settings = Config(optimizer="muon", precision=precision)
-            self.optimizers = train._optimizers(self.model, settings)
+            settings = Config(optimizer="muon", lr=1e-4, precision=precision)
+            self.optimizers = train.make_optimizers(self.model, settings)
         else:
             self.optimizers = [torch.optim.AdamW(self.model.parameters(), fused=True)]
         for optimizer in self.optimizers:
-            optimizer.found_inf = torch.zeros((), device=DEVICE)
             for group in optimizer.param_groups:
                 group["lr"] = 1e-4
         for block in self.model.encoder.blocks if "compiled" in way else ():
@@ -199,7 +198,7 @@ def compare(
         )
     ours = next(iter(processes))
     shown = ", ".join(f"{each / 1e9:,.0f} in {name}" for name, each in peak.items())
-    print(f"\n{ours[3]}, {rows} rows of 12 s. The matrix peak in GFLOP/s is {shown}.")
+    print(f"\n{ours[3]}, {rows} utterances of 12 s. The matrix peak in GFLOP/s is {shown}.")
     header = "Model|Precision|Parameters, M|Audio seconds a second|Blocks alone|Peak MiB"
     table([*header.split("|"), "First step, s", "Share of the peak"], lines)
 

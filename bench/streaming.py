@@ -25,6 +25,7 @@ import audio
 import decode
 import export
 from extras.recordings import live
+from harness.loading import load
 
 BLOCK = 640
 
@@ -55,7 +56,7 @@ def sherpa(folder, name):
     return texts
 
 
-def heard(listen, wave):
+def output(listen, wave):
     """What was said, and the second at which the last of it appeared."""
     fed, fed_at, said, shown_at = 0, 0.0, "", 0.0
 
@@ -74,7 +75,7 @@ def heard(listen, wave):
 def measured(listen, waves, texts):
     padded = [torch.nn.functional.pad(wave, (0, 14_400)) for wave in waves]
     began = time.process_time()
-    said, times = zip(*(heard(listen, wave) for wave in padded), strict=True)
+    said, times = zip(*(output(listen, wave) for wave in padded), strict=True)
     speed = sum(map(len, padded)) / 16000 / (time.process_time() - began)
     delays = [
         1000 * (shown_at - end_of_speech(wave))
@@ -92,7 +93,7 @@ def lines(run, sizes, waves, texts):
             with contextlib.redirect_stdout(sys.stderr):
                 export.main([run, folder, "--chunk-ms", str(size)])
             listeners = {
-                "transcribe.py RUN -": ours(decode.load(run, device="cpu", chunk_ms=size)),
+                "transcribe.py RUN -": ours(load(run, device="cpu", chunk_ms=size).recogniser),
                 "sherpa-onnx, float32": sherpa(Path(folder), "model.onnx"),
                 "sherpa-onnx, int8": sherpa(Path(folder), "model.int8.onnx"),
             }
@@ -123,7 +124,7 @@ def main() -> None:
     parser.add_argument("--hours", type=float, default=1, help="of listening, for the memory")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    rows, recogniser = sample(args.manifest, args.rows), decode.load(args.run, device="cpu")
+    rows, recogniser = sample(args.manifest, args.rows), load(args.run, device="cpu").recogniser
     waves = [audio.read(row.clip) for row in rows]
     texts = [recogniser.tokenizer.normalize(row.text) for row in rows]
     print(machine())

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from common import ROOT, machine, table
 
-from extras.demo import synth
+from extras import synth
 
 MODELS = {
     "The demo": "--layers 3 --width 64 --batch-seconds 16 --max-steps 80",
@@ -27,7 +27,7 @@ MODELS = {
 THREADS = {
     "Default": {},
     "One thread": {"OMP_NUM_THREADS": "1"},
-    "Spinning": {"GOMP_SPINCOUNT": "300000"},
+    "Spinning": {"GOMP_SPINCOUNT": "300000", "OMP_NUM_THREADS": str(os.cpu_count())},
 }
 
 

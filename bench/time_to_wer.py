@@ -2,11 +2,11 @@
 
     python bench/time_to_wer.py MANIFEST [--minutes 10] [--peer RATE,WARMUP ...] [--plot FILE.png]
 
-Both train on the same rows and are scored greedily on the same held-out speakers. The clocks stop
-for validation. The peer is built from SpeechBrain's own parts as its LibriSpeech CTC recipe has
-them, and gets one full run for each rate and warm-up, of which the best counts. It is spared its
-`Brain` class and the reading of files, has bfloat16 if we do, and as much audio in an update.
-We then get a tenth of its minutes, or failing that a fifth, a half and all, each a run of its own.
+Both train on the same utterances and are scored greedily on the same held-out speakers. The clocks
+stop for validation. The peer is built from SpeechBrain's own parts as its LibriSpeech CTC recipe
+has them, and gets one full run for each rate and warm-up, of which the best counts. It is spared
+its `Brain` class and the reading of files, has bfloat16 if we do, and as much audio in a step. We
+then get a tenth of its minutes, or failing that a fifth, a half and all, each a run of its own.
 """
 
 import argparse
@@ -32,14 +32,16 @@ from speechbrain.utils.checkpoints import average_state_dicts
 from torch.nn.utils.rnn import pad_sequence
 
 import audio
-import decode
-import monitor
 import train
-from checkpoint import Progress
 from config import Settings
 from console import say
-from data import Corpus, Plan
+from data import BucketSampler
 from decode import greedy
+from harness import scoring, summary
+from harness.hold_out import Corpus
+from harness.progress import Progress
+from harness.run import Run
+from harness.scoring import total
 from model import Model
 from text import Normalizer, train_tokenizer
 
@@ -52,20 +54,23 @@ Curve = list[tuple[float, float]]  # minutes and WER
 def ours(manifest: str, minutes: float) -> tuple[Curve, Settings, Corpus]:
     """`train.py` as it is, but for a schedule that follows the clock in place of the epochs."""
     curve: Curve = []
-    step, evaluate = train._step, decode.evaluate
+    train_step, record_step, evaluate = train.train_step, Run.record_step, scoring.evaluate
     trained, mark = 0.0, None
 
-    def timed_step(*arguments):
-        nonlocal trained, mark
+    def started(*arguments):
+        nonlocal mark
         mark = mark or time.perf_counter()
-        figures, progress = step(*arguments), arguments[-1]
+        return train_step(*arguments)
+
+    def timed_step(run, state, *rest):
+        nonlocal trained, mark
         trained, mark = trained + time.perf_counter() - mark, time.perf_counter()
-        progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
-        return figures
+        state.progress.validation_due = trained / 60 / minutes * VALIDATIONS >= len(curve) + 1
+        record_step(run, state, *rest)
 
     clocks = {0.0: 0.0}
 
-    def timed_clock(plan, epochs_done):
+    def timed_clock(sampler, epochs_done):
         """An epoch keeps the clock with which it was planned. One yet to train has not begun."""
         now = min(trained / 60 / minutes, 1)
         return clocks.setdefault(epochs_done, now) if trained else 0.0
@@ -73,24 +78,25 @@ def ours(manifest: str, minutes: float) -> tuple[Curve, Settings, Corpus]:
     def timed_evaluate(*arguments):
         nonlocal mark
         results, mark = evaluate(*arguments), None
-        curve.append((trained / 60, decode.total(results).wer))
+        curve.append((trained / 60, total(results).wer))
         return results
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(Progress, "share_done", lambda *_: trained / 60 / minutes),
-        patch.object(Plan, "clock", timed_clock),
-        patch.object(train, "_step", timed_step),
-        patch.object(decode, "evaluate", timed_evaluate),
-        patch.object(monitor, "summarise", wraps=monitor.summarise) as summarise,
+        patch.object(Progress, "fraction_done", lambda *_: trained / 60 / minutes),
+        patch.object(BucketSampler, "clock", timed_clock),
+        patch.object(train, "train_step", started),
+        patch.object(Run, "record_step", timed_step),
+        patch.object(scoring, "evaluate", timed_evaluate),
+        patch.object(summary, "print_summary", wraps=summary.print_summary) as print_summary,
     ):
         train.main(["--train", manifest, "--out", folder])
-    settings, corpus, *_ = summarise.call_args.args
-    return curve, settings, corpus
+    run, state, _ = print_summary.call_args.args
+    return curve, state.settings, run.corpus
 
 
 def batches(selection, tokenizer, most_seconds: float) -> list[tuple]:
-    """Rows of like length, in batches that stay fixed, as the recipe's sampler makes them."""
+    """Utterances of like length, in batches that stay fixed, as the recipe's sampler makes them."""
     groups: list[list] = [[]]
     for row in sorted(selection, key=lambda row: row.duration):
         if groups[-1] and (len(groups[-1]) + 1) * row.duration > most_seconds:
@@ -136,13 +142,13 @@ class Peer:
     @torch.no_grad()
     def wer(self, model: Model) -> float:
         model.eval(), self.normalise.eval()
-        said, heard = [], []
+        said, output = [], []
         for waves, shares, _, _, texts in self.valid:
             states, lengths = model.encoder(*self.inputs(waves, shares, 0))
-            heard += map(self.tokenizer.decode, greedy(model.head(states[0]), lengths))
+            output += map(self.tokenizer.decode, greedy(model.head(states[0]), lengths))
             said += texts
         model.train(), self.normalise.train()
-        return jiwer.wer(said, heard)
+        return jiwer.wer(said, output)
 
     def run(self, rate: float, warmup: int, minutes: float) -> Curve:
         random.seed(0), torch.manual_seed(0)
@@ -173,7 +179,7 @@ class Peer:
             trained += time.perf_counter() - began
             if trained / 60 / minutes * VALIDATIONS >= len(curve) + 1:
                 curve.append((trained / 60, self.wer(model)))
-                say(f"peer: update {schedule.n_steps}, epoch {epoch}, WER {curve[-1][1]:.1%}")
+                say(f"peer: step {schedule.n_steps}, epoch {epoch}, WER {curve[-1][1]:.1%}")
                 kept.append((curve[-1][1], copy.deepcopy(model.state_dict())))
         # The recipe ends by averaging its best checkpoints. The peer gets that only if it helps.
         best = sorted(kept, key=lambda each: each[0])[:3]

@@ -2,8 +2,8 @@
 
     python bench/transducer.py [--rows 8] [--subsampling 8]
 
-Rows are 16 seconds with 80 tokens, of 1,024, at the `medium` preset's width. Each method has a
-process of its own, and is measured over the joiner, the loss and their backward pass.
+Utterances are 16 seconds with 80 tokens, of 1,024, at the `medium` preset's width. Each method has
+a process of its own, and is measured over the joiner, the loss and their backward pass.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.only:
         return print(measure(METHODS[args.only], args.rows, 1600 // args.subsampling))
-    print(f"{args.rows} rows, {torch.get_num_threads()} threads; {machine()}")
+    print(f"{args.rows} utterances, {torch.get_num_threads()} threads; {machine()}")
     found = {
         name: json.loads(child(__file__, *sys.argv[1:], "--only", name)[0]) for name in METHODS
     }

@@ -2,7 +2,7 @@
 
     python bench/whole_run.py --train MANIFEST [--rounds 5] [--updates 10] [other flags of train.py]
 
-`train.py` reads, augments and trains as usual. After every few updates the same ones are repeated
+`train.py` reads, augments and trains as usual. After every few steps the same ones are repeated
 bare: forward, backward and the optimizers, on features that are already on the device.
 Validation and drawing the curves are left out of both.
 """
@@ -16,8 +16,8 @@ from unittest.mock import patch
 import torch
 from common import machine, table
 
-import monitor
 import train
+from harness import monitor
 
 
 def now() -> float:
@@ -32,7 +32,7 @@ def main() -> None:
     usual = 60 if torch.cuda.is_available() else 10
     parser.add_argument("--updates", type=int, default=usual, help="in a round")
     args, flags = parser.parse_known_args()
-    step, features, updates, rounds = train._step, {}, [], []
+    step, features, updates, rounds = train.train_step, {}, [], []
     began = now()
 
     def keeping(make_features, waves, lengths, *augment):
@@ -42,17 +42,17 @@ def main() -> None:
     def bare(model, optimizers, parts, settings) -> None:
         with patch.object(model.encoder, "features", lambda _, n, __: features[id(n)]):
             for part in parts:
-                sums = train._summed_losses(model, part, settings, model.head.weight.device)
+                sums = train.summed_losses(model, part, settings)
                 (sum(sums.values()) / 1000).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
-    def step_and_repeat(model, weights, optimizers, scaler, update, parts, settings, progress):
+    def step_and_repeat(model, parts, optimizers, scaler, settings):
         nonlocal began
         with patch.object(model.encoder, "features", partial(keeping, model.encoder.features)):
-            figures = step(model, weights, optimizers, scaler, update, parts, settings, progress)
-        updates.append((update.seconds, parts))
+            figures = step(model, parts, optimizers, scaler, settings)
+        updates.append((parts[0].global_batch.seconds, parts))
         if len(updates) == args.updates:
             ended = now()
             for _, parts in updates:
@@ -64,8 +64,8 @@ def main() -> None:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(train, "_step", step_and_repeat),
-        patch.object(monitor, "curves"),
+        patch.object(train, "train_step", step_and_repeat),
+        patch.object(monitor, "draw_curves"),
     ):
         length = ["--max-steps", str((1 + args.rounds) * args.updates), "--valid-every", "1000000"]
         train.main(["--augment-ramp", "0.001", *flags, *length, "--out", folder])

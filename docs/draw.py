@@ -12,12 +12,13 @@ import torch
 
 import audio
 import augment
-import checkpoint
-import decode
 import manifest
-from data import Plan
-from extras.pictures import features
-from extras.pictures.drawing import drawing
+from augment_syntax import Entry
+from data import BucketSampler
+from extras.pictures import draw_features, drawing
+from harness import checkpoint, decode_command
+from harness.corpus import open_corpus
+from harness.layout import CURVES, VALID
 from model import FRAME_RATE, SAMPLE_RATE, Encoder
 
 WORKED = [(0.3, 0.6, 0.1), (0.5, 0.2, 0.3), (0.5, 0.1, 0.4)]  # by frame: the blank, n and o
@@ -63,56 +64,62 @@ def _lattice(path: Path) -> None:
         axes.set_title(f'the paths that spell "no" sum to {sums[-2:, -1].sum():.3f}')
 
 
-def _utterance(wave: torch.Tensor, text: str, entries: list[augment.Entry], folder: Path) -> None:
+def _utterance(wave: torch.Tensor, text: str, entries: list[Entry], folder: Path) -> None:
     with drawing(folder / "waveform.png", (10, 2)) as figure:
         axes, seconds = figure.subplots(), np.arange(len(wave)) / SAMPLE_RATE
         axes.plot(seconds, wave.numpy(), linewidth=0.3)
         axes.set(title=text, xlabel="seconds", xlim=(0, seconds[-1]))
     lengths, augmented = torch.tensor([len(wave)]), {}
-    features.draw(folder / "mels.png", {"log-mels": Encoder.features(wave[None], lengths)[0][0]})
+    draw_features(folder / "mels.png", {"log-mels": Encoder.features(wave[None], lengths)[0][0]})
     for epoch in 0, 1:
-        draws = augment.draw(entries, augment.row_keys(0, epoch, 0), clock=1)
+        draws = augment.draw(entries, augment.hash_keys(0, epoch, 0), clock=1)
         augmenting = partial(augment.apply, draws=draws)
         mels, frames = Encoder.features(wave[None].clone(), lengths, augmenting)
         augmented[f"draw {epoch + 1}"] = mels[0, : frames[0]]
-    features.draw(folder / "augmented.png", augmented)
+    draw_features(folder / "augmented.png", augmented)
 
 
-def _buckets(plan: Plan, path: Path) -> None:
+def _buckets(sampler: BucketSampler, path: Path) -> None:
     with drawing(path, (10, 3)) as figure:
         corpus, batches = figure.subplots(1, 2)
-        corpus.hist(plan.frames(plan.rows, 0, 0) / FRAME_RATE, 60)
-        corpus.vlines(plan.edges / FRAME_RATE, 0, corpus.get_ylim()[1], "black", linewidth=0.7)
-        corpus.set(title="the corpus and its bucket edges", xlabel="seconds", ylabel="rows")
+        corpus.hist(sampler.frames(sampler.ids, 0, 0) / FRAME_RATE, 60)
+        corpus.vlines(
+            sampler.boundaries / FRAME_RATE, 0, corpus.get_ylim()[1], "black", linewidth=0.7
+        )
+        corpus.set(
+            title="the corpus and its bucket boundaries", xlabel="seconds", ylabel="utterances"
+        )
         top = 0
-        for update, _ in zip(plan.updates(0, 0), range(4), strict=False):
-            places = top + np.arange(plan.batch_sizes[update.bucket])
-            batches.barh(places, plan.edges[update.bucket] / FRAME_RATE, color="tab:orange")
+        for step, _ in zip(sampler.batches(), range(4), strict=False):
+            places = top + np.arange(sampler.batch_sizes[step.bucket])
+            batches.barh(places, sampler.boundaries[step.bucket] / FRAME_RATE, color="tab:orange")
             batches.barh(
-                places[: len(update.rows)],
-                plan.frames(update.rows, 0, 0) / FRAME_RATE,
+                places[: len(step.ids)],
+                sampler.frames(step.ids, 0, 0) / FRAME_RATE,
                 color="tab:blue",
             )
             top = places[-1] + 3
         batches.set(
-            title="four updates: speech, then padding", xlabel="seconds", yticks=[], ylim=(top, -2)
+            title="four steps: speech, then padding", xlabel="seconds", yticks=[], ylim=(top, -2)
         )
 
 
 def main(run: Path, folder: Path) -> None:
     config = checkpoint.load(run).config
-    valid = str(config.valid[0] if config.valid else run / checkpoint.VALID)
-    train = manifest.everything(manifest.open_index(config.train))
-    rows = manifest.everything(manifest.open_index([valid]))
+    valid = str(config.valid[0] if config.valid else run / VALID)
+    train = manifest.everything(open_corpus(config.train))
+    rows = manifest.everything(open_corpus([valid]))
     number, row = next((n, row) for n, row in enumerate(rows, 1) if len(row.text) > 14)
     entries = augment.parse(config.augment)
     folder.mkdir(exist_ok=True)
     _lattice(folder / "lattice.png")
     _utterance(audio.read(row.clip), row.text, entries, folder)
-    _buckets(Plan(train, entries, config.seed, config.batch_seconds), folder / "buckets.png")
+    _buckets(
+        BucketSampler(train, config.batch_seconds, entries, config.seed), folder / "buckets.png"
+    )
     plot = ["--plot", str(folder / "search.png"), "--overwrite"]  # a clone's has no receipt
-    decode.main([str(run), valid, "--row", str(number), *plot])
-    shutil.copy(run / checkpoint.CURVES, folder)
+    decode_command.main([str(run), valid, "--row", str(number), *plot])
+    shutil.copy(run / CURVES, folder)
 
 
 if __name__ == "__main__":

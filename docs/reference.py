@@ -8,17 +8,17 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import compare
-import config
 import export
 import lm
 import prepare
 import transcribe
+from commands import preview
 from console import Parser
-from extras.augmentation import preview
+from harness.flags import decode_flags, parse
 
 COMMANDS = {
-    "train": config.parse,
-    "decode": config.decode_flags,
+    "train": parse,
+    "decode": decode_flags,
     "transcribe": transcribe.flags,
     "export": export.flags,
     "compare": compare.flags,
@@ -40,11 +40,11 @@ def parsers() -> Iterator[Parser]:
     def caught(parser: Parser, argv: list[str]) -> None:
         raise _Built(parser)
 
-    for name, parse in COMMANDS.items():
+    for name, read in COMMANDS.items():
         for job in JOBS.get(name, [""]):
             try:
                 with mock.patch.object(Parser, "read", caught):
-                    parse([job])
+                    read([job])
             except _Built as built:
                 yield built.args[0]
 

@@ -1,5 +1,4 @@
-"""What only a flag, a command or a kind of file asks for. A fork can delete this folder.
+"""What only a flag or a kind of file asks for. A fork can delete this folder.
 
-The thirteen files at the top train, resume and decode without it. It imports them freely, and they
-reach it through a few doors, each a plain `import` in the branch that needs it.
+It imports the parts, and knows nothing of runs or commands. The harness imports it lazily.
 """

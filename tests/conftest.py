@@ -11,7 +11,8 @@ from helpers import SEED, SMALL, train
 from hypothesis import HealthCheck, settings
 
 import data
-from extras.demo import synth
+from extras import synth
+from harness import workers
 
 settings.register_profile(
     "quick",
@@ -61,14 +62,14 @@ def originals():
 
 @pytest.fixture
 def curves(originals):
-    return originals["curves"]
+    return originals["draw_curves"]
 
 
 @pytest.fixture
 def readers(originals, monkeypatch):
     """Other processes read for the hold-out and for scoring, in many threads, as for a user."""
-    for name in "loading", "_READS_IN_FLIGHT":
-        monkeypatch.setattr(data, name, originals[name])
+    for owner, name in (workers, "load"), (data, "READS_IN_FLIGHT"):
+        monkeypatch.setattr(owner, name, originals[name])
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ import pyarrow.parquet  # noqa: E402
 import pympi  # noqa: E402
 import soundfile  # noqa: E402
 
-from extras.demo import synth  # noqa: E402
+from extras import synth  # noqa: E402
 
 TOY_SIZE = ["--layers", "1", "--width", "16", "--max-steps", "2"]
 # Untrained, Whisper has no word times, so it writes plain text.

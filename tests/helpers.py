@@ -15,21 +15,18 @@ import soundfile
 import torch
 
 import augment
-import checkpoint
-import decode
 import train as train_module
-from config import Config, scheduled, settled, sized
+from config import Config, choose_model_size, choose_schedule
 from extras.augmentation import effects  # noqa: F401, as importing declares them
+from harness import checkpoint, decode_command
+from harness.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [
     path.relative_to(ROOT).as_posix()
-    for pattern in ("*.py", "extras/**/*.py")
+    for pattern in ("*.py", "harness/*.py", "commands/*.py", "extras/**/*.py")
     for path in ROOT.glob(pattern)
 ]
-SIX = "config.py data.py augment.py model.py decode.py train.py".split()
-THIRTEEN = SIX + "audio.py text.py manifest.py checkpoint.py monitor.py ranks.py console.py".split()
-THIRTEEN.append("threads.py")
 SMALL = ["--layers", 2, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 SMALL += ["--precision", "fp32"]  # so that losses can be compared closely, on any processor
 EFFECTS = augment.EFFECTS
@@ -62,22 +59,24 @@ def train(*flags):
 def decoded(capsys, *flags):
     """The JSON that decode.py ends with, and all that it printed."""
     capsys.readouterr()
-    decode.main([str(flag) for flag in flags])
+    decode_command.main([str(flag) for flag in flags])
     out, err = capsys.readouterr()
     return json.loads(out.splitlines()[-1]), out + err
 
 
+def on_each_step(patch, action):
+    """`action(state, micro_batches)` follows each step of the optimizers."""
+
+    def record_step(run, state, micro_batches, metrics, real=Run.record_step):
+        action(state, micro_batches)
+        real(run, state, micro_batches, metrics)
+
+    patch.setattr(Run, "record_step", record_step)
+
+
 def after_step(patch, number, action):
     """`action` is given the model."""
-    step = train_module._step
-
-    def then(model, *rest):
-        figures = step(model, *rest)
-        if rest[-1].step == number:
-            action(model)
-        return figures
-
-    patch.setattr(train_module, "_step", then)
+    on_each_step(patch, lambda state, _: state.progress.step == number and action(state.model))
 
 
 def step_of(path):
@@ -86,7 +85,7 @@ def step_of(path):
 
 def settings_of(**asked):
     """As they would be filled in for an hour of speech."""
-    return settled(scheduled(sized(Config(out="run", **asked), 1, 1), 1, 100))
+    return choose_schedule(choose_model_size(Config(out="run", **asked), 1, 1), 1, 100)
 
 
 def copy_source(folder, *left_out):

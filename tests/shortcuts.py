@@ -22,20 +22,21 @@ def never_sync(patch=setattr):
 
 def never_draw(patch=setattr):
     """A run only leaves an empty file."""
-    import monitor
+    from harness import monitor
 
-    patch(monitor, "curves", lambda lines, picture, leading: picture.touch())
+    patch(monitor, "draw_curves", lambda lines, picture, leading: picture.touch())
 
 
 def read_in_place(patch=setattr):
     """Only training has workers, and a batch is read by one thread."""
     import data
+    from harness import workers
 
-    def loading(dataset, jobs, worker_count, device, real=data.loading):
-        return real(dataset, jobs, worker_count * hasattr(dataset, "plan"), device)
+    def load(dataset, keys, worker_count, device, real=workers.load):
+        return real(dataset, keys, worker_count * isinstance(dataset, data.TrainingSet), device)
 
-    patch(data, "loading", loading)
-    patch(data, "_READS_IN_FLIGHT", 1)
+    patch(workers, "load", load)
+    patch(data, "READS_IN_FLIGHT", 1)
 
 
 def seed_only_the_cpu(patch=setattr):

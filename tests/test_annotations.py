@@ -15,19 +15,20 @@ from praatio import textgrid
 from pympi import Elan
 
 import lm
-import manifest
 import prepare
 import transcribe
 from console import UserError
+from extras.corpus import convert
 from extras.recordings.align import Word
 from extras.recordings.subtitles import Transcript, formatted
+from harness.corpus import open_corpus
 
 HARD = 'she said "a < b"\n& <i>c</i> &amp; d --> e {\\an8} é'
 SUFFIXES = {"eaf": "eaf", "textgrid": "TextGrid", "srt": "srt", "vtt": "vtt"}
 
 
 def found(path, *tiers):
-    rows = manifest.rows(path, None, tiers)
+    rows = convert.rows(path, None, tiers)
     return [(row.speaker, row.offset, row.duration, row.text) for row in rows]
 
 
@@ -91,8 +92,8 @@ def test_a_tier_is_a_speaker_and_overlap_is_counted(tmp_path, capsys, form, enco
     assert found(tmp_path, "*") == found(path, "one", "two") == expected
     assert found(path, "two") == expected[1:]
     for _ in "built", "from the cache":
-        assert manifest.open_index([tmp_path], None, ["*"])[0].columns == {"overlapped": True}
-        assert "in 2 rows another speaker talks too" in capsys.readouterr().err
+        assert open_corpus([tmp_path], None, ["*"])[0].columns == {"overlapped": True}
+        assert "in 2 utterances another speaker talks too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_a_link_and_a_name_that_disagree_are_refused(tmp_path):
     path = elan(tmp_path / "b.eaf", {"tx": (None, "oui")}, "a.wav")
     for name in "b.wav", "a.wav":  # either alone is the recording
         sound = write_tone(tmp_path / name)
-        assert next(manifest.rows(path)).path == str(sound)
+        assert next(convert.rows(path)).path == str(sound)
         sound.rename(tmp_path / f"{name}.away")
     for name in "a.wav", "b.wav":
         write_tone(tmp_path / name)
@@ -170,7 +171,7 @@ def test_elans_dependent_tiers_and_another_computers_media(tmp_path):
     write_tone(tmp_path / "my talk.wav", 5)
     assert found(tmp_path, "tx@*") == [("tx@A", 1.5, 2, HARD)]
     assert found(tmp_path, "mb@A") == [("mb@A", 1.5, 2, "she said")]
-    assert next(manifest.rows(tmp_path, None, ["tx@A"])).path == str(tmp_path / "my talk.wav")
+    assert next(convert.rows(tmp_path, None, ["tx@A"])).path == str(tmp_path / "my talk.wav")
 
 
 CUES = "1\n00:00:01,000 --> 00:00:02,500\n{\\an8}<i>In</i>\n1984\n\n"
@@ -193,7 +194,7 @@ def test_subtitles_and_stm(tmp_path, name, content):
     write_tone(tmp_path / "a.wav", 7)
     (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
     (tmp_path / "a.info.json").write_text('{"title": "a"}')
-    rows = list(manifest.rows(tmp_path))
+    rows = list(convert.rows(tmp_path))
     said = [(row.offset, row.duration, row.text.split()) for row in rows]
     assert said == [(1, 1.5, ["In", "1984"]), (5, 1, ["so", "42"])]
     assert {(Path(row.path).name, row.problem) for row in rows} == {("a.wav", "")}
@@ -231,7 +232,7 @@ def test_cues_with_no_words_or_past_the_end_are_named(tmp_path, capsys):
     prepare.main(["check", str(tmp_path)])
     out = capsys.readouterr().out
     assert "no words in '[inaudible]'" in out and "is 3.0 s long, and the row starts at 3,0" in out
-    assert "1 usable rows" in out and "milliseconds" not in out
+    assert "1 usable utterances" in out and "milliseconds" not in out
 
 
 @given(st.lists(st.text("ab 1,.é", max_size=8), min_size=1, max_size=5), st.sampled_from(".,"))
@@ -246,18 +247,18 @@ def test_audacitys_labels_are_rows(tmp_path_factory, texts, point):
 def test_a_calls_side_may_be_a_file_of_its_own(tmp_path):
     write_tone(tmp_path / "b.wav")
     (tmp_path / "x.stm").write_text("b B s 0 1 one\n")
-    assert [row.channel for row in manifest.rows(tmp_path)] == [0]
+    assert [row.channel for row in convert.rows(tmp_path)] == [0]
 
 
 def test_an_srt_draft_keeps_its_channels(tmp_path):
     write_tone(tmp_path / "a.wav", 3)
     (tmp_path / "a.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\n[channel 1] go\n\n")
-    assert [(row.channel, row.text) for row in manifest.rows(tmp_path)] == [(1, "go")]
+    assert [(row.channel, row.text) for row in convert.rows(tmp_path)] == [(1, "go")]
 
 
 def test_stm_has_channels_and_several_recordings(tmp_path):
     (tmp_path / "x.stm").write_text(f"a A s 0 2 one\na B t 1 3 two\nb 2 s 0 1 <o> {HARD[:16]}\n")
-    rows = [(Path(r.path).name, r.channel, r.columns) for r in manifest.rows(tmp_path / "x.stm")]
+    rows = [(Path(r.path).name, r.channel, r.columns) for r in convert.rows(tmp_path / "x.stm")]
     assert rows == [("a.wav", 0, {}), ("a.wav", 1, {}), ("b.wav", 1, {})]
     assert found(tmp_path / "x.stm")[2][3] == HARD[:16]
 
@@ -311,7 +312,7 @@ def test_every_command_takes_a_corrected_draft(trained, speech, tmp_path, capsys
     prepare.main(["check", str(tmp_path), *tier])
     lm.main(["train", str(tmp_path), str(tmp_path / "lm"), *tier])
     out = capsys.readouterr().out
-    assert "4 usable rows" in out and "from 4 sentences" in out
+    assert "4 usable utterances" in out and "from 4 sentences" in out
     for more in [*tier, "--max-steps", 1], ["--max-steps", 2]:  # the run remembers its tier
         train(*SMALL, "--train", tmp_path, "--out", tmp_path / "run", *more)
     capsys.readouterr()
@@ -336,7 +337,7 @@ def test_every_command_takes_a_corrected_draft(trained, speech, tmp_path, capsys
 def test_times_are_never_taken_for_words(tmp_path, trained, content):
     sound = write_tone(tmp_path / "a.wav")
     (tmp_path / "a.txt").write_text(content)
-    assert "has times" in next(manifest.rows(tmp_path)).problem
+    assert "has times" in next(convert.rows(tmp_path)).problem
     with pytest.raises(UserError, match="has times"):
         transcribe.main([str(trained), str(sound), "--align", str(tmp_path / "a.txt")])
     with pytest.raises(UserError, match="has times"):

@@ -40,23 +40,23 @@ def test_any_rate_depth_and_channels_give_the_same_tone(
         rate,
         subtype,
     )
-    heard = audio.read(Clip(str(tmp_path / f"a.{suffix}")))
-    assert abs(len(heard) - 16000) <= 1 and peak_hz(heard) == pytest.approx(1000, abs=1)
-    assert loudest_mel(heard) == loudest_mel(torch.from_numpy(tone()))
+    output = audio.read(Clip(str(tmp_path / f"a.{suffix}")))
+    assert abs(len(output) - 16000) <= 1 and peak_hz(output) == pytest.approx(1000, abs=1)
+    assert loudest_mel(output) == loudest_mel(torch.from_numpy(tone()))
 
 
 @pytest.mark.parametrize("rate", [8000, 22050, 44100, 48000])
 def test_resampling_keeps_the_wave_and_drops_what_would_alias(rate):
-    heard = audio.convert(tone(2500, rate=rate)[:, None], rate)
-    assert np.abs(heard.numpy() - tone(2500))[200:-200].max() < 2e-3
+    output = audio.convert(tone(2500, rate=rate)[:, None], rate)
+    assert np.abs(output.numpy() - tone(2500))[200:-200].max() < 2e-3
     if rate > 22000:
         assert audio.convert(tone(10_000, rate=rate)[:, None], rate)[200:-200].abs().max() < 2e-3
 
 
 def test_a_stretch_of_a_file(tmp_path):
     soundfile.write(tmp_path / "a.flac", np.concatenate([tone(500), tone(2000), tone(500)]), 16000)
-    heard = audio.read(Clip(str(tmp_path / "a.flac"), offset=1.0, duration=0.5))
-    assert len(heard) == 8000 and peak_hz(heard) == 2000
+    output = audio.read(Clip(str(tmp_path / "a.flac"), offset=1.0, duration=0.5))
+    assert len(output) == 8000 and peak_hz(output) == 2000
     with pytest.raises(BadAudio, match="is 3.0 s long, and the row starts at 5 s"):
         audio.read(Clip(str(tmp_path / "a.flac"), offset=5.0, duration=1.0))
 

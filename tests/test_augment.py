@@ -11,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import augment
+from augment_syntax import Parameter
+from commands import preview
 from console import UserError
+from harness.corpus import announce
 from model import Encoder
 
 CPU = torch.device("cpu")
@@ -25,12 +28,16 @@ overlay[p=0.5,source=noise.csv,layers=1,snr=50:20~10]
 """.split()
 
 BEFORE_THE_MODEL = [
-    name for name, effect in EFFECTS.items() if effect.domain not in ("rows", "encoder", "context")
+    name
+    for name, effect in EFFECTS.items()
+    if effect.domain not in ("utterances", "encoder", "context")
 ]
 
 
 def drawn(text, clock=0.0, rows=4000):
-    return augment.parse([text])[0].draw(augment.row_keys(0, 0, np.arange(rows)), clock)
+    return augment.draw_entry(
+        augment.parse([text])[0], augment.hash_keys(0, 0, np.arange(rows)), clock
+    )
 
 
 def features(waves, lengths, draws):
@@ -111,14 +118,14 @@ def test_domains_apply_in_order_and_codec_first():
 
 
 def test_entries_do_not_share_their_draws():
-    keys = augment.row_keys(0, 0, np.arange(20_000))
-    chosen = [entry.draw(keys, 0)[0] for entry in augment.parse(["gaps[p=0.1]"] * 5)]
+    keys = augment.hash_keys(0, 0, np.arange(20_000))
+    chosen = [augment.draw_entry(entry, keys, 0)[0] for entry in augment.parse(["gaps[p=0.1]"] * 5)]
     assert np.mean(chosen) == pytest.approx(0.1, abs=0.005)
     assert np.any(chosen, 0).mean() == pytest.approx(1 - 0.9**5, abs=0.015)
 
 
 def test_real_ranges_are_announced(capsys):
-    augment.announce(
+    announce(
         augment.parse(
             ["pitch[pitch=1.1~0.95]", "reverb[decay=10:2~1]", "codec[bitrate=3200]", "add"]
         ),
@@ -144,19 +151,19 @@ def test_a_row_fares_the_same_in_any_batch_and_padding(name, source):
         [8000, 8001, 30_000, 1, 12_345],
         torch.rand(5, 32_000) - 0.5,
     )  # noise in the padding
-    row_keys = augment.row_keys(3, 1, np.arange(5))
-    draws = augment.draw(entries, row_keys, 0.5)
+    keys = augment.hash_keys(3, 1, np.arange(5))
+    draws = augment.draw(entries, keys, 0.5)
     together, frames = features(waves, lengths, draws)
     assert frames.tolist() == augment.final_frames(draws, np.array(lengths)).tolist()
     for row, length in enumerate(lengths):
         alone, _ = features(
             waves[row : row + 1, :length],
             [length],
-            augment.draw(entries, row_keys[row : row + 1], 0.5),
+            augment.draw(entries, keys[row : row + 1], 0.5),
         )
         assert (together[row, : frames[row]] - alone[0, : frames[row]]).abs().mean() < 1e-3
         assert not together[row, frames[row] :].any()
-    plain, _ = features(waves, lengths, augment.draw([], row_keys, 0))
+    plain, _ = features(waves, lengths, augment.draw([], keys, 0))
     assert (
         name == "volume" or together.shape != plain.shape or (together - plain).abs().max() > 0.01
     )
@@ -174,7 +181,9 @@ def test_any_draw_is_finite_and_bounded(name, value, source):
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         result, frames = features(
-            waves, [8000, 100, 8000], augment.draw(entries, augment.row_keys(0, 0, np.arange(3)), 1)
+            waves,
+            [8000, 100, 8000],
+            augment.draw(entries, augment.hash_keys(0, 0, np.arange(3)), 1),
         )
     assert (
         result.isfinite().all()
@@ -187,11 +196,11 @@ def test_any_draw_is_finite_and_bounded(name, value, source):
 def test_a_new_effect_is_one_function(monkeypatch):
     monkeypatch.setitem(EFFECTS, "lift", None)
 
-    @augment.effect("signal", by=augment.Parameter("1", 0, 9))
+    @augment.effect("signal", by=Parameter("1", 0, 9))
     def lift(x, rows, by):
         return x + augment.on(x, by)[:, None]
 
-    draws = augment.draw(augment.parse(["lift[by=2]"]), augment.row_keys(0, 0, 0), 0)
+    draws = augment.draw(augment.parse(["lift[by=2]"]), augment.hash_keys(0, 0, 0), 0)
     assert augment.apply("signal", torch.zeros(1, 3), torch.tensor([2]), draws)[0].tolist() == [
         [2, 2, 0]
     ]
@@ -221,7 +230,7 @@ def test_the_preview_can_be_heard_and_seen(tmp_path, entry, hz, seconds):
         str(path)
         for path in (write_tone(tmp_path / "in.wav"), tmp_path / "out.wav", tmp_path / "seen.png")
     ]
-    augment.main([*paths[:2], "--augment", entry, "--clock", "1", "--plot", paths[2]])
+    preview.main([*paths[:2], "--augment", entry, "--clock", "1", "--plot", paths[2]])
     wave, rate = soundfile.read(paths[1])
     assert peak_hz(wave) == pytest.approx(hz, abs=40) and len(wave) / rate == pytest.approx(
         seconds, abs=0.02
@@ -232,7 +241,7 @@ def test_the_preview_can_be_heard_and_seen(tmp_path, entry, hz, seconds):
 def test_encoder_mask_hides_its_share_of_frames_and_channels_within_each_row():
     entries = augment.parse(["encoder_mask[rate=1,size=200,bands=1,band_size=16]"])
     draws, lengths = (
-        augment.draw(entries, augment.row_keys(0, 0, np.arange(200)), 0),
+        augment.draw(entries, augment.hash_keys(0, 0, np.arange(200)), 0),
         torch.full((200,), 500),
     )
     kept = augment.apply("encoder", torch.ones(200, 600, 128), lengths, draws)[0][:, :500].bool()

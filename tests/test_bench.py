@@ -40,7 +40,7 @@ def _as_python(words, env):
     os.environ.update(env or {})
     sys.argv, status = [str(word) for word in words if word != "-u"], 1
     if "RANK" in os.environ:  # our modules read that as they load, so they must load again
-        ours = {"common", "extras", *(path.stem for path in ROOT.glob("*.py"))}
+        ours = {"common", "extras", "harness", *(path.stem for path in ROOT.glob("*.py"))}
         for name in [name for name in sys.modules if name.split(".")[0] in ours]:
             del sys.modules[name]
     try:

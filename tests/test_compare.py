@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, metric, rows_of, train, write_lines
 
-import checkpoint
 import compare
+from commands import compare_runs as runs
 from console import UserError
-from extras.reports import runs
+from harness.migrations import FORMAT
 
 
 def printed(capsys, *words):
@@ -53,7 +53,7 @@ def test_what_cannot_be_compared_is_refused(small, speech, tmp_path, capsys):
     train(*small, "--max-steps", 1, "--out", first)
     fewer = write_lines(tmp_path / "fewer.jsonl", rows_of(speech[1])[:5])
     train(*small[:2], *small[4:], "--valid", fewer, "--max-steps", 1, "--out", other)
-    stopped = ROOT / f"tests/kept/{checkpoint.FORMAT}/stopped"
+    stopped = ROOT / f"tests/kept/{FORMAT}/stopped"
     for second, cause in (
         (other, "validated on other rows"),
         (shutil.copytree(first, tmp_path / "copy"), "the settings and seed of"),
@@ -65,7 +65,7 @@ def test_what_cannot_be_compared_is_refused(small, speech, tmp_path, capsys):
             printed(capsys, first, second)
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_run_of_any_release_is_read(version, capsys):
     folder = ROOT / f"tests/kept/{version}/run"
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config import PRESETS, Config, flag, parse, scheduled, sized
+from config import PRESETS, Config, Settings, choose_model_size, choose_schedule, flag
 from console import UserError
+from harness.flags import parse
 from model import Encoder, Model
 
 
@@ -33,7 +34,7 @@ def test_flags_take_dashes_or_underscores_and_augment_repeats():
         ("--lr 0", "above 0"),
         ("--dropout 1", "below 1"),
         ("--epochs 2 --max-steps 3", "only one"),
-        ("--min-seconds 70", "leaves no rows"),
+        ("--min-seconds 70", "leaves no utterances"),
         ("--seed", "expected one argument"),
     ],
 )
@@ -71,11 +72,15 @@ def test_a_config_files_mistake_names_the_file(tmp_path, text, message):
 
 
 def test_a_written_config_reads_back(tmp_path):
-    config = scheduled(
-        sized(Config(train=(str(tmp_path / "a"), str(tmp_path / "b"))), 50, 10**6), 50, 400
+    config = choose_schedule(
+        choose_model_size(
+            Config(out="a", train=(str(tmp_path / "a"), str(tmp_path / "b"))), 50, 10**6
+        ),
+        50,
+        400,
     )
     (tmp_path / "config.json").write_text(json.dumps({"format": 3, "code": {}} | asdict(config)))
-    assert Config(**parse(["--config", str(tmp_path / "config.json")])) == config
+    assert Settings(**parse(["--config", str(tmp_path / "config.json")])) == config
 
 
 def test_help_has_every_setting(capsys):
@@ -106,7 +111,7 @@ def test_presets_have_their_stated_sizes(name, low, high):
 
 
 def test_defaults_follow_the_corpus():
-    small, large = sized(Config(), 1, 30_000), sized(Config(), 200, 10**7)
+    small, large = choose_model_size(Config(), 1, 30_000), choose_model_size(Config(), 200, 10**7)
     assert (small.preset, small.tokens, large.preset, large.tokens) == (
         "tiny",
         "char",
@@ -115,7 +120,10 @@ def test_defaults_follow_the_corpus():
     )
     assert large.batch_seconds / 8 > 120  # eight GPUs are kept busy
     assert large.lr < small.lr
-    assert (sized(Config(), 5, 280_000).preset, sized(Config(), 5, 280_000).dropout) == (
+    assert (
+        choose_model_size(Config(), 5, 280_000).preset,
+        choose_model_size(Config(), 5, 280_000).dropout,
+    ) == (
         "little",
         0,
     )
@@ -126,23 +134,50 @@ def test_defaults_follow_the_corpus():
     [(18_000, None), (280_000, 128), (2_000_000, 256), (5_000_000, 512), (50_000_000, 1024)],
 )
 def test_more_text_gets_more_pieces(characters, pieces):
-    config = sized(Config(), 5, characters)
+    config = choose_model_size(Config(), 5, characters)
     assert (config.tokens, config.vocab_size) == ("bpe" if pieces else "char", pieces)
 
 
 def test_a_short_trial_can_be_extended_without_meeting_all_the_augmentation_at_once():
-    assert scheduled(Config(max_steps=50), 5, 200).augment_ramp == 3
-    assert scheduled(Config(max_steps=50, init="run"), 5, 200).augment_ramp == 0.25
+    assert (
+        choose_schedule(choose_model_size(Config(out="a", max_steps=50), 5, 1), 5, 200).augment_ramp
+        == 3
+    )
+    assert (
+        choose_schedule(
+            choose_model_size(Config(out="a", max_steps=50, init="run"), 5, 1), 5, 200
+        ).augment_ramp
+        == 0.25
+    )
 
 
 def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     usual, patient = (
-        scheduled(Config(), 5, 200),
-        scheduled(Config(epochs=100_000, patience=5), 5, 200),
+        choose_schedule(
+            choose_model_size(
+                Config(
+                    out="a",
+                ),
+                5,
+                1,
+            ),
+            5,
+            200,
+        ),
+        choose_schedule(
+            choose_model_size(Config(out="a", epochs=100_000, patience=5), 5, 1), 5, 200
+        ),
     )
     assert patient.decay_epochs == patient.augment_ramp == usual.epochs
     assert (patient.warmup_steps, patient.valid_every) == (usual.warmup_steps, usual.valid_every)
-    assert scheduled(Config(epochs=100_000, patience=5, augment_ramp=3), 5, 200).decay_epochs == 32
+    assert (
+        choose_schedule(
+            choose_model_size(Config(out="a", epochs=100_000, patience=5, augment_ramp=3), 5, 1),
+            5,
+            200,
+        ).decay_epochs
+        == 32
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,14 +185,14 @@ def test_patience_with_a_huge_length_keeps_the_usual_schedule():
     [(1, {}, 0), (20, {}, 0.1), (1, {"width": 512}, 0.1), (20, {"layers": 4, "width": 128}, 0)],
 )
 def test_dropout_follows_the_size_and_not_the_name_of_the_preset(hours, size, dropout):
-    assert sized(Config(**size), hours, 1).dropout == dropout
+    assert choose_model_size(Config(**size), hours, 1).dropout == dropout
 
 
 def test_a_preset_wins_over_the_size_in_a_runs_own_config(trained):
-    config = sized(
+    config = choose_model_size(
         Config(**parse(["--config", str(trained / "config.json"), "--preset", "small"])), 1, 1
     )
-    usual = sized(Config(preset="small"), 1, 1)
+    usual = choose_model_size(Config(preset="small"), 1, 1)
     for name in "preset", "layers", "width", "subsampling", "lr", "dropout":
         assert getattr(config, name) == getattr(usual, name)
     assert config.max_steps == 200

@@ -1,4 +1,4 @@
-"""Bad rows, as a run meets them."""
+"""Bad utterances, as a run meets them."""
 
 import multiprocessing
 import os
@@ -21,10 +21,10 @@ from helpers import (
 )
 
 import audio
-import decode
-import ranks
 from console import UserError
-from manifest import open_index
+from harness import decode_command
+from harness.corpus import open_corpus
+from model import Model
 
 
 def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
@@ -53,7 +53,10 @@ def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech,
     assert sum(map(sum, clean)) - sum(map(sum, broken)) == 2 * 6
     assert None not in metric(tmp_path / "run", "grad_norm")
     err = capsys.readouterr().err
-    assert f"m.jsonl:4: {tmp_path / 'bad3.wav'} is missing" in err and "7 rows were left out" in err
+    assert (
+        f"m.jsonl:4: {tmp_path / 'bad3.wav'} is missing" in err
+        and "7 utterances were left out" in err
+    )
     train(*flags, "--train", path, "--out", tmp_path / "run", "--epochs", 3)
     assert read_lines(tmp_path / "run" / "skipped.jsonl") == listed
 
@@ -87,8 +90,10 @@ def test_durations_that_are_all_wrong_are_reported_and_measured(
     rows = [row | {"duration": factor * row["duration"]} for row in rows_of(speech[0])]
     path = write_lines(tmp_path / "m.jsonl", rows)
     for _ in range(2):  # also from the cache
-        index = open_index([path])
-        assert index.digests == open_index([speech[0]]).digests and cause in capsys.readouterr().err
+        index = open_corpus([path])
+        assert (
+            index.digests == open_corpus([speech[0]]).digests and cause in capsys.readouterr().err
+        )
 
 
 def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):
@@ -106,13 +111,13 @@ def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):
     ]
     train(*flags, "--valid", tmp_path / "m.jsonl")
     err = capsys.readouterr().err
-    assert "train    2 rows, 0.02 h" in err and "valid    5 rows" in err
+    assert "train    2 utterances, 0.02 h" in err and "valid    5 utterances" in err
     assert (
-        "2 rows, 0.05 h: over --max-seconds 60" in err
-        and "1 rows, 0.00 h: under --min-seconds" in err
+        "2 utterances, 0.05 h: over --max-seconds 60" in err
+        and "1 utterances, 0.00 h: under --min-seconds" in err
     )
     assert "Give each sentence a row" in err
-    with pytest.raises(UserError, match="0 rows to train on.*Give each sentence a row"):
+    with pytest.raises(UserError, match="0 utterances to train on.*Give each sentence a row"):
         train(*flags, "--max-seconds", 0.5)
 
 
@@ -171,24 +176,24 @@ def test_a_dead_worker_on_one_rank_ends_all_after_a_save(small, tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_dead_search_process_is_an_error(trained, speech, monkeypatch, readers):
-    def killing(*args, real=decode._listened):
+    def killing(*args, real=Model.infer):
         children = multiprocessing.active_children()
         for child in [each for each in children if not each.daemon][:1]:  # readers are daemons
             os.kill(child.pid, signal.SIGKILL)
             child.join()
         return real(*args)
 
-    monkeypatch.setattr(ranks, "cores", lambda: 2)
-    monkeypatch.setattr(decode, "_listened", killing)
+    monkeypatch.setattr(decode_command, "cores", lambda: 2)
+    monkeypatch.setattr(Model, "infer", killing)
     with pytest.raises(UserError, match="searching has died.*memory"):
-        decode.main([str(trained), str(speech[0]), "--beam", "4"])
+        decode_command.main([str(trained), str(speech[0]), "--beam", "4"])
 
 
 @pytest.mark.parametrize("text", ["...", "[inaudible]", "<unk> ?"])
 def test_a_corpus_whose_texts_mostly_have_no_words_is_refused(speech, tmp_path, text):
     rows = rows_of(speech[0])
     rows[20:] = [row | {"text": text} for row in rows[20:]]
-    with pytest.raises(UserError, match="40 of 60 rows.*\n.*m.jsonl:21: .* has no words"):
+    with pytest.raises(UserError, match="40 of 60 utterances.*\n.*m.jsonl:21: .* has no words"):
         train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
 
 
@@ -205,7 +210,9 @@ def test_a_text_with_no_words_is_set_aside_and_an_empty_one_is_silence(speech, t
 
 def test_a_copy_of_the_training_rows_cannot_validate(speech, tmp_path):
     copy = write_lines(tmp_path / "copy.jsonl", rows_of(speech[1]))
-    with pytest.raises(UserError, match="every row .* is a validation row.*very same path"):
+    with pytest.raises(
+        UserError, match="every utterance .* is a validation utterance.*very same path"
+    ):
         train(*SMALL, "--train", speech[1], "--valid", copy, "--out", tmp_path)
 
 

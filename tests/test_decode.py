@@ -17,10 +17,15 @@ import decode
 import lm
 from console import UserError
 from decode import beam_search, count_errors, greedy
-from extras.demo import synth
+from extras import search_options as options
+from extras import synth
 from extras.heads.rescoring import text_score
-from extras.ngrams.fusion import Fusion, Weights, load
-from extras.search import fast, options, tuning
+from extras.ngrams import fast_search as fast
+from extras.ngrams import fusion as lm_fusion
+from extras.ngrams import tuning
+from extras.ngrams.fusion import Fusion, Weights
+from harness import decode_command
+from harness.loading import load
 from model import Model
 from text import Normalizer
 
@@ -88,14 +93,14 @@ def test_every_row_is_scored_however_short_or_broken(trained, speech, tmp_path, 
 
 
 def test_a_batch_that_does_not_fit_is_halved(trained, small, speech, tmp_path, capsys, monkeypatch):
-    roomy, hear, most = decoded(capsys, trained, speech[1])[0], Model.hear, 2
+    roomy, infer, most = decoded(capsys, trained, speech[1])[0], Model.infer, 2
 
-    def tight(model, waves, lengths):
+    def tight(model, waves, *rest):
         if len(waves) > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return hear(model, waves, lengths)
+        return infer(model, waves, *rest)
 
-    monkeypatch.setattr(Model, "hear", tight)
+    monkeypatch.setattr(Model, "infer", tight)
     assert decoded(capsys, trained, speech[1])[0] == roomy
     train(*small, "--out", tmp_path, "--max-steps", 1)
     assert len(metric(tmp_path, "wer")) == 1
@@ -106,13 +111,13 @@ def test_a_batch_that_does_not_fit_is_halved(trained, small, speech, tmp_path, c
 
 def test_cer_leads_for_chinese(trained, speech, tmp_path, capsys):
     path = write_lines(tmp_path / "m.jsonl", [rows_of(speech[1])[0] | {"text": "你好，世界"}])
-    decode.main([str(trained), str(path)])
+    decode_command.main([str(trained), str(path)])
     assert capsys.readouterr().out.startswith("CER")
 
 
 def test_the_output_cannot_erase_the_manifest(trained, speech):
     with pytest.raises(UserError, match="also an input"):
-        decode.main([str(trained), str(speech[1]), "--output", str(speech[1])])
+        decode_command.main([str(trained), str(speech[1]), "--output", str(speech[1])])
 
 
 def test_a_mistake_is_one_paragraph_and_status_2(speech, tmp_path):
@@ -132,7 +137,9 @@ def arpa_of(folder, *sentences):
 
 @pytest.fixture(scope="module")
 def small_lm(tmp_path_factory):
-    return load(arpa_of(tmp_path_factory.mktemp("lm"), "a b", "ab a", "b b ab", "ba a b", "a"))
+    return lm_fusion.load(
+        arpa_of(tmp_path_factory.mktemp("lm"), "a b", "ab a", "b b ab", "ba a b", "a")
+    )
 
 
 def fused(model, text, weight, bonus):
@@ -192,24 +199,26 @@ def test_the_fast_search_is_as_often_right_as_the_plain_one(small_lm, spellings,
 def test_only_an_lm_gets_the_fast_search_as_hotwords_remember_too_little(trained, tmp_path):
     (tmp_path / "names").write_text("one")
     arpa, names = arpa_of(tmp_path, "one two"), tmp_path / "names"
-    assert decode.load(trained, lm=arpa, blank_penalty=1).searching is fast.best_text
-    assert decode.load(trained, hotwords=names).searching is beam_search
+    assert load(trained, lm=arpa, blank_penalty=1).recogniser.searching is fast.best_text
+    assert load(trained, hotwords=names).recogniser.searching is beam_search
 
 
 def test_a_blank_penalty_writes_what_the_model_doubts(small_lm):
-    heard = spelt({2: 1}, {0: 0.8, 3: 0.2})
+    output = spelt({2: 1}, {0: 0.8, 3: 0.2})
     for search in SEARCHES:
         scorers = (Fusion(small_lm, Weights(0, 0, blank_penalty=x)) for x in (0, 1, 2))
-        assert [search(heard, CHARACTERS, 4, x)[0].text for x in scorers] == ["a", "a", "ab"]
+        assert [search(output, CHARACTERS, 4, x)[0].text for x in scorers] == ["a", "a", "ab"]
 
 
 def test_an_early_doubt_does_not_fill_the_beam(tmp_path):
     """Both first words stay in a beam of two, and leave no room for a later doubt."""
-    fusion = Fusion(load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), Weights(1, 0))
+    fusion = Fusion(
+        lm_fusion.load(arpa_of(tmp_path, *["a a a ba", "b a a ba"] * 9, "bb")), Weights(1, 0)
+    )
     space, a, b, blank = {1: 1}, {2: 1}, {3: 1}, {0: 1}
     doubts = {2: 0.5, 3: 0.5}, {2: 0.12, 3: 0.88}
-    heard = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
-    merged, crowded = (search(heard, CHARACTERS, 2, fusion) for search in SEARCHES)
+    output = spelt(doubts[0], space, a, space, a, space, b, blank, doubts[1])
+    merged, crowded = (search(output, CHARACTERS, 2, fusion) for search in SEARCHES)
     assert {each.text[2:] for each in crowded} != {each.text[2:] for each in merged}
     assert {each.text[2:] for each in merged} == {"a a ba", "a a bb"}
 
@@ -236,7 +245,7 @@ def test_a_long_uncertain_row_does_not_underflow():
 
 
 def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
-    model = load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
+    model = lm_fusion.load(arpa_of(tmp_path, "他们好", "它好", "他们来"))
     log_probs, spellings = spelt({1: 1}, {2: 0.4, 3: 0.6}, {4: 1}), ["", " ", "他", "它", "们好"]
     assert beam_search(log_probs, spellings, 4)[0].text == "它们好"
     assert beam_search(log_probs, spellings, 4, Fusion(model, Weights(1, 0)))[0].text == "他们好"
@@ -245,10 +254,10 @@ def test_an_lm_decides_between_characters_where_there_are_no_spaces(tmp_path):
 def test_an_lm_helps_in_any_case_and_weight_0_is_no_lm(trained, speech, tmp_path, capsys):
     arpa = arpa_of(tmp_path, *(row["text"] for row in read_lines(speech[0])))
     (tmp_path / "upper.arpa").write_text(arpa.read_text().upper())
-    _, unheard = synth.make_corpus(tmp_path / "more", train_rows=60, valid_rows=50)
+    _, pending = synth.make_corpus(tmp_path / "more", train_rows=60, valid_rows=50)
 
     def rows(*flags):
-        result, err = decoded(capsys, trained, unheard, "--output", tmp_path / "o", *flags)
+        result, err = decoded(capsys, trained, pending, "--output", tmp_path / "o", *flags)
         return result["wer"], [row["nbest"] for row in read_lines(tmp_path / "o")], err
 
     plain, with_lm = rows("--nbest", 3), rows("--nbest", 3, "--lm", arpa, "--lm-weight", 0.5)
@@ -273,8 +282,8 @@ def test_an_lm_of_other_words_is_reported(trained, speech, tmp_path, capsys):
 @pytest.fixture
 def passes(monkeypatch):
     """It grows by one whenever a model hears a batch."""
-    calls, hear = [], Model.hear
-    monkeypatch.setattr(Model, "hear", lambda *a: calls.append(1) or hear(*a))
+    calls, infer = [], Model.infer
+    monkeypatch.setattr(Model, "infer", lambda *a: calls.append(1) or infer(*a))
     return calls
 
 
@@ -300,12 +309,14 @@ def test_tuning_takes_one_pass_and_its_flags_repeat_its_result(
 def test_a_run_finds_its_weights_once_for_each_lm(trained, speech, own_lm, capsys, passes):
     tuned, _ = decoded(capsys, trained, speech[1], "--lm", own_lm, "--tune")
     unasked, err = decoded(capsys, trained, speech[0], "--lm", own_lm, "--row", 1)
-    assert flags_of(unasked) == flags_of(tuned) and "on 11 of the run's validation rows" in err
+    assert (
+        flags_of(unasked) == flags_of(tuned) and "on 11 of the run's validation utterances" in err
+    )
     passes.clear()
-    assert str(decode.load(trained, lm=own_lm).scorer.weights).split() == flags_of(tuned)
+    assert str(load(trained, lm=own_lm).recogniser.scorer.weights).split() == flags_of(tuned)
     assert not passes
     arpa_of(own_lm.parent, "hola mundo")  # in the same file
-    assert not decode.load(trained, lm=own_lm).scorer.weights.lexicon and passes
+    assert not load(trained, lm=own_lm).recogniser.scorer.weights.lexicon and passes
 
 
 def test_two_ranks_find_the_same_weights(trained, speech, own_lm, capsys):
@@ -324,7 +335,7 @@ def test_rows_that_cannot_judge_an_lm_do_not(trained, speech, own_lm, tmp_path, 
         write_lines(copy / "valid.jsonl", gone)
     else:
         (copy / "valid.jsonl").unlink()
-    assert decode.load(copy, lm=own_lm).scorer.weights == options.weights(None, None, None)
+    assert load(copy, lm=own_lm).recogniser.scorer.weights == options.weights(None, None, None)
     assert (reason or "the LM has --lm-weight") in capsys.readouterr().err
 
 
@@ -336,11 +347,11 @@ def test_a_lexicon_gives_only_its_words_where_the_model_leaves_any_room(small_lm
 
 
 def test_a_lexicon_mends_a_word_that_the_lm_alone_lets_by_but_keeps_a_hotword(small_lm):
-    heard = spelt({2: 1}, {3: 1}, {2: 0.99, 0: 0.01})
+    output = spelt({2: 1}, {3: 1}, {2: 0.99, 0: 0.01})
 
     def said(lexicon, **more):
         fusion = Fusion(small_lm, Weights(0.1, 0, lexicon), **more)
-        return beam_search(heard, CHARACTERS, 64, fusion)[0].text
+        return beam_search(output, CHARACTERS, 64, fusion)[0].text
 
     assert [said(False), said(True), said(True, hotwords={"aba"})] == ["aba", "ab", "aba"]
 
@@ -380,9 +391,9 @@ def test_spaces_beside_a_script_with_none_are_no_errors():
         ("--nbest 3", "--output"),
         ("--nbest 3 --beam 2 --output o", "Raise"),
         ("--lm gone", "no file gone"),
-        ("--row 12", "are 11 rows"),
+        ("--row 12", "are 11 utterances"),
     ],
 )
 def test_flags_that_make_no_sense_are_refused(trained, speech, flags, message):
     with pytest.raises(UserError, match=message):
-        decode.main([str(trained), str(speech[1]), *flags.split()])
+        decode_command.main([str(trained), str(speech[1]), *flags.split()])

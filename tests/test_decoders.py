@@ -14,12 +14,12 @@ import soundfile
 from helpers import SMALL, encode, metric, peak_hz, read_lines, rows_of, tone, train, write_lines
 
 import audio
+import media as ffmpeg
 import prepare
 import transcribe
 from audio import BadAudio, Clip
-from extras.media import ffmpeg
 from extras.recordings.stream import stream
-from manifest import open_index
+from harness.corpus import open_corpus
 
 KINDS = {
     "a.m4a": ("aac", "mp4", 44100),
@@ -54,7 +54,7 @@ def test_all_of_it_and_any_stretch_of_it(tmp_path, name):
     assert len(whole) / 16000 == pytest.approx(12, abs=0.1) == audio.measure(Clip(path))
     with open(path, "rb") as file:
         for source in path, io.BytesIO(file.read()):
-            with audio.opened(Clip(path) if source is path else source) as sound:
+            with audio.open_audio(Clip(path) if source is path else source) as sound:
                 assert sound.frames / sound.samplerate == pytest.approx(12, abs=0.1)
             assert sum(map(len, stream(source))) == len(whole)
     for second in 0, 1, 7, 10:
@@ -201,9 +201,9 @@ def test_rows_name_a_channel_and_keep_it_in_shards(tmp_path):
     rows.append(cut | {"supervisions": [{"start": 0, "duration": 1, "text": "a"}]})
     path = write_lines(tmp_path / "m.list", rows)
     prepare.main(["shard", str(path), str(tmp_path / "shards")])
-    for index in open_index([path]), open_index([tmp_path / "shards"]):
-        heard = [peak_hz(audio.read(index[row].clip)) for row in (0, 1, 4)]
-        assert heard == pytest.approx([500, 2000, 2000], abs=5)
+    for index in open_corpus([path]), open_corpus([tmp_path / "shards"]):
+        output = [peak_hz(audio.read(index[row].clip)) for row in (0, 1, 4)]
+        assert output == pytest.approx([500, 2000, 2000], abs=5)
         assert "has no channel 2" in index[2].problem
         assert index[3].channel is None and index[3].columns == {"channel": "BBC"}
 
@@ -246,7 +246,7 @@ def test_a_call_gives_one_transcript_in_time_order(trained, speech, tmp_path, ca
     assert "<v channel 1>" in said("vtt") and "[channel 1] " in said("srt")
     for kind, suffix in ("eaf", "eaf"), ("textgrid", "TextGrid"):
         (draft := call.with_suffix(f".{suffix}")).write_text(said(kind))
-        index = open_index([draft], None, ["phrases*"])
+        index = open_corpus([draft], None, ["phrases*"])
         assert [index[row].channel for row in range(len(index))] == [0, 0, 1, 1]
 
 
@@ -258,8 +258,8 @@ def test_odd_names_are_read_and_shown_escaped(tmp_path):
         (tmp_path / f"{name}.txt").write_text("a")
     encode(tmp_path / f"{names[2]}2.m4a", tone(), 16000, "aac", "mp4")
     (tmp_path / f"{names[2]}2.txt").write_text("a")
-    prepare.main(["check", str(tmp_path), "--output", str(tmp_path / ".rows")])
-    for index in open_index([tmp_path]), open_index([tmp_path / ".rows"]):
+    prepare.main(["check", str(tmp_path), "--output", str(tmp_path / ".ids")])
+    for index in open_corpus([tmp_path]), open_corpus([tmp_path / ".ids"]):
         rows = [index[number] for number in range(len(index))]
         assert [len(audio.read(row.clip)) // 1000 for row in rows] == [16] * 5
         assert all(row.named("").isprintable() for row in rows)

@@ -17,6 +17,7 @@ from helpers import (
     copy_source,
     metric,
     patch_source,
+    read_lines,
     rows_of,
     run,
     saved_by_transformers,
@@ -28,8 +29,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stand_ins import saved_with_decoder
 
-import config
+import cli
+from console import UserError
 from docs import draw, reference
+from extras import synth
+from harness.flags import parse
 
 PAGES = {
     path.name: path.read_text("utf-8")
@@ -52,6 +56,10 @@ def commands(text):
             and words[1].removesuffix(".py") in reference.COMMANDS
         ):
             yield words[1].removesuffix(".py"), words[2:]
+
+
+def command(name):
+    return importlib.import_module(cli.MODULES.get(name, name)).main
 
 
 def shortened(words):
@@ -88,9 +96,9 @@ def home(speech, once, tmp_path, monkeypatch):
     for name in "talk.txt", "sentences.txt", "names.txt":
         (tmp_path / name).write_text(rows[0]["text"])
     shutil.copytree(once("stand-ins", save_stand_ins), tmp_path, dirs_exist_ok=True)
-    make = importlib.import_module("extras.demo.synth").make_corpus
+    make = synth.make_corpus
     monkeypatch.setattr(
-        "extras.demo.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
+        "extras.synth.make_corpus", lambda folder: make(folder, train_rows=12, valid_rows=3)
     )
     return tmp_path
 
@@ -114,9 +122,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             shutil.copytree(trained, home / "runs/mine")
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go left")))
         with contextlib.redirect_stdout(io.StringIO()) as out:
-            train(*shortened(words)) if name == "train" else importlib.import_module(name).main(
-                words
-            )
+            train(*shortened(words)) if name == "train" else command(name)(words)
         assert out.getvalue() or name == "augment" or {"--output", "--min-confidence"} & set(words)
     for code in blocks(text, "python"):
         exec(code, {})
@@ -126,7 +132,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
 def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, home):
     listed = "".join(re.findall(r"^#   (.*\n)", recipe.read_text("utf-8"), re.M))
     shutil.copytree(recipe.parent, home / "recipes")
-    settings = config.parse(["--config", str(recipe)])
+    settings = parse(["--config", str(recipe)])
     size = [] if "pretrained" in settings else ["--layers", 1, "--width", 16]
     for name, words in commands(f"```sh\n{listed}```"):
         args = reference.COMMANDS[name](words)
@@ -140,14 +146,14 @@ def test_a_recipe_trains_on_what_it_fetches_and_decodes_what_it_trains(recipe, h
             assert words == ["--config", f"recipes/{recipe.name}"]
             train(*words, "--max-steps", 2, *size)
         else:
-            importlib.import_module(name).main(words)
+            command(name)(words)
     assert name == "decode" and words[0].startswith(settings["out"])
 
 
 def test_the_labs_exercises_apply_and_train(home, small):
-    """All four at once, in a copy of the source."""
+    """The class's four at once, in a copy of the source."""
     copy_source(home)
-    edits = blocks(PAGES["lab.md"], "diff")
+    edits = blocks(PAGES["lab.md"], "diff")[:4]
     edited = [patch_source(home, edit) for edit in edits]
     assert len(edits) == 4 and edited[2] == {"config.py", "train.py"}
     for name, words in commands(PAGES["lab.md"].replace(" --doubt 0.5", "")):
@@ -166,7 +172,7 @@ def test_each_of_the_labs_questions_has_an_answer_whose_code_holds():
     asked = re.findall(r"(?:^|(?<=[.?] ))((?:(?![.?] ).)*\?)", prose, re.M)
     asked.remove("How much does attention matter?")  # which the exercise itself answers
     answered = re.findall(r"^## (.*)", PAGES["answers.md"], re.M)
-    assert len(asked) == 10
+    assert len(asked) == 12
     for question, heading in zip(asked, answered, strict=True):
         assert question.lower().endswith(heading.lower())
     for code in blocks(PAGES["answers.md"], "python"):
@@ -176,10 +182,62 @@ def test_each_of_the_labs_questions_has_an_answer_whose_code_holds():
 
 def test_the_labs_second_view_is_the_same_speech_frame_for_frame(small, tmp_path):
     fork = copy_source(tmp_path / "fork")
-    patch_source(fork, blocks(PAGES["lab.md"], "diff")[-1])
+    patch_source(fork, blocks(PAGES["lab.md"], "diff")[3])
     flags = [*small, "--max-steps", 3, "--dropout", 0, "--augment", "speed", "pause", "noise"]
     run(fork / "train.py", *flags, "--out", tmp_path / "views")
     assert metric(tmp_path / "views", "views_loss") == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [("RAdam", "OneCycleLR"), ("AdamW", "CosineAnnealingLR"), ("SGD", "OneCycleLR")],
+)
+def test_the_labs_optimizer_skips_a_bad_gradient_and_resumes(small, tmp_path, optimizer, scheduler):
+    fork, edit = copy_source(tmp_path / "fork"), blocks(PAGES["lab.md"], "diff")[4]
+    if scheduler == "CosineAnnealingLR":
+        edit = edit.replace("OneCycleLR(optimizers[0], settings.lr,", f"{scheduler}(optimizers[0],")
+    patch_source(fork, edit.replace("RAdam", optimizer))
+    (fork / "tests").mkdir()
+    faulty = shutil.copy(ROOT / "tests/faulty.py", fork / "tests")
+    flags = [*small, "--epochs", 2, "--batch-seconds", 40, "--layers", 1, "--save-every", 4]
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    _, err = run(faulty, *flags, "--out", whole, FAULT="inf 2 0")
+    assert f"for {optimizer}, under {scheduler}" in err and "Warning" not in err
+    assert metric(whole, "grad_norm").count(None) == 1 and None not in metric(whole, "loss")
+    rates = metric(whole, "lr")
+    assert rates[-1] < 0.1 * max(rates) and (rates[0] < max(rates)) == (scheduler == "OneCycleLR")
+
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("last.pt"))
+    assert "resuming after step" in run(fork / "train.py", *flags, "--out", resumed)[1]
+    assert (metric(resumed, "loss"), metric(resumed, "lr")) == (metric(whole, "loss"), rates)
+    with pytest.raises(UserError, match="other optimizers"):
+        train(*flags, "--out", resumed, "--epochs", 3)
+
+
+def test_the_labs_column_reaches_the_model_and_breaks_no_command(small, speech, tmp_path):
+    fork, out = copy_source(tmp_path / "fork"), tmp_path / "run"
+    assert patch_source(fork, blocks(PAGES["lab.md"], "diff")[5]) == {"model.py"}
+    rows = [row | {"speaker": "fm"[n % 2] + "1"} for n, row in enumerate(rows_of(speech[0]))]
+    flags = ["--train", write_lines(tmp_path / "m.jsonl", rows), *small[4:], "--layers", 1]
+    run(fork / "train.py", *flags, "--max-steps", 3, "--micro-seconds", 3, "--out", out)
+    unknown, female, male = torch.load(out / "best.pt")["weights"]["voices.weight"]
+    assert not unknown.any() and female.any() and male.any() and not female.equal(male)
+
+    def losses(name, rows):
+        scored = tmp_path / f"{name}-scored.jsonl"
+        run(
+            fork / "decode.py",
+            out,
+            write_lines(tmp_path / f"{name}.jsonl", rows),
+            "--output",
+            scored,
+        )
+        return [row["loss"] for row in read_lines(scored)]
+
+    one, other = losses("a", rows[:2]), losses("b", [row | {"speaker": "f"} for row in rows[:2]])
+    assert one[0] == other[0] and one[1] != other[1]
+    run(fork / "transcribe.py", out, rows[0]["audio_filepath"])
+    assert "model.onnx" in run(fork / "export.py", out, tmp_path / "exported")[0]
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12), st.lists(st.integers(1, 3), max_size=5))

@@ -12,7 +12,7 @@ from console import UserError
 
 def applied(text, x, seed=0):
     (entry,), x = augment.parse([text]), torch.as_tensor(x).float()[None].clone()
-    draws = augment.draw([entry], augment.row_keys(seed, 0, 0), 0)
+    draws = augment.draw([entry], augment.hash_keys(seed, 0, 0), 0)
     y, lengths = augment.apply(entry.domain, x, torch.tensor([x.shape[1]]), draws)
     return y[0, : lengths[0]].numpy()
 
@@ -186,17 +186,17 @@ def test_noise_has_its_deviation(text, deviation):
 def test_a_pause_surrounds_the_row_and_sounds_like_its_quietest_frame():
     power, starts = np.arange(200.0, 100, -1)[:, None].repeat(257, 1), set()
     for seed in range(8):
-        heard = applied("pause[factor=0.5,level=-20]", power, seed)
-        starts.add(start := (heard[:, 0] == 200).argmax())
-        assert len(heard) == 200 and (heard[start : start + 100] == power).all()
-        assert (heard.sum() - power.sum()) / power.size == pytest.approx(1.01, rel=0.05)
+        output = applied("pause[factor=0.5,level=-20]", power, seed)
+        starts.add(start := (output[:, 0] == 200).argmax())
+        assert len(output) == 200 and (output[start : start + 100] == power).all()
+        assert (output.sum() - power.sum()) / power.size == pytest.approx(1.01, rel=0.05)
     assert len(starts) > 4
 
 
 @pytest.mark.parametrize("longest", [1, 3.9, 4, 4.1, 6, 30])
 def test_only_a_short_row_gets_a_pause_and_the_buckets_allow_for_it(longest):
     entries, seconds = augment.parse(["speed", "pause"]), np.linspace(0.1, longest, 2000)
-    draws = augment.draw(entries, augment.row_keys(0, 0, np.arange(2000)), 0, seconds=seconds)
+    draws = augment.draw(entries, augment.hash_keys(0, 0, np.arange(2000)), 0, seconds=seconds)
     assert ((draws.speeds[1] < 100) == (seconds <= 4)).all()
     most = augment.final_frames(draws, np.rint(seconds * 16000).astype(int)).max()
     assert most <= augment.most_frames(entries, round(longest * 16000)) < 1.1 * most + 15
@@ -205,10 +205,12 @@ def test_only_a_short_row_gets_a_pause_and_the_buckets_allow_for_it(longest):
 def test_a_rooms_echoes_have_their_level_and_fall_by_60_db_in_their_time():
     click = np.zeros((100, 257))
     click[10] = 1
-    heard = np.mean([applied("room[decay=300,level=10]", click, seed) for seed in range(9)], (0, 2))
-    assert not heard[:10].any() and heard[10] == 1
-    assert heard[11:].sum() == pytest.approx(0.1, rel=0.15)
-    assert 10 * np.log10(heard[15] / heard[45]) == pytest.approx(60, abs=1)
+    output = np.mean(
+        [applied("room[decay=300,level=10]", click, seed) for seed in range(9)], (0, 2)
+    )
+    assert not output[:10].any() and output[10] == 1
+    assert output[11:].sum() == pytest.approx(0.1, rel=0.15)
+    assert 10 * np.log10(output[15] / output[45]) == pytest.approx(60, abs=1)
 
 
 def test_noise_lies_its_ratio_under_the_speech_at_each_frequency():

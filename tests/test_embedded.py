@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import audio
 import manifest
 import prepare
-import ranks
 from console import UserError
-from extras.corpus import embedded
+from extras.corpus import convert, embedded
+from harness.corpus import open_corpus
 
 FLAGS = [*SMALL, "--warmup-steps", 1, "--decay-epochs", 9, "--augment-ramp", 1]
 
@@ -42,7 +42,7 @@ def parquet(path, rows, **options):
 
 
 def read(path, data_root=None):
-    return list(manifest.everything(manifest.open_index([path], data_root)))
+    return list(manifest.everything(open_corpus([path], data_root)))
 
 
 class Decoder:
@@ -79,7 +79,7 @@ def test_parquet_and_python_keep_each_text_with_its_bytes(tmp_path_factory, pair
     given = [{"audio": {"bytes": content}, "sentence": text} for text, content in pairs]
     shard = parquet(folder / "a.parquet", given, row_group_size=3)
     for path in shard, Path(embedded.stored(iter(given), folder)):
-        rows = list(manifest.rows(path))
+        rows = list(convert.rows(path))
         assert [row.line for row in rows] == list(range(1, len(pairs) + 1))
         assert [(x.text, b"" if x.problem else audio.file_bytes(x.clip)) for x in rows] == pairs
 
@@ -199,7 +199,7 @@ def test_the_same_rows_get_the_same_files_and_other_rows_harm_none(tmp_path, mon
         raise ConnectionError
 
     with monkeypatch.context() as patch:
-        patch.setattr(ranks, "RANK", 1)
+        patch.setattr(embedded, "RANK", 1)
         path = embedded.stored(given(), tmp_path)
     assert not os.listdir(tmp_path / "rows")
     time.sleep(1)  # some formats hold the time of writing
@@ -256,7 +256,7 @@ def test_every_command_takes_parquet_and_a_run_outlives_the_cache(
     shards = sorted(map(str, corpus.glob("data/train-*")))
     assert decoded(capsys, out, *shards)[0]["utterances"] == 20
     prepare.main(["check", *shards])
-    assert "20 usable rows" in capsys.readouterr().out
+    assert "20 usable utterances" in capsys.readouterr().out
     prepare.main(["shard", str(corpus), str(tmp_path / "shards")])
     for packed, row in zip(read(tmp_path / "shards"), read(corpus), strict=True):
         assert torch.equal(audio.read(packed.clip), audio.read(row.clip))

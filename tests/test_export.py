@@ -17,12 +17,13 @@ from onnxruntime import InferenceSession
 from stand_ins import saved_with_decoder
 
 import audio
-import checkpoint
 import decode
 import export
+from commands import export_onnx as exporting
 from console import UserError
-from extras.exporting import folder as exporting
-from extras.exporting import forms, writing
+from extras import onnx_forms as forms
+from extras import onnx_writing as writing
+from harness.loading import load, load_model
 
 CPU = torch.device("cpu")
 FILES = ["model.int8.onnx", "model.onnx", "tokens.txt"]
@@ -56,7 +57,7 @@ def chunked(model, tokens, waves):
 
 def by_pytorch(model, wave):
     """The text, and when each token begins."""
-    best = exporting._heard(model, wave).argmax(1).tolist()
+    best = exporting._log_probs(model, wave).argmax(1).tolist()
     runs = [next(run) for token, run in itertools.groupby(enumerate(best), lambda x: x[1]) if token]
     times = [frame * model.frame_seconds for frame, _ in runs]
     return model.tokenizer.decode([token for _, token in runs]), times
@@ -72,7 +73,10 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
     for name, place in itertools.product(FILES, [ROOT, sys.prefix, tmp_path.parent]):
         assert str(place).encode() not in (folder / name).read_bytes()
 
-    model, rows = decode.load(run, device="cpu", chunk_ms=chunk_ms).trained, rows_of(speech[0])[:30]
+    model, rows = (
+        load(run, device="cpu", chunk_ms=chunk_ms).recogniser.trained,
+        rows_of(speech[0])[:30],
+    )
     waves = [audio.read(row["audio_filepath"]) for row in rows]
     in_silence = [torch.nn.functional.pad(wave + 0.002, (16_000, 24_000)) for wave in waves[:10]]
     waves += [*in_silence, waves[0][5000:5003], waves[0][5000:5500]]
@@ -113,7 +117,7 @@ def test_sherpa_onnx_says_what_pytorch_says(runtime, request, speech, tmp_path, 
     assert max(sizes) <= 8 * 16000 < len(long) / 4 and 0 <= sum(sizes) - len(long) < 16000
     assert decode.count_errors([" ".join(texts[:30])], [said]).cer < in_float + 0.3
     if chunk_ms:  # a near tie may fall the other way
-        ours = decode.load(run, chunk_ms=chunk_ms)(long, 16000).text
+        ours = load(run, chunk_ms=chunk_ms)(long, 16000).text
         assert decode.count_errors([ours], [said]).cer < 0.01
 
 
@@ -157,10 +161,10 @@ def test_other_encoders_export_at_any_length(family, small, tmp_path, monkeypatc
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
     exported(source, tmp_path / "x")
-    model, session = checkpoint.trained(source, CPU), InferenceSession(tmp_path / "x" / FILES[1])
+    model, session = load_model(source, CPU)[0], InferenceSession(tmp_path / "x" / FILES[1])
     for samples in 1, 700, 32_000, 100_001:
         wave = torch.rand(samples) - 0.3
-        expected = exporting._heard(model, wave)
+        expected = exporting._log_probs(model, wave)
         found = forms.Whole(model.model).run(session, wave, False)
         found = found[:: round(model.frame_seconds / 0.02)]
         np.testing.assert_allclose(np.exp(found), expected.exp(), atol=0.01)

@@ -15,18 +15,18 @@ from hypothesis import strategies as st
 import audio
 import manifest
 from console import UserError
-from extras.corpus import columns
-from manifest import open_index
+from extras.corpus import columns, convert
+from harness.corpus import open_corpus
 
 SAID = [("low", 1.0, 500), ("high", 1.5, 2000)]  # each text with its seconds and its tone
 
 
 def rows(path, data_root=None):
-    index = open_index([path], data_root)
+    index = open_corpus([path], data_root)
     return [index[number] for number in range(len(index))]
 
 
-def heard(path):
+def output(path):
     assert [row.problem for row in rows(path) if row.problem] == []
     return [
         (row.text, round(row.duration, 3), round(peak_hz(audio.read(row.clip))))
@@ -97,7 +97,7 @@ MANIFESTS = {
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_manifests_are_recognised_by_content(folder, name):
     (folder / "manifest.gz").write_bytes(gzip.compress(MANIFESTS[name].encode()))
-    assert heard(folder / "manifest.gz") == SAID
+    assert output(folder / "manifest.gz") == SAID
 
 
 @pytest.mark.parametrize("segments", [False, True])
@@ -109,7 +109,7 @@ def test_kaldi(folder, segments):
     (folder / "utt2spk").write_text("a one\nb two\n")
     if segments:
         (folder / "segments").write_text("a r 0 1.0\nb r 1.0 -1\n")
-    assert heard(folder) == SAID and [row.speaker for row in rows(folder)] == ["one", "two"]
+    assert output(folder) == SAID and [row.speaker for row in rows(folder)] == ["one", "two"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_speaker_beside_the_text(folder, line):
 def test_fairseq(folder):
     (folder / "m.tsv").write_text(f"{folder / 'audio'}\na_low.wav\t16000\na_high.wav\t24000\n")
     (folder / "m.wrd").write_text("low\nhigh\n")
-    assert heard(folder / "m.tsv") == SAID
+    assert output(folder / "m.tsv") == SAID
     (folder / "m.wrd").write_text("low\n")
     with pytest.raises(UserError, match="lists 2 files"):
         rows(folder / "m.tsv")
@@ -166,7 +166,7 @@ def test_audio_that_is_unpacked_late_is_found(folder):
     away = (folder / "wavs").rename(folder.with_name("packed"))
     assert all(row.problem for row in rows(folder))
     away.rename(folder / "wavs")
-    assert heard(folder) == SAID
+    assert output(folder) == SAID
 
 
 def test_commands_are_never_run_and_unmatched_lines_are_named(folder):
@@ -192,7 +192,7 @@ def test_audio_with_text_beside_it(tmp_path, librispeech):
             path.with_suffix(".txt").write_text(text + "\r\n", "utf-16")
     if librispeech:
         path.with_name("19-7.trans.txt").write_text("19-7-0 low\n19-7-1 high\n")
-    assert heard(tmp_path) == SAID
+    assert output(tmp_path) == SAID
     write_tone(tmp_path / "new.wav")
     assert [row.path for row in rows(tmp_path) if row.problem] == [str(tmp_path / "new.wav")]
 
@@ -218,7 +218,7 @@ def test_webdataset(folder):
     write_tar(
         folder / "w" / "10.tar", {"b.json": b'{"text": "high"}', "b.wav": sound(folder, "high")}
     )
-    assert heard(folder / "w") == SAID and heard(folder / "w" / "10.tar") == SAID[1:]
+    assert output(folder / "w") == SAID and output(folder / "w" / "10.tar") == SAID[1:]
     (folder / "w" / "10.tar").write_bytes((folder / "w" / "10.tar").read_bytes()[:9000])
     assert "cut short" in rows(folder / "w")[-1].problem
 
@@ -240,14 +240,14 @@ def test_nemo_tarred_sets_in_shards_and_buckets(folder):
         (folder / "set" / "sharded_manifests").mkdir(exist_ok=True)
         write_lines(folder / "set" / "sharded_manifests" / f"manifest_{number}.json", listed[-1:])
     assert (
-        heard(folder / "buckets")
-        == heard(folder / "set")
-        == heard(folder / "set" / "sharded_manifests")
+        output(folder / "buckets")
+        == output(folder / "set")
+        == output(folder / "set" / "sharded_manifests")
         == SAID
     )
-    assert heard(folder / "set" / "sharded_manifests" / "manifest_1.json") == SAID[1:]
+    assert output(folder / "set" / "sharded_manifests" / "manifest_1.json") == SAID[1:]
     whole = write_lines(folder / "set" / "tarred_audio_manifest.json", listed)
-    assert heard(whole) == SAID
+    assert output(whole) == SAID
     (folder / "set" / "audio_1.tar").unlink()
     assert "0 tar members called _high.wav" in rows(whole)[1].problem
 
@@ -259,7 +259,7 @@ def test_more_tars_than_a_process_may_keep_open(folder):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        assert heard(folder / "w") == SAID[:1] * 300
+        assert output(folder / "w") == SAID[:1] * 300
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
@@ -277,7 +277,7 @@ def test_mistaken_paths_say_what_to_give(folder):
         ("sheet.xlsx", "Save it as CSV"),
     ]:
         with pytest.raises(UserError, match=message):
-            open_index([folder / name])
+            open_corpus([folder / name])
 
 
 def beside(folder, **more):
@@ -293,7 +293,7 @@ def beside(folder, **more):
     [("backup.tar", ""), ("old.csv", "path,text\n0500.wav,lo\n"), ("0500.lab", "lo")],
 )
 def test_a_folder_with_two_readings_is_refused_and_both_are_named(tmp_path, name, content):
-    assert heard(beside(tmp_path)) == SAID
+    assert output(beside(tmp_path)) == SAID
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError) as error:
         rows(tmp_path)
@@ -302,7 +302,7 @@ def test_a_folder_with_two_readings_is_refused_and_both_are_named(tmp_path, name
 
 def test_noises_have_no_transcripts_and_a_tar_does_not_hide_them(tmp_path):
     write_tone(tmp_path / "rain" / "a.wav")
-    assert [row.problem for row in manifest.rows(tmp_path)] == [manifest.NO_TRANSCRIPT]
+    assert [row.problem for row in convert.rows(tmp_path)] == [manifest.NO_TRANSCRIPT]
     write_tar(tmp_path / "backup.tar", {"a.wav": b"x"})
     with pytest.raises(UserError, match="backup.tar, recordings"):
         rows(tmp_path)
@@ -310,7 +310,7 @@ def test_noises_have_no_transcripts_and_a_tar_does_not_hide_them(tmp_path):
 
 def test_what_has_no_other_words_is_no_second_reading(tmp_path):
     others = {"speakers_csv": "id,age\n1,30\n", "info_json": '{"title": "a"}', "0500_lab": "low"}
-    assert heard(beside(tmp_path, **others)) == SAID
+    assert output(beside(tmp_path, **others)) == SAID
 
 
 @pytest.mark.parametrize("place", ["", "runs/test"])
@@ -321,7 +321,7 @@ def test_a_run_is_no_part_of_the_corpus(tmp_path, place):
     write_lines(run / "valid.jsonl", [{"audio_filepath": "0500.wav", "text": "lo"}])
     if place:
         write_tone(run / "preview.wav")
-    assert heard(tmp_path) == SAID
+    assert output(tmp_path) == SAID
 
 
 @pytest.mark.parametrize("name", ["m.jsonl", "m.list", "array.json"])
@@ -346,7 +346,7 @@ def test_fleurs(tmp_path):
         letters = " ".join(text + "|")
         lines.append(f'{number}\t{hz}.wav\t"{text}", I said.\t{text}\t{letters}\t16000\tFEMALE\n')
     (tmp_path / "dev.tsv").write_text("".join(lines))
-    assert heard(tmp_path / "dev.tsv") == SAID
+    assert output(tmp_path / "dev.tsv") == SAID
     assert rows(tmp_path / "dev.tsv")[0].columns["gender"] == "FEMALE"
 
 
@@ -355,7 +355,7 @@ def test_multilingual_librispeech(tmp_path):
         write_tone(tmp_path / f"audio/1{number}/7/1{number}_7_000000.flac", seconds, hz)
     (tmp_path / "transcripts.txt").write_text("10_7_000000\tlow\n11_7_000000\thigh\n")
     (tmp_path / "segments.txt").write_text("10_7_000000\tbook.mp3\t1.5\t2.5\n")
-    assert heard(tmp_path) == heard(tmp_path / "transcripts.txt") == SAID
+    assert output(tmp_path) == output(tmp_path / "transcripts.txt") == SAID
     for given_path in tmp_path, tmp_path / "transcripts.txt":
         assert [row.speaker for row in rows(given_path)] == ["10", "11"]
 
@@ -397,7 +397,7 @@ def test_a_metadata_file_gives_its_folders_as_splits(tmp_path, name):
 def test_an_empty_manifest_among_others_is_passed_over(folder, capsys, name):
     (folder / "m.csv").write_text(MANIFESTS["deepspeech"])
     (folder / name).touch()
-    assert len(open_index([folder / name, folder / "m.csv"])) == 2
+    assert len(open_corpus([folder / name, folder / "m.csv"])) == 2
     assert capsys.readouterr().err.count(f"{name} is empty") == 1
 
 
@@ -465,7 +465,7 @@ def test_any_file_gives_rows_or_a_message(tmp_path_factory, pieces):
     path = tmp_path_factory.mktemp("any") / "m"
     path.write_text("".join(pieces))
     try:
-        assert all(row.problem or row.path for row in manifest.rows(path))
+        assert all(row.problem or row.path for row in convert.rows(path))
     except UserError as error:
         assert str(path) in str(error)
 
@@ -487,7 +487,7 @@ def test_any_file_gives_rows_or_a_message(tmp_path_factory, pieces):
     ],
 )
 def test_real_samples(real, name, count):
-    found = heard(real(f"formats/{name}"))
+    found = output(real(f"formats/{name}"))
     assert len(found) == count and all(text and '""' not in text for text, _, _ in found)
 
 
@@ -503,7 +503,7 @@ def test_splits_are_not_merged_at_any_depth(tmp_path, other):
 @pytest.mark.parametrize("name", ["split", "Split", "subset", "Partition"])
 def test_a_tables_split_has_other_names(folder, name):
     (folder / "m.csv").write_text(f"file,text,{name}\nboth.flac,a,train\nwavs/w_low.wav,b,test")
-    assert [*open_index([folder / "m.csv"]).meta["splits"].values()] == [["test", "train"]]
+    assert [*open_corpus([folder / "m.csv"]).meta["splits"].values()] == [["test", "train"]]
 
 
 def test_a_manifest_of_a_known_name_does_not_hide_the_transcripts_beside_it(tmp_path):

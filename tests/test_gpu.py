@@ -17,8 +17,8 @@ from helpers import (
 )
 
 import augment
-import decode
 import train as train_module
+from harness.loading import load
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,13 +44,14 @@ def test_the_demo_learns(tmp_path, capsys, precision):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, effect in EFFECTS.items() if effect.domain not in ("rows", "workers")]
+    "name",
+    [name for name, effect in EFFECTS.items() if effect.domain not in ("utterances", "workers")],
 )
 def test_an_effect_does_what_it_does_on_a_cpu(name, tmp_path):
     effect, source = EFFECTS[name], write_tone(tmp_path / "noise.wav")
     text = name + f"[source={source}]" * bool(effect.source)
     [entry] = augment.parse([text])
-    draws = augment.draw([entry], augment.row_keys(0, 0, torch.arange(3).numpy()), 0)
+    draws = augment.draw([entry], augment.hash_keys(0, 0, torch.arange(3).numpy()), 0)
     torch.manual_seed(0)
     x = torch.rand((3, 9000) if entry.domain in ("signal", "context") else (3, 200, 257))
     lengths = torch.tensor([x.shape[1], x.shape[1] // 2, 50])
@@ -77,7 +78,7 @@ def test_heads_and_pretrained_encoders_train_and_transcribe(speech, tmp_path, he
         train(*flags, "--precision", precision, "--device", device, "--out", tmp_path / device)
     expected = metric(tmp_path / "cpu", "loss")
     assert metric(tmp_path / "cuda", "loss") == pytest.approx(expected, rel=0.05)
-    recognise = decode.load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")
+    recognise = load(tmp_path / "cuda", mode=head, beam=4, device="cuda:0")
     assert recognise(rows_of(speech[1])[0]["audio_filepath"]).duration > 0
 
 
@@ -96,8 +97,8 @@ def test_a_real_memory_limit_is_found_and_kept(speech, tmp_path, capsys):
     )
 
 
-def test_a_micro_batch_waits_for_the_device_six_times(small, tmp_path, monkeypatch):
-    step, waits = train_module._step, []
+def test_a_step_waits_for_the_device_seven_times(small, tmp_path, monkeypatch):
+    step, waits = train_module.train_step, []
 
     def counting_step(*arguments):
         with warnings.catch_warnings(record=True) as caught:
@@ -108,6 +109,6 @@ def test_a_micro_batch_waits_for_the_device_six_times(small, tmp_path, monkeypat
         waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
         return figures
 
-    monkeypatch.setattr(train_module, "_step", counting_step)
+    monkeypatch.setattr(train_module, "train_step", counting_step)
     train(*small, "--device", "cuda", "--max-steps", 20, "--augment-ramp", 0.01, "--out", tmp_path)
-    assert max(waits[10:]) <= 6  # by then, the filters are on the device
+    assert max(waits[10:]) <= 7  # by then, the filters are on the device

@@ -6,16 +6,18 @@ import torch
 import torchaudio
 from helpers import SEED, rows_of, train
 
-import checkpoint
 import decode
 import transcribe
 from audio import read
 from console import UserError
+from decode import Trained
 from extras.heads import transducer as heads
 from extras.heads.attention import AttentionDecoder
 from extras.heads.rescoring import Rescoring
 from extras.heads.transducer import Transducer
-from model import Heard
+from harness import checkpoint, decode_command
+from harness.loading import load_model
+from model import Output
 
 LENGTHS, TOKEN_LENGTHS = torch.tensor([23, 9, 1, 14]), torch.tensor([7, 0, 3, 5])
 DECODERS = {
@@ -34,12 +36,12 @@ def whole_logits(transducer, encoded, tokens):
     return transducer._join(*transducer._sides(encoded, tokens))
 
 
-def greedy_attention(decoder, heard):
+def greedy_attention(decoder, output):
     """The decoder alone, a token at a time, which `--mode attention` never does."""
     tokens = torch.zeros(1, 0, dtype=torch.long)
     with torch.inference_mode():
-        while tokens.shape[1] < heard.lengths[0]:
-            best = decoder(heard.encoded, heard.lengths, tokens)[0][:, -1:].argmax(-1)
+        while tokens.shape[1] < output.lengths[0]:
+            best = decoder(output.encoded, output.lengths, tokens)[0][:, -1:].argmax(-1)
             if best == 0:
                 break
             tokens = torch.cat([tokens, best], 1)
@@ -151,15 +153,15 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     steps = 300 if head == "transducer" else 150
     train(*flags, *SEED, "--head", head, "--max-steps", steps, "--batch-seconds", 6, "--lr", 0.01,
           "--dropout", 0, "--augment", "none")  # fmt: skip
-    model, tokenizer, *_ = checkpoint.trained(tmp_path / "last.pt", torch.device("cpu"))
+    model, tokenizer, *_ = load_model(tmp_path / "last.pt", torch.device("cpu"))[0]
     rows, alone = rows_of(speech[1]), []
     for row in rows:
         wave = read(row["audio_filepath"])
-        heard = model.hear(wave[None], torch.tensor([len(wave)]))
+        output = model.infer(wave[None], torch.tensor([len(wave)]))
         tokens = (
-            greedy_attention(model.decoder, heard)
+            greedy_attention(model.decoder, output)
             if head == "attention"
-            else model.decoder.greedy(heard.encoded, heard.lengths)[0]
+            else model.decoder.greedy(output.encoded, output.lengths)[0]
         )
         alone.append(tokenizer.decode(tokens))
     recognise = transcribe.load(tmp_path / "last.pt", mode=head, beam=4)
@@ -184,8 +186,8 @@ def test_rescoring_lets_the_second_head_overrule_ctc(trained, head):
             return [tokenizer.encode("far too long")]
 
     model = torch.nn.ModuleDict({"decoder": Decoder()})
-    search = Rescoring(checkpoint.Trained(model, tokenizer, head), 4, mode=head).search
-    (found,) = search(Heard(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
+    search = Rescoring(Trained(model, tokenizer, head), 4, mode=head).search
+    (found,) = search(Output(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
     assert [each.text for each in found] == ["no", "go"]
     expected = [0.5 * math.log(0.4), 0.5 * math.log(0.6) - 1.5]
     assert [each.score for each in found] == pytest.approx(expected, abs=1e-4)
@@ -193,11 +195,11 @@ def test_rescoring_lets_the_second_head_overrule_ctc(trained, head):
 
 def test_a_row_too_long_to_rescore_is_refused_at_once(small, speech, tmp_path, monkeypatch):
     train(*small, "--head", "transducer", "--max-steps", 1, "--out", tmp_path)
-    monkeypatch.setattr(decode, "LONGEST_SECONDS", 1)
+    monkeypatch.setattr("harness.scoring.LONGEST_SECONDS", 1)
     words = [str(tmp_path), str(speech[1]), "--mode", "transducer"]
-    decode.main(words)  # its own greedy search has no such limit
+    decode_command.main(words)  # its own greedy search has no such limit
     with pytest.raises(UserError, match="valid.jsonl:.* a second head can rescore"):
-        decode.main([*words, "--beam", "2"])
+        decode_command.main([*words, "--beam", "2"])
 
 
 def test_a_missing_head_is_named(trained):

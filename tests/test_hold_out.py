@@ -7,15 +7,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from helpers import ROOT, SMALL, decoded, encode, read_lines, rows_of, tone, train, write_lines
+from helpers import (
+    ROOT,
+    SMALL,
+    decoded,
+    encode,
+    on_each_step,
+    read_lines,
+    rows_of,
+    tone,
+    train,
+    write_lines,
+)
 
 import audio
-import checkpoint
-import data
 import lm
 import manifest
+from commands import shards
 from console import UserError
-from extras.corpus_tools import shards
+from harness import checkpoint, summary
+from harness.corpus import open_corpus
+from harness.fingerprints import FingerprintSet, fingerprint
 
 QUICK = [*SMALL, "--layers", 1, "--width", 8, "--augment", "none", "--batch-seconds", 40]
 QUICK += ["--optimizer", "adamw"]
@@ -23,29 +35,26 @@ WORDS = "yes no go stop left right up down on off".split()
 
 
 def identity(wave):
-    """What a test knows a clip by, with no help from marks. Every copy here keeps its samples."""
+    """What a test knows a clip by, with no fingerprints. Every copy here keeps its samples."""
     return wave.numpy().tobytes()
 
 
 def used(*flags, length=("--epochs", 1)):
     """The clips that a run really learns from, and those that it scores, by their samples."""
     learnt, scored = set(), set()
-    read, hold_out = data.Training.__getitem__, data.hold_out
 
-    def reading(self, update):
-        update, batch = read(self, update)
-        real = zip(batch.waves, batch.sample_lengths, batch.weights, strict=True)
-        learnt.update(identity(wave[:length]) for wave, length, weight in real if weight)
-        return update, batch
+    def reading(state, micro_batches):
+        for batch in micro_batches:
+            real = zip(batch.waves, batch.sample_lengths, batch.weights, strict=True)
+            learnt.update(identity(wave[:length]) for wave, length, weight in real if weight)
 
-    def holding(*arguments):
-        corpus = hold_out(*arguments)
-        scored.update(identity(audio.read(row.clip)) for row in corpus.valid)
-        return corpus
+    def summarising(run, *rest, real=summary.print_summary):
+        scored.update(identity(audio.read(row.clip)) for row in run.corpus.valid)
+        real(run, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data.Training, "__getitem__", reading)
-        patch.setattr(data, "hold_out", holding)
+        on_each_step(patch, reading)
+        patch.setattr(summary, "print_summary", summarising)
         train(*QUICK, *length, *flags)
     assert learnt and scored
     return learnt, scored
@@ -97,7 +106,7 @@ def test_no_run_of_a_chain_validates_on_what_it_or_an_ancestor_trained_on(seed, 
             rows = changes[name](rows, n)
         corpus = write_lines(tmp_path / f"{n}.jsonl", rows)
         if rng.random() < 0.3:
-            shards.write(manifest.open_index([corpus]), corpus := tmp_path / f"shards-{n}")
+            shards.write(open_corpus([corpus]), corpus := tmp_path / f"shards-{n}")
         if rng.random() < 0.25:
             some = rng.sample(rows, 3) + clips(tmp_path, 3, 20 + n)
             flags += ["--valid", write_lines(tmp_path / f"valid-{n}.jsonl", some)]
@@ -125,7 +134,7 @@ def test_a_valid_that_is_part_of_train_is_left_out_and_counted(tmp_path, capsys)
     corpus, valid = write_lines(tmp_path / "x.jsonl", rows), write_lines(tmp_path / "v.jsonl", part)
     learnt, scored = used("--train", corpus, "--valid", valid, "--out", tmp_path / "run")
     assert (learnt, scored) == (sounds(rows[7:]), sounds(rows[:7]))
-    assert "dropped  6 rows" in capsys.readouterr().err
+    assert "dropped  6 utterances" in capsys.readouterr().err
     assert len(read_lines(tmp_path / "run" / "skipped.jsonl")) == 7
 
 
@@ -151,7 +160,7 @@ def test_many_clips_of_few_words_are_told_apart_under_other_names(tmp_path):
 
 
 def test_copies_past_the_limit_of_listening_are_set_aside_as_they_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "_MOST_LISTENED_ROWS", 5)
+    monkeypatch.setattr("harness.hold_out.MOST_FINGERPRINTED", 5)
     rows = clips(tmp_path, 40)
     corpus = write_lines(tmp_path / "x.jsonl", rows + renamed(rows, tmp_path / "copies"))
     learnt, scored = used("--train", corpus, "--out", tmp_path / "run")
@@ -160,7 +169,7 @@ def test_copies_past_the_limit_of_listening_are_set_aside_as_they_are_read(tmp_p
 
 @pytest.fixture
 def parent(tmp_path):
-    """A run on 20 speakers: its rows, its folder, and what it learnt from and scored."""
+    """A run on 20 speakers: its utterances, its folder, and what it learnt from and scored."""
     rows = clips(tmp_path, 60, speakers=20)
     corpus = write_lines(tmp_path / "x.jsonl", rows)
     return rows, tmp_path / "parent", *used("--train", corpus, "--out", tmp_path / "parent")
@@ -197,7 +206,7 @@ def test_a_part_of_the_trained_rows_validates_as_the_parent_did_or_is_refused(pa
     assert used("--train", part, "--init", out, "--out", tmp_path / "a")[1] == scored
     assert used("--config", tmp_path / "a" / "config.json", length=["--epochs", 2])[1] == scored
     alone = shutil.copy(out / "best.pt", tmp_path)
-    with pytest.raises(UserError, match="no rows are left to validate on"):
+    with pytest.raises(UserError, match="no utterances are left to validate on"):
         used("--train", part, "--init", alone, "--out", tmp_path / "b")
 
 
@@ -205,7 +214,7 @@ def test_rows_of_valid_that_an_ancestor_trained_on_are_not_scored(parent, tmp_pa
     _, out, _, scored = parent
     flags = ["--train", write_lines(tmp_path / "y.jsonl", clips(tmp_path, 10, 1)), "--init", out]
     assert used(*flags, "--valid", tmp_path / "x.jsonl", "--out", tmp_path / "y")[1] == scored
-    assert "54 rows of --valid were trained on" in capsys.readouterr().err
+    assert "54 utterances of --valid were trained on" in capsys.readouterr().err
 
 
 def test_the_held_out_rows_can_be_trained_on_when_they_are_the_corpus(parent, tmp_path):
@@ -302,7 +311,7 @@ def test_a_runs_valid_jsonl_is_not_rewritten_while_it_trains(parent, tmp_path):
 
 
 def marks(paths):
-    return np.stack([data.mark(manifest.Row("", 1, str(x)), audio.read(x)) for x in paths])
+    return np.stack([fingerprint(manifest.Row("", 1, str(x)), audio.read(x)) for x in paths])
 
 
 def test_a_loud_beep_before_every_row_does_not_make_them_one(speech, tmp_path):
@@ -310,14 +319,14 @@ def test_a_loud_beep_before_every_row_does_not_make_them_one(speech, tmp_path):
     for path, row in zip(paths, rows_of(speech[0]), strict=False):
         quiet = 0.05 * np.resize(audio.read(row["audio_filepath"]), 16000)
         soundfile.write(path, np.append(tone(seconds=0.25), quiet), 16000)
-    known = data.Marks(marks(paths))
+    known = FingerprintSet(marks(paths))
     assert [known.matches(mark).tolist() for mark in marks(paths)] == [[n] for n in range(40)]
 
 
 @pytest.mark.parametrize("name", ["an4/test.jsonl", "librispeech/dev-clean-2.jsonl"])
 def test_real_speech_is_known_through_codecs_and_other_speech_is_not(real, name, tmp_path):
     paths = [row["audio_filepath"] for row in rows_of(real(name))[:130]]
-    known = data.Marks(marks(paths))
+    known = FingerprintSet(marks(paths))
     assert [known.matches(mark).tolist() for mark in marks(paths)] == [[n] for n in range(130)]
     for number, path in enumerate(paths[:6]):
         wave = audio.read(path)

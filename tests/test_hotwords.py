@@ -11,9 +11,9 @@ from console import UserError
 from decode import beam_search
 from extras.heads.rescoring import text_score
 from extras.ngrams import hotwords
+from extras.ngrams.fast_search import best_text
 from extras.ngrams.fusion import Fusion, Weights, load
 from extras.ngrams.hotwords import Boosted, read_hotwords
-from extras.search.fast import best_text
 from text import Normalizer, train_tokenizer
 
 TEXTS = st.lists(st.text("ab", min_size=1, max_size=3), min_size=1, max_size=3).map(" ".join)
@@ -39,11 +39,11 @@ def test_only_whole_phrases_keep_their_bonus_however_a_text_is_spelt(phrases, te
 def test_a_name_wins_where_it_was_nearly_heard_though_the_lm_lacks_it(tmp_path):
     model, names = load(arpa_of(tmp_path, "aba", "aba b", "b aba")), frozenset(["abab"])
     for chance, expected in (0.02, "abab"), (1e-6, "aba"):
-        heard = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})
+        output = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})
         for fusion in None, Fusion(model, Weights(0.01, 0), hotwords=names):
-            assert beam_search(heard, CHARACTERS, 4, fusion)[0].text == "aba"
+            assert beam_search(output, CHARACTERS, 4, fusion)[0].text == "aba"
             for search in beam_search, best_text:
-                assert search(heard, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
+                assert search(output, CHARACTERS, 4, Boosted(names, fusion))[0].text == expected
     listed, unlisted = (
         Fusion(model, Weights(1, 0), hotwords=each) for each in (names, frozenset())
     )

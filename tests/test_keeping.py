@@ -23,13 +23,13 @@ from stand_ins import WHISPER_SECONDS, saved_with_decoder, transformers_tokens
 from tokenizers import Tokenizer
 
 import audio
-import checkpoint
-import decode
 import export
 import lm
 import transcribe
 from console import UserError
 from extras.decoders import keeping
+from harness import checkpoint
+from harness.loading import load
 
 FAMILIES = ["tdt", "whisper"]
 SIZE = ["--layers", 1, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
@@ -37,7 +37,7 @@ SIZE = ["--layers", 1, "--width", 16, "--batch-seconds", 8, "--log-every", 1, "-
 
 @pytest.fixture(scope="module")
 def corpus(once, speech):
-    """Three short rows with a capital and a full stop, to train on and to validate on."""
+    """Three short utterances with a capital and a full stop, to train on and to validate on."""
     rows = sorted(rows_of(speech[0]), key=lambda row: (" " not in row["text"], row["duration"]))
     rows = [row | {"text": f"R{row['text']}."} for row in rows[:3]]
     return once("cased", lambda out: write_lines(out / "m.jsonl", rows)) / "m.jsonl"
@@ -55,7 +55,7 @@ def flags(source, corpus):
 
 @pytest.fixture
 def tuned(once, flags, source, request):
-    """A run that knows its rows by heart. Tests must not change it."""
+    """A run that knows its utterances by heart. Tests must not change it."""
     request.node.add_marker("learning")
     more = ["--head", "published", "--max-steps", 150, "--encoder-lr", 0.02, "--lr", 0.01, *SEED]
     more += ["--augment", "none", "--dropout", 0, "--valid-every", 150, "--train-layers", 1]
@@ -92,7 +92,7 @@ def test_a_ctc_head_that_has_not_learnt_is_used_only_by_name(flags, corpus, tmp_
     with pytest.raises(UserError, match="ONNX file needs a CTC head that has learnt.*% CER"):
         export.main([str(tmp_path), str(tmp_path / "x")])
     with pytest.raises(UserError, match="that has learnt"):
-        decode.load(tmp_path, beam=4)
+        load(tmp_path, beam=4)
     assert decoded(capsys, tmp_path, corpus, "--mode", "ctc")[0]["cer"] > 0.5
 
 
@@ -139,7 +139,7 @@ def test_a_child_begins_where_its_parent_ended(tuned, corpus, tmp_path):
     assert read_lines(tmp_path / "metrics.jsonl")[0]["wer"] == 0
     assert checkpoint.load(tmp_path).config.head == "published"
     train(*flags, "--out", tmp_path / "ctc", "--head", "ctc")
-    assert decode.load(tmp_path / "ctc").model.decoder is None
+    assert load(tmp_path / "ctc").model.decoder is None
 
 
 @pytest.mark.parametrize("source", ["whisper"], indirect=True)
@@ -151,7 +151,7 @@ def test_a_row_too_long_for_whisper_is_named(flags, speech, tmp_path, capsys):
     train(*flags, "--head", "published", "--epochs", 1, "--out", tmp_path / "run")
     printed = " ".join(capsys.readouterr().err.split())
     assert "m.jsonl:1: " in printed and "has 65 tokens, and Whisper writes 60" in printed
-    assert "m.jsonl:2: " in printed and "is over the 5 s that Whisper hears" in printed
+    assert "m.jsonl:2: " in printed and "is over the 5 s that Whisper takes" in printed
 
 
 def test_a_language_that_it_lacks_is_refused(flags, tmp_path):
@@ -175,7 +175,7 @@ def test_frozen_weights_are_stored_once(tuned, tmp_path):
     alone = shutil.copy(tuned / "best.pt", tmp_path)
     for _ in "missing", "damaged":
         with pytest.raises(UserError, match=f"needs {frozen.name} beside it"):
-            decode.load(alone)
+            load(alone)
         contents = bytearray(frozen.read_bytes())
         middle = contents.index(torch.load(frozen)[max(names)].numpy().tobytes())
         contents[middle] ^= 1
@@ -252,10 +252,12 @@ def test_parakeet_with_its_ctc_head_opens_in_transformers(speech, tmp_path):
     inputs = extractor(samples, sampling_rate=16000, return_tensors="pt")
     theirs = transformers.AutoModelForCTC.from_pretrained(folder)(**inputs).logits[0]
     for source in tmp_path / "run" / "last.pt", folder:
-        model = decode.load(source, device="cpu").model
-        heard = model.hear(torch.from_numpy(samples)[None], torch.tensor([len(samples)]))
-        expected = theirs[: heard.lengths[0]].log_softmax(1).roll(1, 1)
-        torch.testing.assert_close(heard.log_probs[0, : len(expected)], expected, atol=1e-3, rtol=0)
+        model = load(source, device="cpu").model
+        output = model.infer(torch.from_numpy(samples)[None], torch.tensor([len(samples)]))
+        expected = theirs[: output.lengths[0]].log_softmax(1).roll(1, 1)
+        torch.testing.assert_close(
+            output.log_probs[0, : len(expected)], expected, atol=1e-3, rtol=0
+        )
     shutil.rmtree(tmp_path / "base")
-    alone = decode.load(exported(tmp_path / "run" / "last.pt", tmp_path / "y"), device="cpu")
+    alone = load(exported(tmp_path / "run" / "last.pt", tmp_path / "y"), device="cpu")
     assert alone.model.head.weight.equal(model.head.weight)

@@ -12,14 +12,13 @@ import torch
 from helpers import EFFECTS, ROOT, metric, read_lines, rows_of, train, write_lines
 from kept import tones
 
-import checkpoint
 import console
-import decode
 import transcribe
-from checkpoint import FORMAT
 from config import Config
 from docs import reference
 from extras.corpus.convert import SHARD_FORMAT
+from harness import checkpoint, decode_command
+from harness.migrations import FORMAT
 
 KEPT = ROOT / "tests" / "kept"
 VERSIONS = [KEPT / str(version) for version in range(1, max(FORMAT, SHARD_FORMAT) + 1)]
@@ -84,7 +83,7 @@ class TestEachFormat:
             assert transcribe.load(kept / name, mode=mode)(kept / "speech.flac").text == "red red"
 
     def test_shards_are_read(self, kept, capsys):
-        decode.main([str(kept / "run"), str(kept / "shards")])
+        decode_command.main([str(kept / "run"), str(kept / "shards")])
         scores = json.loads(capsys.readouterr().out.splitlines()[-1])
         assert (scores["utterances"], scores["wer"]) == (3, 0)
 
@@ -98,7 +97,7 @@ class TestEachFormat:
 
     @pytest.fixture
     def stopped(self, kept, tmp_path):
-        """A run that held rows out, stopped at step 2 of 4, and its corpus."""
+        """A run that held utterances out, stopped at step 2 of 4, and its corpus."""
         return shutil.copytree(kept / "stopped", tmp_path / "run"), tones.corpus(
             tmp_path / "corpus"
         )
@@ -110,7 +109,7 @@ class TestEachFormat:
             assert metric(out, name) == pytest.approx(metric(kept / "stopped", name), rel=1e-3)
         assert held_out(out) == held_out(kept / "stopped")
         normalize = checkpoint.load(out).tokenizer.normalize
-        assert not (out / "earlier-best.pt").exists() and checkpoint.load(out).history.is_whole
+        assert not (out / "earlier-best.pt").exists() and checkpoint.load(out).history.is_complete
         assert normalize("$3.50") == ("3 50" if int(kept.name) < 3 else "$3.50")
 
     @pytest.mark.parametrize("is_there", [True, False], ids=["in place", "moved"])
@@ -129,7 +128,7 @@ class TestEachFormat:
         if is_known:  # and what it trained on is not scored
             other = write_lines(tmp_path / "other.jsonl", rows_of(corpus)[:20])
             train(*flags, "--valid", other, "--dry-run", "--out", tmp_path / "b")
-            assert "rows of --valid were trained on" in capsys.readouterr().err
+            assert "utterances of --valid were trained on" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -155,7 +154,7 @@ def test_a_released_run_refuses_a_changed_corpus_and_then_scores_no_trained_row(
     write_lines(corpus, [row for row in read_lines(corpus) if row["duration"] not in held])
     with pytest.raises(console.UserError, match="has changed"):
         train("--train", corpus, "--out", out, *tones.FLAGS)
-    with pytest.raises(console.UserError, match="no rows are left to validate on"):
+    with pytest.raises(console.UserError, match="no utterances are left to validate on"):
         train("--resume-from", out, "--out", out.with_name("branch"))
 
 
@@ -166,7 +165,7 @@ def test_a_released_run_that_validated_on_trained_rows_still_resumes(released, t
     train("--train", corpus, "--valid", part, "--out", out, *tones.FLAGS)
     assert metric(out, "loss") == pytest.approx(metric(KEPT / "2" / "stopped", "loss"), rel=1e-3)
     train("--train", corpus, "--valid", part, "--out", out, *tones.FLAGS, "--max-steps", 5)
-    assert capsys.readouterr().err.count("always validated on rows that it trains on") == 2
+    assert capsys.readouterr().err.count("always validated on utterances that it trains on") == 2
 
 
 def held_out(out):

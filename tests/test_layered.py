@@ -10,6 +10,7 @@ import transformers
 from helpers import (
     decoded,
     metric,
+    on_each_step,
     read_lines,
     rows_of,
     run,
@@ -20,14 +21,12 @@ from helpers import (
 )  # fmt: skip
 from torch.nn.utils.rnn import pad_sequence
 
-import checkpoint
-import decode
-import ranks
-import train as train_module
 import transcribe
 from config import Config
 from console import UserError
 from extras.pretrained import layered, published
+from harness import checkpoint, memory
+from harness.loading import load_model
 from model import Model
 
 CPU = torch.device("cpu")
@@ -58,8 +57,8 @@ def padded(waves):
 
 
 def assert_parakeets_agree(source, reference, extractor, waves, scale=torch.clone):
-    heard = checkpoint.trained(source, CPU).model.hear(*padded(waves))
-    for wave, log_probs, length in zip(waves, heard.log_probs, heard.lengths, strict=True):
+    output = load_model(source, CPU)[0].model.infer(*padded(waves))
+    for wave, log_probs, length in zip(waves, output.log_probs, output.lengths, strict=True):
         with torch.no_grad():
             logits = reference(
                 **extractor(wave.numpy(), sampling_rate=16000, return_tensors="pt")
@@ -76,11 +75,11 @@ def test_a_padded_batch_equals_transformers_parakeet_from_several_files(tmp_path
     assert "cc0-1.0" in capsys.readouterr().err
     next(tmp_path.glob("*.safetensors")).unlink()
     with pytest.raises(UserError, match="a part of its weights"):
-        checkpoint.trained(tmp_path, CPU)
+        load_model(tmp_path, CPU)[0]
 
 
 def assert_whispers_agree(source, reference, extractor, waves, atol):
-    """transformers takes only a whole window, so for a shorter row its positions are cut."""
+    """transformers takes only a whole window, so for a shorter utterance its positions are cut."""
     ours = published.encoder(
         published.read_layout(source), Config(layers=1, width=8, subsampling=4, dropout=0)
     )
@@ -159,12 +158,12 @@ def test_the_real_parakeet_equals_transformers_where_it_is_cached(read_speech):
 @pytest.mark.parametrize("family", ["parakeet", "whisper"])
 def test_rows_of_any_length_and_any_padding(tuning, tmp_path, family):
     train(*tuning(family), "--out", tmp_path, "--max-steps", 1)
-    model = checkpoint.trained(tmp_path, CPU).model
+    model = load_model(tmp_path, CPU)[0].model
     model.encoder.piece_frames = 200
     waves = [torch.randn(length) for length in (100_000, 32_159, 32_160, 801, 1, 0)]
-    together = model.hear(*padded(waves))
+    together = model.infer(*padded(waves))
     for row, wave in enumerate(waves):
-        alone, length = model.hear(*padded([wave])), together.lengths[row]
+        alone, length = model.infer(*padded([wave])), together.lengths[row]
         assert length == alone.lengths[0] == max(model.encoder.framing.frames(len(wave)), 1)
         assert alone.log_probs.isfinite().all()
         torch.testing.assert_close(
@@ -226,14 +225,13 @@ def test_a_head_that_cannot_spell_the_corpus_is_replaced_or_refused(
 def test_frozen_weights_cost_no_gradient_state_or_average(
     tuning, tmp_path, monkeypatch, family, top
 ):
-    seen, step, evaluate = {}, train_module._step, decode.evaluate
-    monkeypatch.setattr(train_module, "_step", lambda *a: seen.update(step=a) or step(*a))
-    monkeypatch.setattr(decode, "evaluate", lambda *a: seen.update(ema=a[0].model) or evaluate(*a))
+    seen = []
+    on_each_step(monkeypatch, lambda state, _: seen.append(state))
     flags = ["--train-layers", top, "--freeze-steps", 1, "--max-steps", 3, "--save-every", 1]
     train(*tuning(family), *flags, "--out", tmp_path)
-    model, _, optimizers, *_ = seen["step"]
+    model, ema, optimizers = seen[0].model, seen[0].ema, seen[0].optimizers
     trained = set(model.trained_weights())
-    for weight, average in zip(model.parameters(), seen["ema"].parameters(), strict=True):
+    for weight, average in zip(model.parameters(), ema.parameters(), strict=True):
         assert (weight is average) == (weight not in trained)
     assert {w for each in optimizers for g in each.param_groups for w in g["params"]} == trained
     now, before = (
@@ -292,18 +290,18 @@ def test_running_blocks_twice_is_tried_before_giving_up(
         small if family == "ours" else [*tuning(family), "--train-layers", 2, "--freeze-steps", 0]
     )
     train(*flags, "--max-steps", 3, "--out", tmp_path / "roomy")
-    tries, real, wrapped = [], ranks._search, []
+    tries, real, wrapped = [], memory.search_limits, []
 
     def search(edges, sizes, limits, fits, least):
         tries.append(1)
         return real(edges, sizes, limits, lambda *_: len(tries) > 1, least)
 
-    def counting(*arguments, real=ranks.checkpoint, **options):
+    def counting(*arguments, real=memory.checkpoint, **options):
         wrapped.append(1)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(ranks, "_search", search)
-    monkeypatch.setattr(ranks, "checkpoint", counting)
+    monkeypatch.setattr(memory, "search_limits", search)
+    monkeypatch.setattr(memory, "checkpoint", counting)
     train(*flags, "--max-steps", 3, "--out", tmp_path / "tight")
     assert wrapped and "run twice" in capsys.readouterr().err
     np.testing.assert_allclose(*(metric(tmp_path / x, "loss") for x in ("roomy", "tight")), 1e-5)
@@ -313,4 +311,4 @@ def test_the_memory_trial_knows_that_a_short_row_may_cost_as_much_as_a_longer():
     def fits(rows, edge):
         return rows * max(edge, 400) <= 12_000
 
-    assert ranks._search([100, 1500], [120, 8], [120, 8], fits, 400) == [30, 8]
+    assert memory.search_limits([100, 1500], [120, 8], [120, 8], fits, 400) == [30, 8]

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 import audio
 import manifest
 from console import UserError
-from manifest import open_index
+from harness.corpus import open_corpus
 
 
 @pytest.fixture
 def opened(monkeypatch):
-    paths, real = [], audio.opened
-    monkeypatch.setattr(audio, "opened", lambda clip: paths.append(clip.path) or real(clip))
+    paths, real = [], audio.open_audio
+    monkeypatch.setattr(audio, "open_audio", lambda clip: paths.append(clip.path) or real(clip))
     return paths
 
 
@@ -27,7 +27,7 @@ def test_given_durations_are_only_sampled_and_missing_ones_are_measured_once(
         tmp_path / "m.jsonl", [row | {"duration": None} for row in rows[:5]] + rows[5:]
     )
     for _ in range(2):
-        assert open_index([path]).records["duration"].tolist() == [row["duration"] for row in rows]
+        assert open_corpus([path]).records["duration"].tolist() == [row["duration"] for row in rows]
     assert len(opened) == 5 + 15 and list(tmp_path.iterdir()) == [
         path
     ]  # nothing is written beside it
@@ -35,11 +35,11 @@ def test_given_durations_are_only_sampled_and_missing_ones_are_measured_once(
 
 def test_it_is_rebuilt_when_its_source_changes_or_a_file_is_mended(tmp_path):
     path = write_lines(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "one"}])
-    assert open_index([path])[0].problem == "is missing"
+    assert open_corpus([path])[0].problem == "is missing"
     write_tone(tmp_path / "a.wav")
-    assert open_index([path])[0].duration == 1
+    assert open_corpus([path])[0].duration == 1
     write_lines(path, [{"audio_filepath": "a.wav", "text": "two"}])
-    assert open_index([path])[0].text == "two"
+    assert open_corpus([path])[0].text == "two"
 
 
 def test_a_build_that_was_cut_short_is_not_trusted(speech, tmp_path, monkeypatch):
@@ -47,32 +47,32 @@ def test_a_build_that_was_cut_short_is_not_trusted(speech, tmp_path, monkeypatch
     real = manifest._character_counts
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(manifest, "_character_counts", lambda text: 1 / next(chunks) and real(text))
-        open_index([path])
-    assert len(open_index([path])) == 2400
+        open_corpus([path])
+    assert len(open_corpus([path])) == 2400
 
 
 def test_chunks_and_several_manifests_give_the_same_corpus(speech, tmp_path):
     rows = rows_of(speech[0]) * 40
-    whole = open_index([write_lines(tmp_path / "all.jsonl", rows)])
+    whole = open_corpus([write_lines(tmp_path / "all.jsonl", rows)])
     a, b = (
         write_lines(tmp_path / "a.jsonl", rows[:25]),
         write_lines(tmp_path / "b.jsonl", rows[25:]),
     )
-    parts = open_index([a, b])
+    parts = open_corpus([a, b])
     assert (parts.digests, parts.characters) == (whole.digests, whole.characters)
     assert parts[2399] == whole[2399]._replace(source=str(b), line=2375)
     assert [row.text for row in manifest.everything(parts)] == [row["text"] for row in rows]
 
 
 def test_a_worker_is_sent_a_path_not_the_rows(speech):
-    index = open_index([speech[0]])
+    index = open_corpus([speech[0]])
     assert len(pickle.dumps(index)) < 500 and pickle.loads(pickle.dumps(index))[7] == index[7]
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(speech, monkeypatch):
     monkeypatch.setenv("PLAINASR_CACHE", str(speech[0] / "under-a-file"))
     with pytest.raises(UserError, match="PLAINASR_CACHE"):
-        open_index([speech[0]])
+        open_corpus([speech[0]])
 
 
 @pytest.mark.parametrize(
@@ -86,16 +86,16 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(speech, monkeypatch):
 )
 def test_a_row_keeps_the_users_own_columns(tmp_path, text):
     (tmp_path / "m").write_text(text.replace("AGE", "3"), "utf-8")
-    row = open_index([tmp_path / "m"])[0]
+    row = open_corpus([tmp_path / "m"])[0]
     assert row.columns == {"accent": "é", "age": 3 if "AGE" in text else "3"}
-    again = open_index([write_lines(tmp_path / "again.jsonl", [row.fields()])])[0]
+    again = open_corpus([write_lines(tmp_path / "again.jsonl", [row.fields()])])[0]
     assert again.fields() == row.fields() and again.fields()["accent"] == "é"
 
 
 def test_spaces_around_a_speaker_make_no_other_person(speech, tmp_path):
     names = [" Anna ", "Anna", "Anna\u00a0", "Ann", " ", None]
     rows = [row | {"speaker": name} for row, name in zip(rows_of(speech[0]), names, strict=False)]
-    index = open_index([write_lines(tmp_path / "m.jsonl", rows)])
+    index = open_corpus([write_lines(tmp_path / "m.jsonl", rows)])
     hashes = index.records["speaker"].tolist()
     assert index[0].speaker == "Anna" and hashes[0] == hashes[1] == hashes[2] != hashes[3]
     assert hashes[4:] == [0, 0]
@@ -104,7 +104,7 @@ def test_spaces_around_a_speaker_make_no_other_person(speech, tmp_path):
 @pytest.mark.parametrize("name", ["from", "start", "end", "length", "path", "sentence"])
 def test_our_form_has_only_its_own_names(speech, tmp_path, name):
     row = rows_of(speech[0])[0]
-    read = open_index([write_lines(tmp_path / "m.jsonl", [row | {name: 0.5}])])[0]
+    read = open_corpus([write_lines(tmp_path / "m.jsonl", [row | {name: 0.5}])])[0]
     assert read.clip == audio.Clip(row["audio_filepath"], None, row["duration"])
     assert read.text == row["text"] and read.columns == {name: 0.5}
 
@@ -113,7 +113,7 @@ def test_audio_that_is_replaced_under_a_manifest_with_no_durations_is_measured_a
     path = write_lines(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "one"}])
     for seconds in 1, 3:
         write_tone(tmp_path / "a.wav", seconds)
-        assert open_index([path])[0].duration == seconds
+        assert open_corpus([path])[0].duration == seconds
 
 
 @pytest.mark.parametrize("content", ["", "\n \n", "\ufeff"])
@@ -121,17 +121,17 @@ def test_an_empty_manifest_among_several_is_named_and_the_rest_are_used(
     speech, tmp_path, capsys, content
 ):
     (empty := tmp_path / "empty.jsonl").write_text(content, "utf-8")
-    assert len(open_index([empty, speech[1], empty])) == 11
+    assert len(open_corpus([empty, speech[1], empty])) == 11
     assert "empty.jsonl is empty" in capsys.readouterr().err
     with pytest.raises(UserError, match="empty.jsonl has no rows"):
-        open_index([empty])
+        open_corpus([empty])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_byte_order_mark_is_honoured(tmp_path, encoding):
     line = '{"audio_filepath": "a.wav", "duration": 1, "text": "café 好"}\r\n'
     (tmp_path / "m.jsonl").write_bytes((2 * line).encode(encoding))
-    rows = manifest.everything(open_index([tmp_path / "m.jsonl"]))
+    rows = manifest.everything(open_corpus([tmp_path / "m.jsonl"]))
     assert [(row.text, row.problem) for row in rows] == [("café 好", "")] * 2
 
 
@@ -139,7 +139,7 @@ def test_a_legacy_code_page_is_refused_by_name(tmp_path):
     line = '{"audio_filepath": "a.wav", "duration": 1, "text": "café"}\n'
     (tmp_path / "m.jsonl").write_bytes(line.encode() + line.encode("cp1252"))
     with pytest.raises(UserError, match="m.jsonl:2: .*legacy code page"):
-        open_index([tmp_path / "m.jsonl"])
+        open_corpus([tmp_path / "m.jsonl"])
 
 
 AWKWARD = ["", " ", "a.wav", "\ud800", "\0", "1e999", "nan", "-0", "٣", "C:\\a", 10**400, 1e14, 99]

@@ -10,8 +10,18 @@ import torch.nn.functional as F
 import audio
 import model as model_module
 import text
-from extras.older.features import UtteranceEncoder, log_mels
-from model import BLOCKS, Dropout, Encoder, Model, attention, ctc_losses, linear, moved, spectrogram
+from extras.older import UtteranceEncoder, log_mels
+from model import (
+    BLOCKS,
+    Dropout,
+    Encoder,
+    Model,
+    attention,
+    ctc_losses,
+    linear,
+    spectrogram,
+    to_device,
+)
 
 every_block = pytest.mark.parametrize("encoder", BLOCKS)
 
@@ -22,7 +32,7 @@ def build(encoder, subsampling=4):
 
 
 def outputs(model, waves, lengths):
-    return model.hear(waves, torch.tensor(lengths))
+    return model.infer(waves, torch.tensor(lengths))
 
 
 def features(waves, lengths, encoder=Encoder):
@@ -211,7 +221,7 @@ def test_only_a_copy_to_mps_is_waited_for(monkeypatch, device, waits):
     pinned = torch.ones(1)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned)
     monkeypatch.setattr(torch.Tensor, "to", to)
-    assert moved(torch.ones(1), torch.device(device)) is waits
+    assert to_device(torch.ones(1), torch.device(device)) is waits
 
 
 @pytest.mark.parametrize("shape", [(3, 200, 64), (700, 64), (2, 5, 64)])

@@ -1,14 +1,12 @@
 import pytest
 import torch
-from helpers import metric, run, train
 
-from train import Muon, _orthogonalise
+from muon import Muon, orthogonalise
 
 
-def stepped(optimizer, weights, grads, bad=0.0):
+def stepped(optimizer, weights, grads):
     for weight, grad in zip(weights, grads, strict=True):
         weight.grad = grad.clone()
-    optimizer.found_inf = torch.tensor(bad)
     optimizer.step()
 
 
@@ -37,31 +35,7 @@ def test_singular_values_go_to_about_1_and_their_vectors_stay(dtype, shape, stee
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(4, *shape), full_matrices=False)
     values = torch.arange(1.0, min(shape) + 1) ** -steepness
-    found = _orthogonalise(((left * values) @ right).to(dtype)).float()
+    found = orthogonalise(((left * values) @ right).to(dtype)).float()
     along = (left.mT @ found @ right.mT).diagonal(dim1=1, dim2=2)
     assert along[:, values > 0.01 * values.norm()].min() > 0.7
     assert torch.linalg.svdvals(found).max() < 1.35
-
-
-def test_a_skipped_step_leaves_no_trace():
-    results = []
-    for with_bad_step in False, True:
-        torch.manual_seed(0)
-        weights = [torch.nn.Parameter(torch.randn(4, 6))]
-        optimizer = Muon([{"params": weights, "lr": 0.1, "weight_decay": 0.1}])
-        stepped(optimizer, weights, [torch.randn(4, 6)])
-        if with_bad_step:
-            stepped(optimizer, weights, [torch.full((4, 6), torch.nan)], bad=1.0)
-        stepped(optimizer, weights, [torch.randn(4, 6)])
-        results.append(weights[0])
-    assert results[0].equal(results[1])
-
-
-@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-3), ("bf16", 1e-2)])
-def test_ranks_that_share_the_work_take_the_same_steps(small, tmp_path, precision, rounding):
-    """Of some shapes there is one matrix, so a rank's share is empty."""
-    flags = [*small, "--layers", 1, "--precision", precision, "--dropout", 0, "--max-steps", 3]
-    train(*flags, "--out", tmp_path / "one")
-    run("train.py", *flags, "--out", tmp_path / "two", ranks=2)
-    expected = metric(tmp_path / "one", "loss")
-    assert metric(tmp_path / "two", "loss") == pytest.approx(expected, rel=rounding)

@@ -10,22 +10,22 @@ import threading
 import pytest
 from helpers import ROOT, SMALL, read_lines, rows_of, run, train, write_lines
 
-import augment
-import decode
 import lm
 import prepare
 import transcribe
+from commands import preview
 from console import UserError
-from extras.demo import synth
-from manifest import open_index
+from extras import synth
+from harness import decode_command
+from harness.corpus import open_corpus
 
 WRITERS = {
-    "decode --output": (decode, "{run} {valid} --row 1 --output {out}"),
-    "decode --plot": (decode, "{run} {valid} --row 1 --plot {out}"),
+    "decode --output": (decode_command, "{run} {valid} --row 1 --output {out}"),
+    "decode --plot": (decode_command, "{run} {valid} --row 1 --plot {out}"),
     "check --output": (prepare, "check {valid} --output {out}"),
     "lm train": (lm, "train {valid} {out}"),
-    "augment": (augment, "{sound} {out}"),
-    "augment --plot": (augment, "{sound} {out}.wav --plot {out}"),
+    "augment": (preview, "{sound} {out}"),
+    "augment --plot": (preview, "{sound} {out}.wav --plot {out}"),
 }
 
 
@@ -65,7 +65,7 @@ def test_a_gzipped_lm_is_replaced_too_and_so_is_an_empty_file(write, tmp_path):
 
 def test_two_outputs_cannot_be_one_file(trained, speech, tmp_path):
     with pytest.raises(UserError, match="another output"):
-        decode.main(
+        decode_command.main(
             [str(trained), str(speech[1]), *f"--output {tmp_path}/o --plot {tmp_path}/o".split()]
         )
 
@@ -161,7 +161,7 @@ def test_a_full_disk_under_the_cache_is_named(speech, tmp_path, monkeypatch):
     monkeypatch.setenv("PLAINASR_CACHE", str(tmp_path))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(UserError, match=f"{tmp_path}.* its disk is full"):
-        open_index([speech[0]])
+        open_corpus([speech[0]])
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

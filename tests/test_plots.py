@@ -5,8 +5,8 @@ import pytest
 from helpers import metric, train
 from matplotlib.figure import Figure
 
-import monitor
-from extras.pictures import search
+from extras import pictures as search
+from harness import monitor
 
 
 @pytest.mark.filterwarnings("error")
@@ -16,7 +16,7 @@ def test_any_script_and_dollars_are_drawn_as_text(tmp_path, monkeypatch):
         Figure, "savefig", lambda self, *a, **k: drawn.append(self) or save(self, *a, **k)
     )
     log_probs = np.log(np.array([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.1, 0.1, 0.8]]))
-    search._draw(
+    search.draw_peaks(
         tmp_path / "a.png", text, log_probs, 0.04, ["", " $_$", "你"], {3: [(text, -1), ("", -2)]}
     )
     title = drawn[0].axes[0].get_title("left")
@@ -30,7 +30,7 @@ def test_curves_are_redrawn_and_tensorboard_has_the_same_figures(small, tmp_path
     drawn = []
     long_ago = property(lambda _: -math.inf, lambda *_: None)
     monkeypatch.setattr(monitor.Monitor, "_drawn", long_ago, raising=False)
-    monkeypatch.setattr(monitor, "curves", lambda lines, *_: drawn.append(lines[-1]["step"]))
+    monkeypatch.setattr(monitor, "draw_curves", lambda lines, *_: drawn.append(lines[-1]["step"]))
     for steps in 3, 6:
         train(*small, "--out", tmp_path, "--max-steps", steps, "--tensorboard")
     assert drawn[0] == 1 and drawn[-1] == 6

@@ -12,9 +12,9 @@ from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines
 
 import audio
 import prepare as prepare_module
+from commands import download, shards
 from console import UserError
-from extras.corpus_tools import download, shards
-from manifest import open_index
+from harness.corpus import open_corpus
 
 
 def prepare(*words):
@@ -32,7 +32,7 @@ def test_check_reports_everything_and_drops_only_the_unusable(speech, tmp_path, 
     prepare("check", path, "--valid", speech[1], "--output", tmp_path / "clean.jsonl")
     out = capsys.readouterr().out
     for expected in (
-        "22 usable rows, 0.01 hours; 1 unusable",
+        "22 usable utterances, 0.01 hours; 1 unusable",
         "m.jsonl:23",
         "16000 Hz mono (22)",
         "rare: ñ",
@@ -41,7 +41,9 @@ def test_check_reports_everything_and_drops_only_the_unusable(speech, tmp_path, 
     ):
         assert expected in out
     assert f"m.jsonl:21: {tmp_path / 'copy.wav'} has the audio of {path}:2\n" in out
-    assert "shared with validation: 1 rows" in out and f"has the audio of {speech[1]}:5" in out
+    assert (
+        "shared with validation: 1 utterances" in out and f"has the audio of {speech[1]}:5" in out
+    )
     assert read_lines(tmp_path / "clean.jsonl") == rows
 
 
@@ -86,12 +88,12 @@ def test_shards_of_a_later_format_are_refused(speech, tmp_path):
     prepare("shard", speech[1], tmp_path)
     (tmp_path / "shards.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="later plainasr"):
-        open_index([tmp_path])
+        open_corpus([tmp_path])
 
 
 @pytest.fixture
 def mixed(speech, tmp_path, monkeypatch):
-    """Rows of every kind, two of them bad, for several tars."""
+    """Utterances of every kind, two of them bad, for several tars."""
     monkeypatch.setattr(shards, "_LEAST_TAR_SECONDS", 30)
     rows, noise = rows_of(speech[0]), np.random.default_rng(0).uniform(-0.5, 0.5, (48000, 2))
     for name, subtype in ("a.wav", "PCM_24"), ("b.wav", "FLOAT"), ("c.mp3", None), ("d.flac", None):
@@ -108,13 +110,13 @@ def mixed(speech, tmp_path, monkeypatch):
 def test_shards_hold_the_same_samples_and_train_the_same(mixed, speech, tmp_path):
     prepare("shard", mixed, tmp_path / "shards")
     moved = (tmp_path / "shards").rename(tmp_path / "moved")
-    files, packed = open_index([mixed]), open_index([moved])
+    files, packed = open_corpus([mixed]), open_corpus([moved])
     for row in set(range(len(files))) - {3, 9}:
         assert audio.read(packed[row].clip).equal(audio.read(files[row].clip))
     with tarfile.open(moved / "shard-000000.tar") as tar:
         assert [name.rpartition(".")[2] for name in tar.getnames()[:3]] == ["flac", "txt", "json"]
     tars = sorted(moved.glob("*.tar"))
-    assert len(tars) == 4 and len(open_index(tars)) == len(files) - 2  # as WebDataset
+    assert len(tars) == 4 and len(open_corpus(tars)) == len(files) - 2  # as WebDataset
     runs = {"files": [mixed], "tars": [moved / "manifest.jsonl"]}
     runs["window"] = [moved, "--shard-window", 2]
     quick = "--epochs", 1, "--batch-seconds", 40, "--workers", 0, "--valid", speech[1]
@@ -135,7 +137,7 @@ def test_sharding_goes_on_after_a_failure(mixed, speech, tmp_path, monkeypatch):
         )
         prepare("shard", mixed, out)
     with pytest.raises(UserError, match="not complete"):
-        open_index([out])
+        open_corpus([out])
     written = (out / "shard-000000.tar").stat().st_mtime_ns
     prepare("shard", mixed, out)
     prepare("shard", mixed, tmp_path / "at-once")
@@ -257,7 +259,7 @@ def test_the_check_names_doubtful_labels_and_a_few_of_each_kind(tmp_path, capsys
     prepare("check", write_lines(tmp_path / "m.jsonl", rows))
     out = capsys.readouterr().out
     for line, doubt in enumerate(["an impossible pace", "tags in brackets", "digits"], 1):
-        assert f"m.jsonl:{line}:" in out.partition(f"1 rows have {doubt}")[2].splitlines()[1]
+        assert f"m.jsonl:{line}:" in out.partition(f"1 utterances have {doubt}")[2].splitlines()[1]
     assert "and 495 more like it" in out and len(out.splitlines()) < 70
 
 

@@ -10,11 +10,13 @@ import torch
 import transformers
 from helpers import VARIANTS, metric, read_lines, rows_of, saved_by_transformers, train, write_lines
 
-import checkpoint
 import decode
 import transcribe
 from console import UserError
 from extras.pretrained import hub, published, wav2vec2
+from harness import checkpoint, decode_command
+from harness.layout import is_published
+from harness.loading import load_model
 from model import Model
 
 CPU = torch.device("cpu")
@@ -36,9 +38,9 @@ def tuning(speech, base):
 def assert_hears_alike(source, reference, waves, order, dtype=torch.float32, scale=torch.clone):
     extractor = transformers.Wav2Vec2FeatureExtractor.from_pretrained(source)
     batch = torch.nn.utils.rnn.pad_sequence(waves, batch_first=True, padding_value=0.3)
-    model = checkpoint.trained(source, CPU).model.to(dtype)
-    heard = model.hear(batch.to(dtype), torch.tensor([len(x) for x in waves]))
-    for wave, log_probs, length in zip(waves, heard.log_probs, heard.lengths, strict=True):
+    model = load_model(source, CPU)[0].model.to(dtype)
+    output = model.infer(batch.to(dtype), torch.tensor([len(x) for x in waves]))
+    for wave, log_probs, length in zip(waves, output.log_probs, output.lengths, strict=True):
         with torch.no_grad():
             inputs = extractor(wave.numpy(), sampling_rate=16000, return_tensors="pt").input_values
             expected = reference.to(dtype)(inputs.to(dtype)).logits[0].log_softmax(-1)[:, order]
@@ -73,14 +75,14 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
 
 def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
     saved_by_transformers(tmp_path, "wavlm-base")
-    model, waves = checkpoint.trained(tmp_path, CPU).model, torch.randn(3, 16_000)
+    model, waves = load_model(tmp_path, CPU)[0].model, torch.randn(3, 16_000)
     lengths = torch.tensor([16_000, 6480, 0])
-    whole = model.hear(waves, lengths)
+    whole = model.infer(waves, lengths)
     monkeypatch.setattr("extras.pretrained.wav2vec2._MOST_FRAMES", 20)
-    cut = model.hear(waves, lengths)
+    cut = model.infer(waves, lengths)
     assert cut.lengths.equal(whole.lengths) and cut.log_probs.shape == whole.log_probs.shape
     torch.testing.assert_close(cut.log_probs[1, :20], whole.log_probs[1, :20])
-    second = model.hear(waves[:1, 6400:12_880], lengths[1:2])
+    second = model.infer(waves[:1, 6400:12_880], lengths[1:2])
     torch.testing.assert_close(cut.log_probs[0, 20:40], second.log_probs[0])
 
 
@@ -139,7 +141,7 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_cause(tmp_path, name, c
         change = json.dumps(json.loads((tmp_path / name).read_text()) | change).encode()
     (tmp_path / name).write_bytes(change) if change else (tmp_path / name).unlink()
     with pytest.raises(UserError, match=message):
-        checkpoint.trained(tmp_path, CPU)
+        load_model(tmp_path, CPU)[0]
 
 
 def test_a_pickle_is_never_run(tmp_path):
@@ -147,7 +149,7 @@ def test_a_pickle_is_never_run(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     torch.save({"weight": Trap(tmp_path / "sprung")}, tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="never run"):
-        checkpoint.trained(tmp_path, CPU)
+        load_model(tmp_path, CPU)[0]
     assert not (tmp_path / "sprung").exists()
 
 
@@ -157,10 +159,10 @@ def test_no_network_is_a_clear_error_and_a_mistyped_run_is_not_sent_to_the_hub(
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="^there is no folder runs/typo here.*the network"):
-        checkpoint.trained("runs/typo", CPU)
+        load_model("runs/typo", CPU)[0]
     assert capsys.readouterr().err.startswith("there is no folder runs/typo here")
     (tmp_path / "runs").mkdir()
-    assert not checkpoint.is_published("runs/typo")
+    assert not is_published("runs/typo")
 
 
 def test_a_published_model_decodes_even_the_shortest_clips_in_lower_case(tmp_path, speech):
@@ -170,7 +172,9 @@ def test_a_published_model_decodes_even_the_shortest_clips_in_lower_case(tmp_pat
         soundfile.write(tmp_path / f"{samples}.wav", np.full(samples, 0.1), 16000)
         rows.append({"audio_filepath": f"{samples}.wav", "text": "no"})
     manifest = write_lines(tmp_path / "m.jsonl", rows)
-    decode.main([str(tmp_path), str(manifest), "--beam", "2", "--output", str(tmp_path / "o")])
+    decode_command.main(
+        [str(tmp_path), str(manifest), "--beam", "2", "--output", str(tmp_path / "o")]
+    )
     said = [row["pred_text"] for row in read_lines(tmp_path / "o")]
     assert len(said) == 6 and set() < set("".join(said)) <= set("eon' ")
 
@@ -227,7 +231,7 @@ def test_patience_and_warnings_wait_out_the_plateau(tuning, tmp_path, capsys):
         (["--augment", "specaugment"], "specaugment.*domain features"),
         (["--augment", "speed", "tempo"], "tempo.*domain spectrogram"),
         (["--augment", "dropout"], "Add domain=signal"),
-        (["--streaming"], "hears whole utterances"),
+        (["--streaming"], "takes whole utterances"),
         (["--layers", 3], "Leave --layers out"),
         (["--pretrained", "nowhere"], "neither a folder"),
     ],
@@ -256,8 +260,8 @@ def test_a_resumed_run_has_exactly_the_same_losses_with_dropout_and_masks(tuning
 
 def test_the_blank_is_the_tokenizers_where_the_config_has_another(tmp_path):
     saved_by_transformers(tmp_path)
-    right = checkpoint.trained(tmp_path, torch.device("cpu"))
+    right = load_model(tmp_path, torch.device("cpu"))[0]
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"pad_token_id": 0}))
-    found = checkpoint.trained(tmp_path, torch.device("cpu"))
+    found = load_model(tmp_path, torch.device("cpu"))[0]
     assert found.model.head.bias.equal(right.model.head.bias) and found.tokenizer == right.tokenizer

@@ -14,12 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.loss.loss_tdt import tdt_loss
 
 import audio
-import decode
 import export
 import transcribe
 from console import UserError
 from extras.decoders import tdt, whisper
-from extras.decoders.vocabulary import Said
+from extras.decoders.vocabulary import DecodedToken
+from harness.hold_out import History
+from harness.loading import Transcriber, load
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +37,11 @@ def waves(speech):
 
 def heard_together(recogniser, waves):
     lengths = torch.tensor([len(wave) for wave in waves])
-    return recogniser.model.hear(pad_sequence(waves, True, 0.3), lengths)
+    return recogniser.model.infer(pad_sequence(waves, True, 0.3), lengths)
 
 
 def our_tokens(recogniser, waves):
-    said = recogniser.said(heard_together(recogniser, waves))
+    said = recogniser.decoded(heard_together(recogniser, waves))
     return [[each.token for each in row] for row in said]
 
 
@@ -69,11 +70,11 @@ def test_a_padded_batch_has_the_losses_and_gradients_of_transformers(
 ):
     monkeypatch.setitem(tdt._CHUNK_POINTS, "cpu", 7)
     folder, reference, extractor, _ = models[family]
-    model = decode.load(folder, device="cpu", language="fr" if family == "whisper" else None).model
+    model = load(folder, device="cpu", language="fr" if family == "whisper" else None).model
     written = [[20, 21, 20, 30], [14], [15, 15, 16, 17, 18, 19, 25]]
-    heard = heard_together(decode.load(folder, device="cpu"), waves[:3])
-    frames = model.decoder_frames(heard.lengths)
-    found = model.decoder.losses(heard.encoded.clone(), frames, written)
+    output = heard_together(load(folder, device="cpu"), waves[:3])
+    frames = model.decoder_frames(output.lengths)
+    found = model.decoder.losses(output.encoded.clone(), frames, written)
     found.sum().backward()
 
     reference.zero_grad()
@@ -106,14 +107,14 @@ def test_a_padded_batch_has_the_greedy_tokens_of_transformers(
     monkeypatch.setattr(whisper, "unlooped", list)  # a random model never ends
     monkeypatch.setattr(whisper, "_SPARE_CHARACTERS", 999)
     folder, reference, extractor, _ = models[family]
-    found = our_tokens(decode.load(folder, device="cpu", **options), waves)
+    found = our_tokens(load(folder, device="cpu", **options).recogniser, waves)
     assert found == [transformers_tokens(reference, extractor, x, **options) for x in waves]
     assert all(found) and len(set(map(tuple, found))) > 1
 
 
 def test_training_on_a_sample_of_the_padding_gives_the_loss_of_all_of_it(models, waves):
     """Where its frames are all alike, as they are with no positions, the sample is exact."""
-    model = decode.load(models["whisper"][0], device="cpu", language="en").model
+    model = load(models["whisper"][0], device="cpu", language="en").model
     table, wave = model.encoder.embed_positions.weight.data, waves[0][None, :12_800]
     table[45:] = table[45]
     model.encoder.conv1.weight.data[..., 2] = 0  # or the last frame would know of the edge
@@ -128,7 +129,7 @@ def test_training_on_a_sample_of_the_padding_gives_the_loss_of_all_of_it(models,
 
 def test_a_language_keeps_parakeet_to_its_script(models, waves):
     free, latin, cyrillic = (
-        decode.load(models["tdt"][0], device="cpu", language=code) for code in (None, "es", "ru")
+        load(models["tdt"][0], device="cpu", language=code) for code in (None, "es", "ru")
     )
     for recogniser in free, latin:
         recogniser.model.decoder.head.bias.data[TDT_PIECES.index("▁да")] += 50
@@ -139,16 +140,16 @@ def test_a_language_keeps_parakeet_to_its_script(models, waves):
 
 @pytest.mark.parametrize("family", ["tdt", "whisper"])
 def test_silence_and_steady_noise_give_no_words(models, waves, family):
-    recogniser = decode.load(models[family][0], device="cpu")
+    recogniser = load(models[family][0], device="cpu").recogniser
     quiet = [torch.zeros(32_000), 0.01 * torch.randn(32_000), torch.zeros(1), torch.zeros(0)]
     found = our_tokens(recogniser, [waves[0], *quiet])
     assert found[0] and found[1:] == [[]] * 4
-    assert recogniser(torch.zeros(160_000), 16000).text == ""
+    assert Transcriber(recogniser, History())(torch.zeros(160_000), 16000).text == ""
 
 
 def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves, monkeypatch):
     monkeypatch.setattr(whisper, "unlooped", list)  # so it writes all its 60 tokens for a window
-    recogniser = decode.load(models["whisper"][0], device="cpu")
+    recogniser = load(models["whisper"][0], device="cpu").recogniser
     window = torch.cat(waves * 2)[: 16000 * WHISPER_SECONDS]
     silent, sounding = (torch.cat([window, end]) for end in (torch.zeros(32_000), waves[0]))
     lengths = list(map(len, our_tokens(recogniser, [window, silent, sounding])))
@@ -158,26 +159,28 @@ def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves, 
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 5), st.integers(12, 40))
 def test_a_loop_is_cut_to_one_round(before, period, length):
     tokens = [*before, *(10 + place % period for place in range(length))]
-    found = whisper.unlooped([Said(token, 1.0) for token in tokens])
+    found = whisper.unlooped([DecodedToken(token, 1.0) for token in tokens])
     assert [each.token for each in found] == tokens[: len(before) + period]
 
 
 def test_whisper_stops_a_loop(models, waves):
-    recogniser = decode.load(models["whisper"][0], device="cpu")
+    recogniser = load(models["whisper"][0], device="cpu").recogniser
     decoder = recogniser.model.decoder
     decoder.layer_norm.weight.data.zero_()  # so it writes one token for ever
     decoder.layer_norm.bias.data = decoder.embed_tokens.weight.data[64].clone()
     decoder.embed_tokens.weight.data[64] *= 9
-    assert recogniser(waves[0], 16000).text == "a"
+    assert Transcriber(recogniser, History())(waves[0], 16000).text == "a"
 
 
 def test_parakeet_times_its_words_by_its_frames(models, waves):
-    recogniser = decode.load(models["tdt"][0], device="cpu")
+    recogniser = load(models["tdt"][0], device="cpu").recogniser
     said = [("▁R", 0.08, 0.24), ("e", 0.24, 0.32), ("d", 0.32, 0.4), (",", 0.8, 0.88)]
     said += [("▁on", 1.2, 1.52), ("e", 1.52, 1.6)]
-    words = recogniser.words([Said(TDT_PIECES.index(x), 0.5, *times) for x, *times in said], 10)
+    words = recogniser.words(
+        [DecodedToken(TDT_PIECES.index(x), 0.5, *times) for x, *times in said], 10
+    )
     assert words == [("Red,", 10.08, 10.4, 0.125), ("one", 11.2, 11.6, 0.25)]
-    text, words, duration = recogniser(torch.cat(waves * 6), 16000)
+    text, words, duration = Transcriber(recogniser, History())(torch.cat(waves * 6), 16000)
     assert " ".join(each.word for each in words) == text and words[-1].end > duration - 3
 
 
@@ -210,17 +213,17 @@ def test_what_an_untrained_decoder_cannot_do_is_refused(models, trained, speech,
     folder = models["whisper"][0]
     for options in {"beam": 4}, {"mode": "ctc"}, {"hotwords": "absent"}:
         with pytest.raises(UserError, match="needs a CTC head"):
-            decode.load(folder, **options)
+            load(folder, **options)
     with pytest.raises(UserError, match="needs a CTC head"):
         transcribe.load(folder)(rows_of(speech[1])[0]["audio_filepath"], text="red")
     with pytest.raises(UserError, match="needs a CTC head"):
         export.main([str(folder), str(tmp_path)])
     with pytest.raises(UserError, match="does not know --language french. It has en fr ml"):
-        decode.load(folder, language="french")
+        load(folder, language="french")
     with pytest.raises(UserError, match="does not know --language ja"):
-        decode.load(models["tdt"][0], language="ja")
+        load(models["tdt"][0], language="ja")
     with pytest.raises(UserError, match="--language is for the decoder"):
-        decode.load(trained, language="en")
+        load(trained, language="en")
 
 
 def test_whisper_tiny_writes_what_transformers_writes(real):
@@ -233,5 +236,5 @@ def test_whisper_tiny_writes_what_transformers_writes(real):
     rows = sorted(rows_of(real("librispeech/dev-clean-2.jsonl")), key=lambda row: row["duration"])
     waves = [soundfile.read(rows[i]["audio_filepath"], dtype="float32")[0] for i in (3, 200)]
     waves = [torch.from_numpy(wave) for wave in waves]
-    found = our_tokens(decode.load(name, device="cpu"), waves)
+    found = our_tokens(load(name, device="cpu").recogniser, waves)
     assert found == [transformers_tokens(reference, extractor, wave) for wave in waves]

@@ -19,10 +19,9 @@ from helpers import (
     write_tone,
 )
 
-import checkpoint
-import decode
 from console import UserError
-from ranks import device_to_train_on
+from harness import checkpoint, decode_command
+from harness.machine import find_training_device
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs Unix signals")
 
@@ -73,7 +72,7 @@ def test_any_ranks_train_the_same(flags, alone, tmp_path, ranks, micro_seconds, 
         len(rows) == ranks and max(rows) - min(rows) <= 1
         for rows in metric(tmp_path, "rows_by_rank")
     )
-    assert err.count("train    60 rows") == 1 and "UserWarning" not in err
+    assert err.count("train    60 utterances") == 1 and "UserWarning" not in err
 
 
 @pytest.mark.parametrize("head", ["attention", "transducer"])
@@ -92,7 +91,7 @@ def test_other_heads_and_encoders_keep_the_same_promises(speech, small, tmp_path
 
 
 def test_one_checkpoint_gets_the_same_counts_on_any_ranks(trained, speech, capsys):
-    decode.main([str(trained), str(speech[0])])
+    decode_command.main([str(trained), str(speech[0])])
     out, _ = run("decode.py", trained, speech[0], "--device", "cpu", ranks=3)
     assert json.loads(out.splitlines()[-1]) == json.loads(capsys.readouterr().out.splitlines()[-1])
 
@@ -119,7 +118,7 @@ def test_ranks_with_no_rows_still_take_part(tmp_path):
     ]
     _, err = run("train.py", *flags, "--out", tmp_path, ranks=3)
     assert metric(tmp_path, "rows_by_rank") == [[1, 0, 0]] * 16
-    assert "are filler" in err
+    assert "padding utterances" in err
 
 
 def test_a_signal_to_any_rank_saves_all_and_other_ranks_go_on(flags, alone, tmp_path):
@@ -206,10 +205,10 @@ def test_a_gpu_that_torch_cannot_use_stops_training(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UserError, match=r"V100, 535\.1.*cu126.*--device cpu"):
-        device_to_train_on(None)
-    assert device_to_train_on("cpu").type == "cpu"
+        find_training_device(None)
+    assert find_training_device("cpu").type == "cpu"
     program.write_text("#!/bin/sh\necho 'No devices were found'; exit 6\n")
-    assert device_to_train_on(None).type == "cpu"
+    assert find_training_device(None).type == "cpu"
 
 
 def test_a_card_that_torch_has_no_kernels_for_stops_training(monkeypatch):
@@ -221,4 +220,4 @@ def test_a_card_that_torch_has_no_kernels_for_stops_training(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_name", lambda _: "Tesla P100")
     monkeypatch.setattr("torch.ones", ones)
     with pytest.raises(UserError, match="P100.*cu126"):
-        device_to_train_on(None)
+        find_training_device(None)

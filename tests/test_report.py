@@ -10,7 +10,8 @@ from helpers import decoded, read_lines, rows_of, write_lines, write_tone
 import decode
 from console import UserError
 from decode import Hypothesis
-from extras.reports import comparison
+from harness import comparison, decode_command, scoring
+from harness.report import interval
 from model import Model
 
 
@@ -26,11 +27,14 @@ def saying(monkeypatch, trained, tmp_path, capsys):
             for n, (text, _) in enumerate(pairs)
         ]
 
-        def searched(batches, recogniser):
-            for _, results in batches:
-                yield results, ([Hypothesis(pairs[row][1])] for row in results)
+        def score(batches, recogniser, nbest, real=scoring.score):
+            results = []
+            for each, (_, text) in zip(real(batches, recogniser), pairs, strict=True):
+                errors = decode.count_errors([each.reference], [text])
+                results.append(each._replace(hypotheses=[Hypothesis(text)], errors=errors))
+            return results
 
-        monkeypatch.setattr(decode, "_searched", searched)
+        monkeypatch.setattr(decode_command, "score", score)
         return decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows), *flags)
 
     return scored
@@ -38,7 +42,7 @@ def saying(monkeypatch, trained, tmp_path, capsys):
 
 def test_the_interval_is_the_binomials_for_one_word_utterances():
     spread = 1.96 * math.sqrt(0.2 * 0.8 / 2000)
-    found = decode.interval([1] * 400 + [0] * 1600, [1] * 2000, [""] * 2000)
+    found = interval([1] * 400 + [0] * 1600, [1] * 2000, [""] * 2000)
     assert found == pytest.approx([0.2 - spread, 0.2 + spread], abs=0.003)
 
 
@@ -76,7 +80,7 @@ def test_it_says_how_many_rows_were_trained_on(trained, speech, tmp_path, capsys
     rows = rows_of(speech[0])[:7] + rows_of(speech[1])[:3]
     rows[0]["audio_filepath"] = shutil.copy(rows[0]["audio_filepath"], str(tmp_path / "copy.wav"))
     result, out = decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows))
-    assert result["trained_on"] == 7 and "trained on 7 of these 10 rows" in out
+    assert result["trained_on"] == 7 and "trained on 7 of these 10 utterances" in out
     result, out = decoded(capsys, trained, speech[1])
     assert result["trained_on"] == 0 and "the model trained on" not in out
 
@@ -122,7 +126,7 @@ def test_a_few_lucky_utterances_are_no_proof(saying, tmp_path):
     [
         (lambda rows: rows[1:], r"m.jsonl:1: .* is not in"),
         (lambda rows: [rows[0] | {"text": "c"}, rows[1]], r"m.jsonl:1: .* with this transcript"),
-        (lambda rows: [*rows, rows[0] | {"offset": 7}], r"other:3: this row is not among"),
+        (lambda rows: [*rows, rows[0] | {"offset": 7}], r"other:3: this utterance is not among"),
         (lambda rows: [rows[0], rows[1] | {"pred_text": None}], r"other:2: this is no row"),
     ],
 )
@@ -169,12 +173,12 @@ def test_swapped_transcripts_are_the_least_likely(trained, speech, tmp_path, cap
 
 
 def test_one_wrong_duration_pads_no_other_row(trained, speech, tmp_path, capsys, monkeypatch):
-    rows, sizes, hear = rows_of(speech[0])[:30], [], Model.hear
+    rows, sizes, infer = rows_of(speech[0])[:30], [], Model.infer
     for place, seconds in (3, 40), (7, 900):
         sound = write_tone(tmp_path / f"{seconds}.wav", seconds)
         rows[place] |= {"audio_filepath": str(sound), "duration": 1.5}
 
-    monkeypatch.setattr(Model, "hear", lambda *a: sizes.append(a[1].numel() / 16000) or hear(*a))
+    monkeypatch.setattr(Model, "infer", lambda *a: sizes.append(a[1].numel() / 16000) or infer(*a))
     path = write_lines(tmp_path / "m.jsonl", rows)
     result, out = decoded(capsys, trained, path, "--output", tmp_path / "o")
     assert (result["utterances"], result["bad_rows"]) == (30, 2) and max(sizes) < 100

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,9 @@ import torch
 from helpers import (
     SEED,
     SMALL,
+    SOURCES,
     after_step,
+    copy_source,
     metric,
     read_lines,
     rows_of,
@@ -23,13 +26,14 @@ from helpers import (
 )
 
 import audio
-import checkpoint
 import console
-import decode
-import train as train_module
-from checkpoint import FORMAT
 from console import UserError
-from extras.demo import synth
+from extras import synth
+from harness import checkpoint, decode_command
+from harness import code as harness_code
+from harness.code import this_code
+from harness.loading import load
+from harness.migrations import FORMAT
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +91,8 @@ def test_it_goes_on_with_the_same_partners(flags, tmp_path):
 
 def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
     stopped_at(20, *flags, "--out", tmp_path)
-    opened, real = [], audio.opened
-    monkeypatch.setattr(audio, "opened", lambda clip: opened.append(clip.path) or real(clip))
+    opened, real = [], audio.open_audio
+    monkeypatch.setattr(audio, "open_audio", lambda clip: opened.append(clip.path) or real(clip))
     train(*flags, "--out", tmp_path)
     from_training = [path for path in opened if os.path.basename(os.path.dirname(path)) == "train"]
     assert len(from_training) == sum(map(sum, metric(alone, "rows_by_rank")[20:]))
@@ -112,7 +116,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, alone, tmp_pat
     whole = (tmp_path / "last.pt").read_bytes()
     for damaged in whole[: len(whole) // 2], b"", whole[:60_000] + bytes(300) + whole[60_300:]:
         (tmp_path / "last.pt").write_bytes(damaged)
-        assert checkpoint.whole(tmp_path / "last.pt") is None
+        assert checkpoint.load_if_whole(tmp_path / "last.pt") is None
     train(*flags, "--out", tmp_path)
     assert "last.pt is damaged" in capsys.readouterr().err
     assert figures(tmp_path) == figures(alone) and step_of(tmp_path / "previous.pt") == 10
@@ -142,7 +146,7 @@ def test_too_little_disk_is_refused_and_the_estimate_is_enough(flags, alone, tmp
 
 def test_by_default_it_saves_by_the_clock(flags, tmp_path, monkeypatch):
     now = [0]
-    monkeypatch.setattr(train_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("harness.run.time", SimpleNamespace(monotonic=lambda: now[0]))
     after_step(monkeypatch, 3, lambda _: now.insert(0, 301))
     stopped_at(6, *flags, "--out", tmp_path)
     assert step_of(tmp_path / "previous.pt") == 3
@@ -188,7 +192,7 @@ def test_a_refusal_names_only_a_way_that_works(flags, finished, change, ending):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda rows: rows[1:], "it was 17 rows.* is now 16 rows"),
+        (lambda rows: rows[1:], "it was 17 utterances.* is now 16 utterances"),
         (lambda rows: [rows[0] | {"text": "no"}, *rows[1:]], "its transcripts differ"),
         (lambda rows: rows[::-1], "its durations differ"),
     ],
@@ -299,7 +303,7 @@ def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
             "none",
         )
         assert metric(tmp_path / name, "loss")[0] < metric(trained, "loss")[0] / 2
-    decode.main([str(tmp_path / "new"), str(new), "--output", str(tmp_path / "said")])
+    decode_command.main([str(tmp_path / "new"), str(new), "--output", str(tmp_path / "said")])
     assert any("ω" in row["pred_text"] for row in read_lines(tmp_path / "said"))
 
 
@@ -334,7 +338,7 @@ def test_a_run_records_its_code_and_says_when_other_code_resumes_it(
     assert code["torch"] == torch.__version__ and re.fullmatch("[0-9a-f]{12}", code["source"])
     train(*flags, "--out", finished)
     assert "was saved by" not in capsys.readouterr().err
-    monkeypatch.setattr(checkpoint, "this_code", lambda: code | {"source": "other"})
+    monkeypatch.setattr("harness.start.this_code", lambda: code | {"source": "other"})
     train(*flags, "--out", finished)
     assert re.search(
         f"saved by source {code['source']}.*This is source other", capsys.readouterr().err
@@ -348,8 +352,7 @@ def test_the_code_is_known_by_its_commit_and_its_source(tmp_path, monkeypatch):
         return subprocess.run(words, check=True, capture_output=True, text=True).stdout
 
     (tmp_path / "train.py").write_text("one")
-    monkeypatch.setattr(checkpoint, "__file__", str(tmp_path / "checkpoint.py"))
-    this_code = checkpoint.this_code.__wrapped__
+    this_code = partial(harness_code.this_code.__wrapped__, tmp_path)
     unpacked = this_code()
     for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "one"]:
         git(*words)
@@ -362,17 +365,24 @@ def test_the_code_is_known_by_its_commit_and_its_source(tmp_path, monkeypatch):
     assert unpacked["source"] == clean["source"] != edited["source"]
 
 
+def test_a_change_to_any_file_of_the_code_is_noticed(tmp_path):
+    fork, digests = copy_source(tmp_path / "fork"), set()
+    for name in SOURCES:
+        with (fork / name).open("a") as file:
+            file.write("#")
+        digests.add(this_code.__wrapped__(fork)["source"])
+    assert len(digests) == len(SOURCES)
+
+
 def test_a_forks_checkpoint_loads_if_its_weights_fit_and_its_flag_is_named(flags, finished, capsys):
     contents = torch.load(finished / "last.pt")
     contents["config"]["view_weight"] = contents["training"]["given"]["view_weight"] = 0.2
     torch.save(contents, finished / "last.pt")
-    assert decode.load(finished / "last.pt").model.head.weight.equal(
-        contents["weights"]["head.weight"]
-    )
+    assert load(finished / "last.pt").model.head.weight.equal(contents["weights"]["head.weight"])
     assert "fork with the flag --view-weight" in capsys.readouterr().err
     train(*flags, "--out", finished)
     assert "trained nothing" in capsys.readouterr().err
     contents["weights"]["projection.weight"] = torch.ones(2)
     torch.save(contents, finished / "last.pt")
     with pytest.raises(UserError, match="(?s)do not fit.*Use the code that trained.*projection"):
-        decode.load(finished / "last.pt")
+        load(finished / "last.pt")

@@ -6,13 +6,14 @@ from helpers import ROOT, SMALL, decoded, rows_of, train, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
-import checkpoint
 import data
 import manifest
 import prepare
-from config import Config
 from console import UserError
-from extras.older.normalizers import NORMALIZERS
+from extras.older import NORMALIZERS
+from harness import checkpoint
+from harness.corpus import open_corpus
+from harness.migrations import FORMAT
 from text import Normalizer, read_rules, train_tokenizer
 
 
@@ -102,7 +103,7 @@ def test_a_wrong_rule_names_its_line(turkish, content):
 def test_a_released_checkpoint_keeps_its_normalisation(tmp_path):
     saved = checkpoint.load(ROOT / "tests/kept/1/run/last.pt")
     checkpoint.save(saved, tmp_path / "again.pt")
-    assert torch.load(tmp_path / "again.pt")["format"] == checkpoint.FORMAT
+    assert torch.load(tmp_path / "again.pt")["format"] == FORMAT
     for each in saved, checkpoint.load(tmp_path / "again.pt"):
         assert each.tokenizer.normalize("[noise] to‘g‘ri") == "noise to g ri"
 
@@ -149,7 +150,7 @@ def test_capitals_that_only_validation_has_are_named_there(speech, tmp_path, cap
 def test_every_sign_of_a_number_has_a_token_even_from_outside_the_sample(speech, tmp_path, numbers):
     rows = rows_of(speech[0])[:2]
     rows[1]["text"] = numbers
-    index = manifest.open_index([write_lines(tmp_path / "m.jsonl", rows)])
+    index = open_corpus([write_lines(tmp_path / "m.jsonl", rows)])
     first_row = manifest.everything(index).sample(1)
-    tokenizer = data.new_tokenizer(Config(tokens="char"), first_row, Normalizer())
+    tokenizer = data.new_tokenizer(first_row)
     assert tokenizer.decode(tokenizer.encode(numbers)) == Normalizer()(numbers)

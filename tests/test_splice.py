@@ -1,4 +1,4 @@
-"""New sentences from a row's own words."""
+"""New sentences from an utterance's own words."""
 
 import signal
 
@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 import augment
 import config
-from config import Config, overridden, sized
+from config import Config, choose_model_size
 from console import UserError
+from harness.flags import override
+from splice import splice_utterance
 
 SPELLINGS = np.array(["", " ", " a", " b", "c", "d", "\u0d3f"])  # the last is a vowel sign
 HOP = 8
@@ -29,7 +31,7 @@ def spoken(tokens):
 
 
 def spliced(row, chance=0.9, seed=0):
-    return augment.spliced(*row, HOP, chance, augment.row_keys(seed, 0, 0))
+    return splice_utterance(*row, HOP, chance, augment.hash_keys(seed, 0, 0))
 
 
 def words(tokens):
@@ -72,13 +74,13 @@ def test_a_row_that_the_model_does_not_hear_is_left_alone():
 
 
 def test_it_is_the_default_only_where_it_was_tried():
-    assert settings_of().splice and not sized(Config(), 100, 10**7).splice
+    assert settings_of().splice and not choose_model_size(Config(), 100, 10**7).splice
     for other in {"streaming": True}, {"head": "attention"}, {"init": "x"}, {"augment": ["none"]}:
         assert not settings_of(**other).splice
     for other in {"pretrained": "x"}, {"streaming": True}:
         with pytest.raises(UserError, match="--splice 0"):
             Config(splice=0.5, **other)
-    assert "splice" not in overridden({"splice": 0.5}, {"augment": ("none",)})
+    assert "splice" not in override({"splice": 0.5}, {"augment": ("none",)})
 
 
 def test_a_spliced_run_is_the_same_in_any_parts_and_when_resumed(

@@ -9,10 +9,9 @@ import pytest
 import torch
 from helpers import SMALL, metric, read_lines, rows_of, step_of, train, write_lines
 
-import checkpoint
 import console
-import monitor
 from console import UserError
+from harness import checkpoint
 
 STATES = ("absent", "damaged", "step 0", "trained")
 COMMANDS = {
@@ -42,7 +41,7 @@ def made(flags, tmp_path_factory):
 
     def copying(saved, path, save=checkpoint.save):
         save(saved, path)
-        shutil.copy(path, copies / f"{checkpoint.step_of(saved)}-{path.name}")
+        shutil.copy(path, copies / f"{saved.progress.step}-{path.name}")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "save", copying)
@@ -69,13 +68,13 @@ class Begun(Exception):
 def started(monkeypatch, copies, *flags):
     """The step from which the command trains, or None if it is refused."""
 
-    def begin(settings, out, corpus, progress, *_):
+    def begin(settings, out, sampler, progress):
         for _ in range(2):  # and what its first two saves would do
             with console.replacing(out / "last.pt", out / "previous.pt") as file:
                 file.write((copies / f"{progress.step}-last.pt").read_bytes())
         raise Begun(progress.step)
 
-    monkeypatch.setattr(monitor, "Monitor", begin)
+    monkeypatch.setattr("train.Monitor", begin)
     with pytest.raises((Begun, UserError)) as ending:
         train(*flags)
     return ending.value.args[0] if ending.type is Begun else None
@@ -158,7 +157,7 @@ def test_a_damaged_or_deleted_best_comes_back(flags, made, tmp_path):
 
 
 def test_the_bare_demo_spares_a_model_of_other_data(made, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "DEMO_OUT", str(tmp_path))
+    monkeypatch.setattr("harness.folder.DEMO_OUT", str(tmp_path))
     shutil.copy(made[0] / "best.pt", tmp_path)
     with pytest.raises(UserError, match="holds a run on other data"):
         train()
@@ -171,7 +170,9 @@ def test_init_beside_resume_from_is_refused(made, tmp_path):
 
 def test_damaged_lines_stop_nothing(flags, made, tmp_path):
     out = shutil.copytree(made[0], tmp_path / "run")
-    lines = b'{"step": }\n[1]\n{"loss": 1}\n{"step": "x"}\n\xff\n{"split": "train", "row": 99}\n'
+    lines = (
+        b'{"step": }\n[1]\n{"loss": 1}\n{"step": "x"}\n\xff\n{"split": "train", "utterance": 99}\n'
+    )
     for name in "metrics.jsonl", "skipped.jsonl":
         (out / name).write_bytes(lines + (out / name).read_bytes())
     train(*flags, "--out", out, "--max-steps", 7)

@@ -16,13 +16,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
 import audio
-import checkpoint
 import decode
 import transcribe
 from console import UserError
 from extras.recordings import live
 from extras.streaming import encoder, features
-from extras.streaming.encoder import Listener
+from extras.streaming.encoder import StreamingSession
+from harness.loading import load_model
 from model import Model
 
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def untrained(block, subsampling, chunk_ms=0):
     torch.manual_seed(0)
     model = Model(encoder.StreamingEncoder(block, 2, 16, subsampling), 5).eval()
     if chunk_ms:
-        model.encoder.hear_in_chunks(chunk_ms)
+        model.encoder.set_chunk_ms(chunk_ms)
     return model
 
 
@@ -42,8 +42,8 @@ def noise(samples):
     return torch.randn(samples) * torch.arange(samples).div(5000).sin() * 0.1
 
 
-def heard(model, *waves):
-    return model.hear(pad_sequence(waves, True, 0.3), torch.tensor(list(map(len, waves))))
+def output(model, *waves):
+    return model.infer(pad_sequence(waves, True, 0.3), torch.tensor(list(map(len, waves))))
 
 
 def test_the_features_are_kaldis():
@@ -56,9 +56,9 @@ def test_the_features_are_kaldis():
 @given(SHAPES, st.integers(1, 12), st.integers(0, 60_000), st.lists(st.integers(0, 60_000)))
 def test_chunk_by_chunk_is_the_whole_under_its_mask_however_it_is_cut(shape, chunk, samples, cuts):
     model, wave = untrained(*shape, 80 * chunk), noise(samples)
-    listener, pieces = Listener(model.encoder), wave.tensor_split(sorted(cuts))
-    found = torch.cat([x for piece in pieces for x in listener.hear(piece)] + listener.end())
-    beside_another = heard(model, wave, noise(20_000))
+    session, pieces = StreamingSession(model.encoder), wave.tensor_split(sorted(cuts))
+    found = torch.cat([x for piece in pieces for x in session.infer(piece)] + session.end())
+    beside_another = output(model, wave, noise(20_000))
     assert beside_another.lengths[0] == len(found)
     torch.testing.assert_close(beside_another.encoded[0, : len(found)], found, atol=1e-4, rtol=0)
 
@@ -75,17 +75,17 @@ def test_nothing_depends_on_audio_past_its_chunk(shape, chunk, count):
     """But for the 7.5 ms by which the last frame's window reaches on."""
     model, wave = untrained(*shape, 80 * chunk), noise(50_000)
     end, frames = 1280 * chunk * count, 8 * chunk * count // shape[1]
-    before = heard(model, wave).encoded[0, :frames]
+    before = output(model, wave).encoded[0, :frames]
     wave[end + features.EDGE_SAMPLES :] = 0.5
-    assert heard(model, wave).encoded[0, :frames].equal(before)
+    assert output(model, wave).encoded[0, :frames].equal(before)
     wave[end - 100 :] = 0.5
-    assert not heard(model, wave).encoded[0, :frames].equal(before)
+    assert not output(model, wave).encoded[0, :frames].equal(before)
 
 
 @given(SHAPES, st.integers(0, 9000), st.sampled_from([0.3, 1, 5]))
 def test_neither_padding_nor_gain_changes_a_whole_utterance(shape, samples, gain):
     model, wave = untrained(*shape), torch.randn(samples)
-    alone, together = heard(model, wave), heard(model, gain * wave, noise(12_000))
+    alone, together = output(model, wave), output(model, gain * wave, noise(12_000))
     (length,) = alone.lengths
     assert length == together.lengths[0] == model.encoder.framing.frames(samples)
     torch.testing.assert_close(
@@ -103,7 +103,7 @@ def test_ranks_micro_batches_and_resuming_change_nothing(small, tmp_path, capsys
     train(*flags, "--out", tmp_path / "whole", "--augment", "speed", "specaugment", "chunks[p=0]")
     one, on, two, whole = (metric(tmp_path / x, "loss") for x in ("one", "on", "two", "whole"))
     assert on == one == pytest.approx(two, rel=0.002) and whole != one
-    for name in "loss", "grad_norm":  # before any update, which can magnify a rounding error
+    for name in "loss", "grad_norm":  # before any step, which can magnify a rounding error
         first = metric(tmp_path / "one", name)[0]
         assert metric(tmp_path / "two", name)[0] == pytest.approx(first, rel=1e-4)
 
@@ -172,7 +172,7 @@ def test_speech_that_never_pauses_is_cut_into_lines_and_nothing_piles_up(
                 tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
                 held.append(sum(x.numel() for x in tensors))
 
-    model = checkpoint.trained(streaming if streams else trained, CPU)
+    model = load_model(streaming if streams else trained, CPU)[0]
     lines = "".join(live.texts(decode.Recogniser(model), pieces())).splitlines()
     assert len(lines) > 4 and held[1] - held[0] < 3 * 16_000
 
@@ -184,7 +184,7 @@ def test_ctrl_c_while_the_model_runs_keeps_the_line_so_far(trained, talk):
             if number == 35:
                 signal.raise_signal(signal.SIGINT)
 
-    said = "".join(live.texts(decode.Recogniser(checkpoint.trained(trained, CPU)), pieces()))
+    said = "".join(live.texts(decode.Recogniser(load_model(trained, CPU)[0]), pieces()))
     assert said.count("\n") == 1 and len(said) > 3
 
 

@@ -1,6 +1,6 @@
 from helpers import read_lines
 
-from extras.demo import synth
+from extras import synth
 
 
 def test_validation_has_other_voices_and_sentences(speech):

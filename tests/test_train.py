@@ -9,6 +9,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,9 @@ from helpers import (
     SMALL,
     after_step,
     metric,
+    on_each_step,
     read_lines,
     rows_of,
-    saved_by_transformers,
     settings_of,
     train,
     write_lines,
@@ -34,15 +35,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import audio
 import augment
-import checkpoint
 import data
 import decode
-import ranks
 import train as train_module
-from checkpoint import Progress
 from config import PRESETS, Config
 from console import UserError
-from extras.demo import synth
+from extras import synth
+from harness import checkpoint, machine
+from harness.loading import load
+from harness.memory import worst_batch
+from harness.models import build_model
+from harness.progress import Progress
 from model import BLOCKS, Framing
 
 
@@ -64,7 +67,7 @@ def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys
         40,
     )
     assert metric(tmp_path / "run", "wer")[-1] == 0
-    assert capsys.readouterr().err.count("warning") == 1  # that it validates on the same rows
+    assert capsys.readouterr().err.count("warning") == 1  # that it validates on the same utterances
 
 
 def test_the_run_folder(trained):
@@ -88,23 +91,23 @@ def test_the_run_folder(trained):
     assert json.loads((trained / "config.json").read_text())["warmup_steps"] == 20
 
 
-def test_the_schedule_rises_holds_and_falls():
-    config = settings_of(lr=1.0, warmup_steps=10, max_steps=100)
-    rates = [
-        train_module._learning_rate(config, Progress(step=step)) for step in (0, 9, 50, 75, 99)
-    ]
-    assert rates == pytest.approx([0.1, 1, 1, 0.5, 0.02])
+def test_the_schedule_rises_holds_and_falls_and_pretrained_weights_wait():
+    settings, progress = settings_of(warmup_steps=10, max_steps=100), Progress()
+    groups = [{"params": [torch.ones(1)], "pretrained": each} for each in (False, True)]
+    optimizer, rates = torch.optim.SGD(groups, lr=1.0), []
+    scheduler = train_module.make_scheduler(optimizer, replace(settings, freeze_steps=5), progress)
+    for progress.step in range(1, 101):  # noqa: B020
+        rates.append(scheduler.get_last_lr())
+        optimizer.step()
+        scheduler.step()
+    new, pretrained = np.array(rates).T
+    assert new[[0, 9, 50, 75, 99]] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
+    assert pretrained[[0, 4, 5, 14, 75]] == pytest.approx([0, 0, 0.1, 1, 0.5])
 
 
 def test_the_average_follows_its_closed_form(small, tmp_path, monkeypatch):
-    history, step = [], train_module._step
-
-    def watching(model, *rest):
-        figures = step(model, *rest)
-        history.append(model.head.weight.detach().clone())
-        return figures
-
-    monkeypatch.setattr(train_module, "_step", watching)
+    history = []
+    on_each_step(monkeypatch, lambda state, _: history.append(state.model.head.weight.data.clone()))
     train(*small, "--out", tmp_path, "--max-steps", 6)
     shares = torch.tensor([1.0, 10, 55, 220, 715, 2002])  # step n counts as (n + 8) choose 9
     expected = (torch.stack(history) * shares[:, None, None]).sum(0) / shares.sum()
@@ -136,7 +139,7 @@ def test_with_no_valid_rows_are_held_out(speech, tmp_path, capsys, speakers):
 def test_a_dry_run_writes_no_run(small, tmp_path, capsys):
     train(*small, "--out", tmp_path, "--dry-run")
     assert [path.name for path in tmp_path.iterdir()] == [".lock"]
-    assert "updates of 8 s" in capsys.readouterr().err
+    assert "steps of 8 s" in capsys.readouterr().err
 
 
 def test_subsampling_falls_back_where_tokens_would_not_fit(speech, tmp_path, capsys):
@@ -177,7 +180,7 @@ def test_mistakes(small, tmp_path, flags, message):
 )
 @pytest.mark.learning
 def test_other_ways_to_train_learn(speech, tmp_path, capsys, flags):
-    """On three rows, which need no time on CTC's plateau, and give losses that can be compared."""
+    """On three utterances, which need no time on CTC's plateau, and give comparable losses."""
     rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:3]
     path = write_lines(tmp_path / "m.jsonl", rows)
     more = ["--max-steps", 45, "--micro-seconds", 3, "--augment", "none", "--lr", 0.02]
@@ -269,7 +272,7 @@ class NoStrayTensors(TorchDispatchMode):
             and str(kwargs.get("device")) == "meta"
         ):
             callers = [each.function for each in inspect.stack(0)]
-            assert kwargs.get("non_blocking") and "moved" in callers  # which pins it first
+            assert kwargs.get("non_blocking") and "to_device" in callers  # which pins it first
         return function(*args, **kwargs)
 
 
@@ -277,8 +280,8 @@ class NoStrayTensors(TorchDispatchMode):
     "encoder, head",
     [*((name, "ctc") for name in BLOCKS), ("conformer", "attention"), ("conformer", "transducer")],
 )
-def test_a_micro_batch_waits_only_in_one_ctc_loss(encoder, head, tmp_path, monkeypatch):
-    """That is six waits. A meta tensor has no values, so any other wait for one raises."""
+def test_a_step_waits_only_in_ctc_losses_and_for_the_norm(encoder, head, tmp_path, monkeypatch):
+    """A meta tensor has no values, so any other wait for one raises."""
     device, source = torch.device("meta"), write_tone(tmp_path / "noise.wav")
     texts = [
         name + f"[p=0.7{f',source={source}' * bool(effect.source)}]"
@@ -286,13 +289,14 @@ def test_a_micro_batch_waits_only_in_one_ctc_loss(encoder, head, tmp_path, monke
         if effect.domain not in ("encoder", "context")
     ]
     entries = augment.parse(texts)
-    part = data.worst_batch(entries, 4, 96, Framing(640))
-    part = part._replace(draws=part.draws._replace(entries=entries))
+    part = worst_batch(entries, 4, 96, Framing(640))
+    part.draws = part.draws._replace(entries=entries)
+    part.global_batch = data.GlobalBatch(0, 0, 9, 0, part.ids, 4.0)
     config = settings_of(max_steps=9, encoder=encoder, head=head, width=16, layers=1, subsampling=4)
-    model = checkpoint.build_model(config, 10)
-    assert train_module._optimizers(model, config)[0].defaults["fused"]
+    model = build_model(config, 10)
+    assert train_module.make_optimizers(model, config)[0].defaults["fused"]
     monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: None)  # no meta kernel, as ctc_loss
-    _, muon = train_module._optimizers(model.to(device), config)
+    _, muon = train_module.make_optimizers(model.to(device), config)
     calls = []
 
     def ctc_loss(x, tokens, lengths, token_lengths, blank):
@@ -301,13 +305,13 @@ def test_a_micro_batch_waits_only_in_one_ctc_loss(encoder, head, tmp_path, monke
 
     monkeypatch.setattr(torch, "_ctc_loss", ctc_loss)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # nor has meta this
-    fixed = model, model.trained_weights(), [muon], torch.GradScaler("cpu", enabled=False)
-    update = data.Update(0, 0, 9, 0, part.rows, 4.0)
-    train_module._step(*fixed, update, [part], config, Progress())  # fills the caches of filters
+    monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: calls.append("the norm") or True)
+    rest = [muon], torch.GradScaler("cpu", enabled=False), config
+    train_module.train_step(model, [part], *rest)  # fills the caches of filters
     calls.clear()
     with NoStrayTensors():
-        figures = train_module._step(*fixed, update, [part, part._replace()], config, Progress())
-    assert calls == [(list, list)] * 2
+        figures = train_module.train_step(model, [part, replace(part)], *rest)
+    assert calls == [(list, list), (list, list), "the norm"]
     assert {"loss", "grad_norm"} < figures.keys() and all(x.is_meta for x in figures.values())
 
 
@@ -331,58 +335,34 @@ class PlannedShapes(TorchFunctionMode):
 )
 def test_on_a_gpu_attention_is_fused_and_a_bucket_has_one_shape(preset, head, monkeypatch):
     config = settings_of(preset=preset, head=head, layers=1, subsampling=4)
-    model = checkpoint.build_model(config, 10).to("meta")
+    model = build_model(config, 10).to("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch, "_ctc_loss", lambda x, *_: (x.sum((0, 2)), None))
     entries, found = augment.parse(config.augment), []
     for samples, tokens in (9000, 3), (12000, 11):
         rows = [data.Utterance(torch.rand(samples), [1] * tokens)] * 2
-        draws = augment.draw(entries, augment.row_keys(0, tokens, np.arange(2)), 0)
-        batch = data.collate(rows, np.arange(2))._replace(draws=draws, edge=192)
+        draws = augment.draw(entries, augment.hash_keys(0, tokens, np.arange(2)), 0)
+        batch = replace(data.collate(rows), draws=draws, boundary=192)
         with PlannedShapes() as mode:
-            train_module._summed_losses(model, batch, config, torch.device("meta"))
+            train_module.summed_losses(model, batch, config)
         found.append(mode.seen)
     sizes = {q[-1] for name, q, *_ in found[0] if name == "scaled_dot_product_attention"}
     assert found[0] == found[1] and sizes and all(size % 8 == 0 for size in sizes)
 
 
-class Chosen(Exception):
-    """Whether it compiles."""
-
-
 @pytest.mark.parametrize(
-    ("flags", "kind", "compiles"),
+    ("steps", "kind", "asked", "compiles"),
     [
-        (["--max-steps", 100_000], "cuda", True),
-        (["--max-steps", 2_000], "cuda", False),  # there are several buckets
-        (["--max-steps", 100_000], "cpu", False),
-        (["--max-steps", 100_000, "--compile", "off"], "cuda", False),
-        (["--max-steps", 100_000, "--pretrained", "wav2vec2"], "cuda", False),
-        (["--max-steps", 2, "--compile", "on"], "cpu", True),
+        (100_000, "cuda", {}, True),
+        (2_000, "cuda", {}, False),  # there are several buckets
+        (100_000, "cpu", {}, False),
+        (100_000, "cuda", {"compile": "off"}, False),
+        (100_000, "cuda", {"pretrained": "owner/name"}, False),
+        (2, "cpu", {"compile": "on"}, True),
     ],
 )
-def test_only_a_long_run_on_a_gpu_compiles(small, tmp_path, monkeypatch, flags, kind, compiles):
-    class Device(str):
-        """The CPU, which passes for another kind once the run has been set up."""
-
-        type = "cpu"
-
-    def set_up(*args, real=checkpoint.set_up):
-        real(*args)
-        Device.type = kind
-
-    def choose(choice):
-        raise Chosen(choice)
-
-    monkeypatch.chdir(tmp_path)
-    if "--pretrained" in flags:
-        saved_by_transformers(tmp_path / "wav2vec2")
-    monkeypatch.setattr(ranks, "device_named", lambda _: Device("cpu"))
-    monkeypatch.setattr(checkpoint, "set_up", set_up)
-    monkeypatch.setattr(ranks, "compiled", lambda *_: choose(True))
-    monkeypatch.setattr(ranks, "catching_signals", lambda: choose(False))
-    with pytest.raises(Chosen, match=str(compiles)):
-        train(*small[:4], *small[8:], "--out", "run", *flags)
+def test_only_a_long_run_on_a_gpu_compiles(steps, kind, asked, compiles):
+    assert machine.should_compile(Config(**asked), kind, steps, shapes=5) == compiles
 
 
 @pytest.mark.parametrize(
@@ -395,16 +375,16 @@ def test_only_a_long_run_on_a_gpu_compiles(small, tmp_path, monkeypatch, flags, 
     ],
 )
 def test_a_cpu_uses_bfloat16_only_where_that_is_faster(monkeypatch, has_bf16, asked, expected):
-    monkeypatch.setattr(ranks, "has_bfloat16", lambda device: has_bf16)
-    assert train_module._precision(Config(**asked), torch.device("cpu")) == expected
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: has_bf16)
+    assert machine.choose_precision(Config(**asked), torch.device("cpu")) == expected
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
 def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch, readers):
-    seen, step = [], train_module._step
+    seen = []
 
-    def watching(*args):
-        if args[-1].number == 0 and args[-1].epoch in (8, 29):
+    def watching(state, _):
+        if state.progress.number == 0 and state.progress.epoch in (8, 29):
             gc.collect()
             kilobytes = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
             seen.append(
@@ -414,9 +394,8 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch, rea
                     len(multiprocessing.active_children()),
                 )
             )
-        return step(*args)
 
-    monkeypatch.setattr(train_module, "_step", watching)
+    on_each_step(monkeypatch, watching)
     path, before = (
         write_lines(
             tmp_path / "m.jsonl", sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:3]
@@ -473,18 +452,20 @@ def test_a_forks_loss_is_trained_on_logged_and_drawn(small, tmp_path, monkeypatc
 
 
 def test_with_no_intermediate_weight_the_loss_is_plain_ctc(small, tmp_path, monkeypatch):
-    expected, step = [], train_module._step
+    expected, step = [], train_module.train_step
 
-    def watching(model, *rest):
-        update, [batch] = rest[-4:-2]
+    def watching(model, micro_batches, *rest):
+        [batch] = micro_batches
         with torch.no_grad():
-            heard, _ = model(*batch[:4], batch.augmented)
-        inputs = heard.log_probs.transpose(0, 1), batch.tokens, heard.lengths, batch.token_lengths
+            output, _ = model(
+                batch.waves, batch.sample_lengths, batch.tokens, batch.token_lengths, batch.augment
+            )
+        inputs = output.log_probs.transpose(0, 1), batch.tokens, output.lengths, batch.token_lengths
         by_row = torch.nn.functional.ctc_loss(*inputs, reduction="none")
-        expected.append((by_row @ batch.weights).item() / update.seconds)
-        return step(model, *rest)
+        expected.append((by_row @ batch.weights).item() / batch.global_batch.seconds)
+        return step(model, micro_batches, *rest)
 
-    monkeypatch.setattr(train_module, "_step", watching)
+    monkeypatch.setattr(train_module, "train_step", watching)
     train(*small, "--out", tmp_path, "--max-steps", 3, "--intermediate-weight", 0)
     assert metric(tmp_path, "loss") == metric(tmp_path, "ctc_loss") == pytest.approx(expected)
     assert metric(tmp_path, "intermediate_loss") == []
@@ -525,10 +506,10 @@ def test_from_python_it_gives_the_model_and_leaves_the_process_as_it_was(
 
 
 def test_a_path_is_read_and_a_tensor_is_searched(trained, speech):
-    recogniser, path = decode.load(trained, device="cpu"), rows_of(speech[0])[0]["audio_filepath"]
+    recogniser, path = load(trained, device="cpu"), rows_of(speech[0])[0]["audio_filepath"]
     wave = audio.read(Path(path))
     assert wave.equal(audio.read(path)) and wave.equal(audio.read(audio.Clip(path)))
-    log_probs = recogniser.model.hear(wave[None], torch.tensor([len(wave)])).log_probs[0]
+    log_probs = recogniser.model.infer(wave[None], torch.tensor([len(wave)])).log_probs[0]
     found, expected = (
         decode.beam_search(each, recogniser.tokenizer.spellings, 4)
         for each in (log_probs.clone().requires_grad_(), log_probs.numpy())

@@ -16,16 +16,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import audio
-import checkpoint
 import decode
 import export
 import transcribe
 from console import UserError
+from decode import Trained
 from extras.recordings import align, windows
 from extras.recordings.align import Word
 from extras.recordings.stream import stream
 from extras.recordings.subtitles import Transcript, formatted
-from model import Framing, Heard
+from harness import decode_command
+from harness.hold_out import History
+from harness.loading import Transcriber, load
+from model import Framing, Output
 from text import Normalizer, train_tokenizer
 
 LETTERS = train_tokenizer(["a b 你好"], "", "char", 0, Normalizer())
@@ -75,11 +78,11 @@ def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_pat
     )
     export.main([str(tmp_path / "run"), str(tmp_path / "shared"), "--format", "safetensors"])
     for name in "run", "shared":
-        assert decode.load(tmp_path / name).model.encoder.takes_fragments == takes
+        assert load(tmp_path / name).model.encoder.takes_fragments == takes
 
 
 def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):
-    decode.main([str(trained), str(speech[1]), "--output", str(tmp_path / "o")])
+    decode_command.main([str(trained), str(speech[1]), "--output", str(tmp_path / "o")])
     for row in read_lines(tmp_path / "o"):
         assert recognise(row["audio_filepath"]).text == row["pred_text"]
 
@@ -120,7 +123,9 @@ def test_bytes_and_open_files_give_what_their_path_gives(recognise, speech):
 
 
 def test_a_device_is_named_as_in_torch(trained):
-    assert transcribe.load(trained, device=torch.device("cpu")).trained.device.type == "cpu"
+    assert (
+        transcribe.load(trained, device=torch.device("cpu")).recogniser.trained.device.type == "cpu"
+    )
     for name in "gpu", "cuda:x", "cuda:99":
         with pytest.raises(UserError, match="device"):
             transcribe.load(trained, device=name)
@@ -131,11 +136,11 @@ def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fr
     """Its two words are two tones, so this does not depend on what any model has learnt."""
     space, a, b = (LETTERS.spellings.index(each) for each in " ab")
 
-    def hear(waves, lengths):
+    def infer(waves, lengths):
         spectra = torch.fft.rfft(waves[0].unfold(0, 640, 640)).abs()
         tokens = torch.where(spectra.argmax(1) < 60, a, b).where(spectra.amax(1) > 20, space)
         log_probs = torch.from_numpy(peaked(*tokens.tolist()))[None]
-        return Heard(log_probs, torch.tensor([len(tokens)]), log_probs)
+        return Output(log_probs, torch.tensor([len(tokens)]), log_probs)
 
     rng = np.random.default_rng(0)
     words, pieces = rng.choice(["a", "b"], 150).tolist(), []
@@ -144,8 +149,8 @@ def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fr
         sound = tone({"a": 1000, "b": 2000}[word], 0.3) * np.hanning(4800)  # a level one is a hum
         pieces += [sound, np.zeros(int(16000 * pause))]
     encoder = SimpleNamespace(framing=Framing(640), takes_fragments=takes_fragments)
-    model = SimpleNamespace(encoder=encoder, decoder=None, hear=hear)
-    recognise = decode.Recogniser(checkpoint.Trained(model, LETTERS, usual_seconds=3))
+    model = SimpleNamespace(encoder=encoder, decoder=None, infer=infer)
+    recognise = Transcriber(decode.Recogniser(Trained(model, LETTERS, usual_seconds=3)), History())
     assert recognise(np.concatenate(pieces), 16000).text.split() == words
 
 
@@ -155,14 +160,14 @@ def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragmen
     """Each word has a stop in it that is as quiet as the gap after it, so loudness cannot tell."""
     space, a, b = (LETTERS.spellings.index(each) for each in " ab")
 
-    def hear(waves, lengths):
+    def infer(waves, lengths):
         spectra = torch.fft.rfft(waves[0].unfold(0, 640, 640)).abs()
         loudest, tokens, last = spectra[:, [40, 80]].max(1), [], b
         for level, which in zip(*loudest, strict=True):
             last = (a, b)[which] if level > 30 else last
             tokens.append(last if level > 30 else space if last == b else 0)
         log_probs = torch.from_numpy(peaked(*tokens))[None]
-        return Heard(log_probs, torch.tensor([len(tokens)]), log_probs)
+        return Output(log_probs, torch.tensor([len(tokens)]), log_probs)
 
     rng, pieces = np.random.default_rng(0), []
     for hertz in [1000, 2000] * 60:
@@ -171,9 +176,11 @@ def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragmen
     wave = np.concatenate(pieces)
     wave += noise * rng.normal(size=len(wave))
     encoder = SimpleNamespace(framing=Framing(640), takes_fragments=takes_fragments)
-    model = SimpleNamespace(encoder=encoder, decoder=None, hear=hear)
-    trained = checkpoint.Trained(model, LETTERS, usual_seconds=3)
-    assert decode.Recogniser(trained)(wave, 16000).text.split() == ["ab"] * 60
+    model = SimpleNamespace(encoder=encoder, decoder=None, infer=infer)
+    trained = Trained(model, LETTERS, usual_seconds=3)
+    assert (
+        Transcriber(decode.Recogniser(trained), History())(wave, 16000).text.split() == ["ab"] * 60
+    )
     starts = [start for start, _ in windows.stretches(trained, iter([torch.tensor(wave).float()]))]
     assert len(starts) > 5 and np.diff(starts).min() > 1.4
 
@@ -182,12 +189,15 @@ def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragmen
 def test_in_chunks_a_recording_is_heard_with_no_break(streaming, speech, chunk_ms):
     recognise = transcribe.load(streaming, chunk_ms=chunk_ms)
     wave = torch.cat([audio.read(row["audio_filepath"]) for row in rows_of(speech[0])[:20]])
-    whole = recognise.model.hear(wave[None], torch.tensor([len(wave)]))
-    found = [heard for _, heard in windows.stretches(recognise.trained, iter(wave.split(7000)))]
-    joined = torch.cat([heard.log_probs for heard in found], 1)
+    whole = recognise.model.infer(wave[None], torch.tensor([len(wave)]))
+    found = [
+        output
+        for _, output in windows.stretches(recognise.recogniser.trained, iter(wave.split(7000)))
+    ]
+    joined = torch.cat([output.log_probs for output in found], 1)
     assert len(found) > 1
     torch.testing.assert_close(joined.exp(), whole.log_probs.exp(), atol=1e-3, rtol=0)
-    assert recognise(wave, 16000).text == next(recognise.search(whole))[0].text
+    assert recognise(wave, 16000).text == next(recognise.recogniser.search(whole))[0].text
     assert not recognise(1e-3 * torch.randn(200_000), 16000).text
 
 
@@ -205,7 +215,7 @@ def test_a_long_recording_scores_about_as_its_utterances_do(recognise, joined, s
 def test_only_a_few_windows_are_ever_held(recognise, speech):
     wave, given, sizes = audio.read(rows_of(speech[0])[0]["audio_filepath"]), [], []
     pieces = (given.append(len(wave)) or wave for _ in range(40))
-    for start, _ in windows.stretches(recognise.trained, pieces):
+    for start, _ in windows.stretches(recognise.recogniser.trained, pieces):
         sizes.append(sum(given) / 16000 - start)
     assert len(given) == 40 and max(sizes) < 10
 
@@ -291,7 +301,10 @@ def test_unsure_rows_are_left_out_and_counted(trained, joined, capsys):
     out, err = printed(capsys, *flags, "--min-confidence", least)
     kept = [row for row in rows if row["confidence"] == least]
     assert list(map(json.loads, out.splitlines())) == kept and len(kept) < len(rows)
-    assert f"kept {len(kept)} rows" in err and f"Left out {len(rows) - len(kept)} rows" in err
+    assert (
+        f"kept {len(kept)} utterances" in err
+        and f"Left out {len(rows) - len(kept)} utterances" in err
+    )
     with pytest.raises(UserError, match="Add --format manifest"):
         printed(capsys, *flags[:2], "--min-confidence", 0.5)
 
@@ -397,14 +410,14 @@ def test_align_cuts_a_recording_into_rows_that_can_be_scored(trained, joined, tm
         " ".join(row["text"] for row in rows).split()
         == (tmp_path / "t.txt").read_text("utf-16").split()
     )
-    decode.main([str(trained), str(tmp_path / "m.jsonl")])
+    decode_command.main([str(trained), str(tmp_path / "m.jsonl")])
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["bad_rows"] == 0 and err == ""
 
 
 def test_a_text_too_long_for_its_recording_is_reported(trained, speech, tmp_path, capsys):
     (tmp_path / "t.txt").write_text("one two three " * 50)
     flags = [trained, rows_of(speech[0])[0]["audio_filepath"], "--align", tmp_path / "t.txt"]
-    assert "were not heard" in printed(capsys, *flags).err
+    assert "were not found" in printed(capsys, *flags).err
 
 
 @given(

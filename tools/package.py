@@ -21,7 +21,7 @@ def __getattr__(name):
     """On first use, so that the command's --help need not wait for torch."""
     if name == "train":
         return import_module("plainasr.train")
-    if home := dict(Config="config", load="decode").get(name):
+    if home := dict(Config="config", load="harness.loading").get(name):
         return getattr(import_module("plainasr." + home), name)
     raise AttributeError(name)
 '''
@@ -44,7 +44,7 @@ def _qualified(source: str, names: set[str]) -> str:
 class BuildPackage(build_py):
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.packages = ["plainasr", *(f"plainasr.{x}" for x in find_packages(include=["extras*"]))]
+        self.packages = ["plainasr", *(f"plainasr.{name}" for name in find_packages())]
 
     def run(self) -> None:
         if self.editable_mode:

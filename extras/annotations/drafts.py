@@ -35,7 +35,7 @@ def _tiers(phrases: list[Phrase]) -> dict[str, tuple[_Tier, _Tier]]:
         wholes.append((now, limit := max(round(1000 * end), now + 1), _clean(text)))
         for word, word_start, word_end, _ in words:
             first, last = max(round(1000 * word_start), now), min(round(1000 * word_end), limit)
-            if first < last:  # a word that was not heard is only in its phrase
+            if first < last:  # a word that was not found is only in its phrase
                 parts.append((first, now := last, _clean(word)))
     return tiers or {"": ([], [])}
 

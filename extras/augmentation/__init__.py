@@ -1,1 +1,1 @@
-"""The effects beyond the defaults, their sources of sound, and hearing what they do."""
+"""The effects beyond the defaults, and their sources of sound."""

@@ -1,10 +1,11 @@
 """The effects beyond the defaults of `augment.py`: small functions on a batch, on its device.
 
-To add one, write a function under `@effect`. It gets the rows chosen for it, which it may
+To add one, write a function under `@effect`. It gets the utterances chosen for it, which it may
 overwrite, and an array of B drawn values for each parameter. What it leaves in the padding is
-zeroed. Its randomness must come from `rows`, so that a row fares the same in any batch.
+zeroed. Its randomness must come from `chosen`, so that an utterance fares the same in any batch.
 
-Shapes: B rows, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is always axis 1.
+Shapes: B utterances, S samples, T frames, F bins. `x` is (B, S) or (B, T, F): time is always axis
+1.
 """
 
 import io
@@ -18,34 +19,25 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from augment import (
-    Parameter,
-    Rows,
-    effect,
-    on,
-    resampled,
-    specaugment,
-    zero_bands,
-    zero_padding,
-    zero_times,
-)
+from augment import Chosen, effect, on, resample, specaugment, zero_bands, zero_padding, zero_times
+from augment_syntax import Parameter
 from extras.augmentation import sounds
 from model import FRAME_RATE, SAMPLE_RATE
 
 _MOST_WARP_POINTS = 8
 
 
-def _each(x: Tensor, rows: Rows) -> Iterator[Tensor]:
-    """Views of the rows without their padding."""
-    return (row[:length] for row, length in zip(x, rows.lengths.tolist(), strict=True))
+def _each(x: Tensor, chosen: Chosen) -> Iterator[Tensor]:
+    """Views of the utterances without their padding."""
+    return (place[:length] for place, length in zip(x, chosen.lengths.tolist(), strict=True))
 
 
-def _noise_like(x: Tensor, rows: Rows, fill: Callable[..., Tensor]) -> Tensor:
-    """It is drawn at each row's true length, so padding cannot change it."""
+def _noise_like(x: Tensor, chosen: Chosen, fill: Callable[..., Tensor]) -> Tensor:
+    """It is drawn at each utterance's true length, so padding cannot change it."""
     noise = torch.zeros_like(x)
     generator = torch.Generator("cpu" if x.is_meta else x.device)
-    for row, seed in zip(_each(noise, rows), rows.uniform(1)[:, 0] * 2**53, strict=True):
-        fill(row, generator=generator.manual_seed(int(seed)))
+    for place, seed in zip(_each(noise, chosen), chosen.uniform(1)[:, 0] * 2**53, strict=True):
+        fill(place, generator=generator.manual_seed(int(seed)))
     return noise
 
 
@@ -58,9 +50,9 @@ def _peak(x: Tensor) -> Tensor:
 
 
 @effect("signal", rate=Parameter("8000", 1000, SAMPLE_RATE, whole=True))
-def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
+def _resample(x: Tensor, chosen: Chosen, rate: ndarray) -> Tensor:
     """What is left after going down to `rate` and back: the band under half of it."""
-    return resampled(x, rows, np.full(len(x), 100), rate / SAMPLE_RATE)
+    return resample(x, chosen, np.full(len(x), 100), rate / SAMPLE_RATE)
 
 
 @effect(
@@ -69,14 +61,14 @@ def _resample(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
     layers=Parameter("1", 1, 16, whole=True),
     source=sounds.noises,
 )
-def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarray) -> Tensor:
+def _overlay(x: Tensor, chosen: Chosen, source: Tensor, snr: ndarray, layers: ndarray) -> Tensor:
     """Mix in `layers` stretches of the source, whose peak is `snr` dB under the speech's."""
     noise = torch.zeros_like(x)
-    starts = (rows.uniform(layers.max()) * len(source)).astype(int).tolist()
-    for row, row_starts, count in zip(_each(noise, rows), starts, layers, strict=True):
-        for start in row_starts[:count]:
-            for place in range(-start, len(row), len(source)):  # the source goes round
-                part = row[max(place, 0) : place + len(source)]
+    starts = (chosen.uniform(layers.max()) * len(source)).astype(int).tolist()
+    for each, own_starts, count in zip(_each(noise, chosen), starts, layers, strict=True):
+        for start in own_starts[:count]:
+            for place in range(-start, len(each), len(source)):  # the source goes round
+                part = each[max(place, 0) : place + len(source)]
                 part += source[max(-place, 0) :][: len(part)]
     peak = _peak(x)
     x.addcmul_(noise, peak / _peak(noise) * _per_row(x, 10 ** (-snr / 20)))
@@ -84,10 +76,12 @@ def _overlay(x: Tensor, rows: Rows, source: Tensor, snr: ndarray, layers: ndarra
 
 
 @effect("signal", delay=Parameter("20", 1, 1000), decay=Parameter("10", 0, 100))
-def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
+def _reverb(x: Tensor, chosen: Chosen, delay: ndarray, decay: ndarray) -> Tensor:
     """The input plus five feedback combs, whose echoes are `delay` ms apart and up."""
     y = x.clone()
-    for dry, wet, ms, decibels in zip(_each(x, rows), _each(y, rows), delay, decay, strict=True):
+    for dry, wet, ms, decibels in zip(
+        _each(x, chosen), _each(y, chosen), delay, decay, strict=True
+    ):
         for prime in 17, 19, 23, 29, 31:
             comb = dry.clone()
             shift, gain = int(ms * SAMPLE_RATE / 1000 * prime / 17), 10 ** (-decibels / 20)
@@ -99,45 +93,45 @@ def _reverb(x: Tensor, rows: Rows, delay: ndarray, decay: ndarray) -> Tensor:
 
 
 @effect("signal", source=sounds.responses)
-def _rir(x: Tensor, rows: Rows, source: Tensor) -> Tensor:
+def _rir(x: Tensor, chosen: Chosen, source: Tensor) -> Tensor:
     """Convolve with a measured room response, without delaying the direct path."""
-    responses = source[on(x, (rows.uniform(1)[:, 0] * len(source)).astype(int))]
+    responses = source[on(x, (chosen.uniform(1)[:, 0] * len(source)).astype(int))]
     size = x.shape[1] + source.shape[1]
     step = 2 ** (size.bit_length() - 3)
     size = math.ceil(size / step) * step  # the FFT is many times slower at an awkward size
     y = torch.fft.irfft(torch.fft.rfft(x, size) * torch.fft.rfft(responses, size), size)
-    y = zero_padding(y[:, sounds.LEAD_SAMPLES :][:, : x.shape[1]], rows.lengths)
+    y = zero_padding(y[:, sounds.LEAD_SAMPLES :][:, : x.shape[1]], chosen.lengths)
     return y * (_peak(x) / _peak(y))
 
 
 @effect("workers", bitrate=Parameter("6000", 6000, 256_000, whole=True))
-def _codec(x: Tensor, rows: Rows, bitrate: ndarray) -> Tensor:
+def _codec(x: Tensor, chosen: Chosen, bitrate: ndarray) -> Tensor:
     """A real round trip through Opus, which only a CPU can make."""
-    for row, bits in zip(_each(x, rows), bitrate, strict=True):
+    for place, bits in zip(_each(x, chosen), bitrate, strict=True):
         file, level = io.BytesIO(), 1 - (bits - 6000) / 250_000
         soundfile.write(
-            file, row.numpy(), SAMPLE_RATE, "OPUS", format="OGG", compression_level=level
+            file, place.numpy(), SAMPLE_RATE, "OPUS", format="OGG", compression_level=level
         )
         file.seek(0)
-        heard = torch.from_numpy(soundfile.read(file, len(row), dtype="float32")[0])
-        row[: len(heard)] = heard
+        output = torch.from_numpy(soundfile.read(file, len(place), dtype="float32")[0])
+        place[: len(output)] = output
     return x
 
 
 @effect("signal", dbfs=Parameter("3.0103", -120, 60))
-def _volume(x: Tensor, rows: Rows, dbfs: ndarray) -> Tensor:
+def _volume(x: Tensor, chosen: Chosen, dbfs: ndarray) -> Tensor:
     """Set the peak's level, then clip. A full-scale sine is at 3.0103."""
     return x.mul_(_per_row(x, 10 ** ((dbfs - 3.0103) / 20)) / _peak(x)).clamp_(-1, 1)
 
 
 @effect("signal", n=Parameter("1", 0, 100, whole=True), size=Parameter("50", 0, 10_000))
-def _gaps(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
-    sizes = np.minimum(np.rint(size * SAMPLE_RATE / 1000), rows.lengths // 10)
-    return zero_times(x, rows, n, sizes[:, None])
+def _gaps(x: Tensor, chosen: Chosen, n: ndarray, size: ndarray) -> Tensor:
+    sizes = np.minimum(np.rint(size * SAMPLE_RATE / 1000), chosen.lengths // 10)
+    return zero_times(x, chosen, n, sizes[:, None])
 
 
 @effect("spectrogram", pitch=Parameter("1.075~0.125", 0.1, 4))
-def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
+def _pitch(x: Tensor, chosen: Chosen, pitch: ndarray) -> Tensor:
     """Stretch the frequency axis. What comes down from beyond its top is silence."""
     bins = x.shape[2]
     places = (np.arange(bins) / pitch[:, None]).clip(max=bins)[:, None]  # (B, 1, F)
@@ -147,10 +141,10 @@ def _pitch(x: Tensor, rows: Rows, pitch: ndarray) -> Tensor:
 
 
 @effect("spectrogram", factor=Parameter("1.1", 0.5, 2), stretches=True)
-def _tempo(x: Tensor, rows: Rows, factor: ndarray) -> Tensor:
+def _tempo(x: Tensor, chosen: Chosen, factor: ndarray) -> Tensor:
     """Stretch the time axis."""
-    places = np.arange(math.ceil((rows.lengths / factor).max())) * factor[:, None]  # (B, T)
-    last, firsts = rows.lengths[:, None] - 1, np.arange(len(x))[:, None] * x.shape[1]
+    places = np.arange(math.ceil((chosen.lengths / factor).max())) * factor[:, None]  # (B, T)
+    last, firsts = chosen.lengths[:, None] - 1, np.arange(len(x))[:, None] * x.shape[1]
     before, after = (
         x.flatten(0, 1).index_select(
             0, on(x, (firsts + np.minimum(places.astype(int) + i, last)).ravel())
@@ -175,14 +169,14 @@ def _bumps(size: int, extents: ndarray, counts: ndarray) -> ndarray:
     wt=Parameter("0.1", 0, 10),
     wf=Parameter("0", 0, 10),
 )
-def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
+def _warp(x: Tensor, chosen: Chosen, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndarray) -> Tensor:
     """Move `nt` by `nf` inner points by normal draws, and all between them smoothly."""
     frames, bins = x.shape[1:]
-    lengths, heights = rows.lengths, np.full(len(x), bins)
+    lengths, heights = chosen.lengths, np.full(len(x), bins)
     along, across = on(x, _bumps(frames, lengths, nt)), on(x, _bumps(bins, heights, nf)).mT
 
-    def moved(places: Tensor, extents: ndarray, counts: ndarray, strength: ndarray) -> Tensor:
-        uniforms = torch.from_numpy(rows.uniform(_MOST_WARP_POINTS**2).clip(1e-6, 1 - 1e-6))
+    def to_device(places: Tensor, extents: ndarray, counts: ndarray, strength: ndarray) -> Tensor:
+        uniforms = torch.from_numpy(chosen.uniform(_MOST_WARP_POINTS**2).clip(1e-6, 1 - 1e-6))
         normal = on(x, torch.special.ndtri(uniforms).numpy())  # which MPS lacks
         moves = normal.view(len(x), _MOST_WARP_POINTS, -1) * _per_row(
             x, strength * extents / (2 * (counts + 1))
@@ -191,8 +185,8 @@ def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndar
             (along @ moves @ across).add_(places).clamp_(min=0).minimum(_per_row(x, extents - 1.0))
         )
 
-    f = moved(torch.arange(bins, device=x.device), heights, nf, wf) * (2 / (bins - 1))
-    t = moved(torch.arange(frames, device=x.device)[:, None], lengths, nt, wt) * (
+    f = to_device(torch.arange(bins, device=x.device), heights, nf, wf) * (2 / (bins - 1))
+    t = to_device(torch.arange(frames, device=x.device)[:, None], lengths, nt, wt) * (
         2 / max(frames - 1, 1)
     )
     return F.grid_sample(x[:, None], torch.stack([f, t], -1).sub_(1), align_corners=True)[:, 0]
@@ -201,8 +195,8 @@ def _warp(x: Tensor, rows: Rows, nt: ndarray, nf: ndarray, wt: ndarray, wf: ndar
 @effect(
     "spectrogram", n=Parameter("3", 0, 100, whole=True), size=Parameter("2", 0, 257, whole=True)
 )
-def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
-    return zero_bands(x, rows, n, size[:, None])
+def _frequency_mask(x: Tensor, chosen: Chosen, n: ndarray, size: ndarray) -> Tensor:
+    return zero_bands(x, chosen, n, size[:, None])
 
 
 @effect(
@@ -211,29 +205,29 @@ def _frequency_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
     size=Parameter("10", 0, 10_000),
     movable=True,
 )
-def _time_mask(x: Tensor, rows: Rows, n: ndarray, size: ndarray) -> Tensor:
+def _time_mask(x: Tensor, chosen: Chosen, n: ndarray, size: ndarray) -> Tensor:
     rate = SAMPLE_RATE if x.ndim == 2 else FRAME_RATE
-    return zero_times(x, rows, n, np.rint(size * rate / 1000)[:, None])
+    return zero_times(x, chosen, n, np.rint(size * rate / 1000)[:, None])
 
 
 @effect("spectrogram", rate=Parameter("0.05", 0, 1), movable=True)
-def _dropout(x: Tensor, rows: Rows, rate: ndarray) -> Tensor:
-    return x.mul_(_noise_like(x, rows, Tensor.uniform_).ge_(_per_row(x, rate)))
+def _dropout(x: Tensor, chosen: Chosen, rate: ndarray) -> Tensor:
+    return x.mul_(_noise_like(x, chosen, Tensor.uniform_).ge_(_per_row(x, rate)))
 
 
 @effect("features", stddev=Parameter("0.3", -100, 100), movable=True)
-def _add(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
-    return x.addcmul_(_noise_like(x, rows, Tensor.normal_), _per_row(x, abs(stddev)))
+def _add(x: Tensor, chosen: Chosen, stddev: ndarray) -> Tensor:
+    return x.addcmul_(_noise_like(x, chosen, Tensor.normal_), _per_row(x, abs(stddev)))
 
 
 @effect("features", stddev=Parameter("0.3", -100, 100), movable=True)
-def _multiply(x: Tensor, rows: Rows, stddev: ndarray) -> Tensor:
-    return x.mul_(_noise_like(x, rows, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))
+def _multiply(x: Tensor, chosen: Chosen, stddev: ndarray) -> Tensor:
+    return x.mul_(_noise_like(x, chosen, Tensor.normal_).mul_(_per_row(x, abs(stddev))).add_(1))
 
 
 @effect("context", size=Parameter("560~480", 10, 60_000), left=Parameter("2560~1920", 0, 60_000))
-def _chunks(x: Tensor, rows: Rows, size: ndarray, left: ndarray) -> Tensor:
-    """For --streaming: the ms that a row is heard in at a time, and those before that it sees."""
+def _chunks(x: Tensor, chosen: Chosen, size: ndarray, left: ndarray) -> Tensor:
+    """For --streaming: the ms that the encoder takes at a time, and the left context before."""
     return on(x, np.stack([size, left], 1))
 
 
@@ -245,9 +239,9 @@ def _chunks(x: Tensor, rows: Rows, size: ndarray, left: ndarray) -> Tensor:
     size=Parameter("200", 0, 2000),
 )
 def _encoder_mask(
-    x: Tensor, rows: Rows, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
+    x: Tensor, chosen: Chosen, bands: ndarray, band_size: ndarray, rate: ndarray, size: ndarray
 ) -> Tensor:
     """SpecAugment inside a pretrained encoder, on its channels and its frames."""
     # Those are 20 ms long, where `specaugment` assumes 10: hence the factors of 2.
     band_size = np.minimum(band_size, x.shape[2] // 8)
-    return specaugment(x, rows, bands, band_size, 2 * rate, size / 2)
+    return specaugment(x, chosen, bands, band_size, 2 * rate, size / 2)

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import audio
-import manifest
 from audio import SAMPLE_RATE
 from console import UserError, expanded, say, warn
-from extras.corpus.tables import AUDIO_NAME
+from extras.corpus import convert
+from extras.corpus.columns import AUDIO_NAME
 from manifest import NO_TRANSCRIPT, Row
 
 LEAD_SAMPLES = 16  # of a response, before its direct path
@@ -26,7 +26,7 @@ def _clips(source: str, part: Callable[[Tensor, int], Tensor]) -> Iterator[Tenso
     """`part(wave, number of clips)` for each clip of a file, a folder or a manifest."""
     path = expanded(source)
     is_audio = AUDIO_NAME.search(source)
-    rows = [Row(source, 1, str(path))] if is_audio else list(manifest.rows(path))
+    rows = [Row(source, 1, str(path))] if is_audio else list(convert.rows(path))
     if len(rows) > _MOST_CLIPS:
         say(f"augment  {source} has {len(rows):,} clips: using {_MOST_CLIPS:,}, evenly spaced")
         rows = [rows[place] for place in np.linspace(0, len(rows) - 1, _MOST_CLIPS).astype(int)]

@@ -126,4 +126,6 @@ def rows(
     if paths and unseen:
         notes.append(f"warning: no file with {paths[0]} has text on a tier called {min(unseen)}.")
     if overlapped:
-        notes.append(f"overlap: in {overlapped:,} rows another speaker talks too. They are kept.")
+        notes.append(
+            f"overlap: in {overlapped:,} utterances another speaker talks too. They are kept."
+        )

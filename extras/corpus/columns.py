@@ -109,7 +109,7 @@ def _times(values: dict[str, Any], sampled_file: str) -> dict[str, float | None]
     if duration:  # SpeechBrain counts samples, at a rate that the duration gives away
         ticks = min(_TICKS_A_SECOND, key=lambda rate: abs(math.log(span / duration / rate)))
     elif sampled_file:
-        with audio.opened(audio.Clip(sampled_file)) as file:
+        with audio.open_audio(audio.Clip(sampled_file)) as file:
             ticks = file.samplerate
     if span / ticks > audio.LONGEST_SECONDS:
         raise ValueError(
@@ -148,7 +148,7 @@ def to_row(source: str, line: int, record: Record, root: str = "") -> manifest.R
 def channel_count(path: str) -> int:
     """0 for a file that cannot be read, which its rows will say."""
     try:
-        with audio.opened(audio.Clip(path)) as file:
+        with audio.open_audio(audio.Clip(path)) as file:
             return file.channels
     except audio.BadAudio:
         return 0

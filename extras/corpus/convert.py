@@ -1,4 +1,4 @@
-"""The door for a corpus that is not JSON lines: what a path holds, and its rows in our form.
+"""A corpus that is not JSON lines: what a path holds, and its rows in our form.
 
 A file's suffix says what it is. A folder must have just one reading, and is refused otherwise.
 """
@@ -136,6 +136,9 @@ def _readings(path: Path) -> list[_Reading]:
 
 def sources(path: Path, data_root: str | None = None) -> Iterator[str | Path]:
     """The files whose change makes an index of `path` out of date."""
+    if manifest.is_ours(path):
+        yield path
+        return
     for kind, paths in _readings(path):
         first = paths[0]
         if kind == "recordings":
@@ -176,10 +179,14 @@ def _read(
 
 
 def rows(
-    path: Path, data_root: str | None, tiers: Sequence[str], notes: list[str]
-) -> Iterator[Row]:
-    """`notes` gains the lines that are said each time that the corpus is opened."""
-    readings, row = _readings(path), None
+    path: Path, data_root: str | None = None, tiers: Sequence[str] = (),
+    notes: list[str] | None = None,
+) -> Iterator[Row]:  # fmt: skip
+    """Of any corpus. `notes` gains the lines that are said each time that it is opened."""
+    if manifest.is_ours(path):
+        yield from manifest.json_rows(path, data_root)
+        return
+    readings, row, notes = _readings(path), None, [] if notes is None else notes
     for reading in readings:  # each of several buckets has its own root
         for row in _read(reading, data_root if len(readings) == 1 else None, tiers, notes):
             yield row

@@ -20,9 +20,9 @@ import soundfile
 
 import console
 import manifest
-import ranks
 from console import ProgressBar, UserError, say
 from extras.corpus import columns
+from processes import RANK
 
 _SHARD_NUMBER = re.compile(r"(\d+-of-\d+[^/\\]*|\d+)(?=\.parquet$)", re.I)
 _FORMS = "Give a dict whose `audio` is a path, or has `bytes`, or `array` and `sampling_rate`"
@@ -118,7 +118,7 @@ def stored(rows: Iterable[Any], out: str | Path | None) -> str:
         )
     folder = Path(os.path.abspath(console.expanded(out)), "rows")
     folder.mkdir(parents=True, exist_ok=True)
-    writes = ranks.RANK == 0  # the others only work out the name, and later wait for this one
+    writes = RANK == 0  # the others only work out the name, and later wait for this one
     with console.locked(folder / ".lock") if writes else nullcontext():
         return str(_store(rows, folder, os.getcwd(), writes))
 

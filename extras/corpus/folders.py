@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import manifest
-from checkpoint import LAST, PREVIOUS
 from console import UserError
 from extras.corpus import annotated, kaldi, transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
@@ -18,7 +17,7 @@ _TEXT_SUFFIXES = (".txt", ".TXT", ".lab", ".normalized.txt")
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / LAST).exists() or (folder / PREVIOUS).exists()
+    return (folder / "last.pt").exists() or (folder / "previous.pt").exists()
 
 
 def refuse_splits(folder: Path, names: Iterable[str]) -> None:

@@ -91,16 +91,16 @@ def rows(folder: Path, data_root: str | None) -> Iterator[Row]:
 def fairseq(path: Path, data_root: str | None) -> Iterator[Row]:
     """A folder, then lines of a file and its samples. The words are in a .wrd, line for line."""
     listed = [(number, line.strip()) for number, line in console.lines(path) if line.strip()]
-    said = [line.strip() for _, line in console.lines(path.with_suffix(".wrd"))]
-    while said and len(said) >= len(listed) and not said[-1]:
-        said.pop()
-    if len(said) != len(listed) - 1:
+    texts = [line.strip() for _, line in console.lines(path.with_suffix(".wrd"))]
+    while texts and len(texts) >= len(listed) and not texts[-1]:
+        texts.pop()
+    if len(texts) != len(listed) - 1:
         raise UserError(
-            f"{path} lists {len(listed) - 1:,} files, and its .wrd has {len(said):,} lines. Give "
+            f"{path} lists {len(listed) - 1:,} files, and its .wrd has {len(texts):,} lines. Give "
             "each file one line."
         )
     root = os.path.join(path.parent, data_root or listed[0][1])
     root = os.path.join(root if os.path.isdir(root) else path.parent, "")
-    for (number, line), text in zip(listed[1:], said, strict=True):
+    for (number, line), text in zip(listed[1:], texts, strict=True):
         record = {"audio_filepath": line.partition("\t")[0], "text": text}
         yield manifest.to_row(str(path), number, record, root)

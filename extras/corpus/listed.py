@@ -28,15 +28,18 @@ def _from_cut(cut: dict[str, Any]) -> list[Record]:
         elif any(each["name"] != "Resample" for each in recording.get("transforms") or ()):
             problem = "is a perturbed cut. Use the plain cuts, as training perturbs them itself"
         records: list[Record] = []
-        for said in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
-            start, duration = float(cut["start"]) + float(said["start"]), float(said["duration"])
+        for supervision in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
+            start, duration = (
+                float(cut["start"]) + float(supervision["start"]),
+                float(supervision["duration"]),
+            )
             whole = start == 0 and abs(duration - float(recording["duration"])) < 0.01
             record = {"path": source["source"][:4096], "duration": duration}
-            record |= {"text": said.get("text"), "speaker": said.get("speaker")}
+            record |= {"text": supervision.get("text"), "speaker": supervision.get("speaker")}
             record |= {"start": None if whole else round(start, 6), "plainasr_problem": problem}
-            heard = np.ravel(said.get("channel", channel)).tolist()
-            if len(source["channels"]) > 1 and len(heard) == 1:
-                record["channel"] = source["channels"].index(heard[0])
+            channels = np.ravel(supervision.get("channel", channel)).tolist()
+            if len(source["channels"]) > 1 and len(channels) == 1:
+                record["channel"] = source["channels"].index(channels[0])
             records.append(record)
         return records
     except (LookupError, TypeError, ValueError, AttributeError):

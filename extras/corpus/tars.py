@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import manifest
-import ranks
 from console import ProgressBar
 from extras.corpus import columns
 from extras.corpus.columns import AUDIO_NAME
 from manifest import Row
+from processes import process_map
 
 _MOST_TEXT_BYTES = 1 << 20
 
@@ -48,7 +48,7 @@ def _scans(paths: list[Path]) -> Iterator[tuple[list[Member], bool]]:
     """In order. Each process has one tar open, however many there are."""
     processes = min(len(paths), max(4, os.cpu_count() or 1), 32)
     with (
-        ranks.mapping(processes, "scanning tars", "Free some, and run this again.") as mapping,
+        process_map(processes, "scanning tars", "Free some, and run this again.") as mapping,
         ProgressBar(len(paths), name="scanning", unit=" tars") as bar,
     ):
         for scan in mapping(_scan, map(str, paths)):
@@ -63,9 +63,9 @@ def _sample(name: str, members: list[Member]) -> dict[str, Any]:
             content = member.content.decode(json.detect_encoding(member.content))
             if member.name.endswith(".txt"):
                 record["text"] = content.strip()
-            elif content and isinstance(said := manifest.parsed(content), dict):
-                said = columns.by_role(said)
-                record |= {k: said[k] for k in ("text", "duration", "speaker") if k in said}
+            elif content and isinstance(fields := manifest.parsed(content), dict):
+                fields = columns.by_role(fields)
+                record |= {k: fields[k] for k in ("text", "duration", "speaker") if k in fields}
     except UnicodeDecodeError:
         record["plainasr_problem"] = f"has {name}'s text in a legacy code page. Save it as UTF-8"
     if sound := next((member for member in members if AUDIO_NAME.search(member.name)), None):

@@ -1,11 +1,10 @@
 """A published encoder with two heads: the decoder that it came with, and CTC on blocks of ours.
 
-CTC starts from nothing, so its gradient stops short of the published layers, and cannot harm them.
+CTC starts from scratch, so its gradient stops short of the published layers, and cannot harm them.
 
-Shapes: B rows, T frames.
+Shapes: B utterances, T frames.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from console import UserError
 from extras.decoders.tdt import Tdt
 from extras.decoders.whisper import WhisperDecoder
 from extras.recordings.windows import still_spans
-from model import Augment, Heard, Model, ctc_losses, moved, unaugmented
+from model import Augment, Metadata, Model, Output, ctc_losses, no_augment, to_device
 
 
 class Hybrid(Model):
@@ -48,33 +47,40 @@ class Hybrid(Model):
         samples = ctc_frames * self.encoder.framing.hop_samples
         return (samples + self.encoder.mask_samples - 1) // self.encoder.mask_samples
 
-    def _heard(self, features: tuple[Tensor, ...]) -> Heard:
+    def _infer(self, features: tuple[Tensor, ...]) -> Output:
         published = self.encoder.published(*features)
         states, lengths = self.encoder.topped(published.detach(), *features)
         log_probs = self.head(states[0]).float().log_softmax(-1)
-        return Heard(log_probs if self.has_ctc else log_probs[..., :0], lengths, published)
+        return Output(log_probs if self.has_ctc else log_probs[..., :0], lengths, published)
 
     def forward(
         self, waves: Tensor, sample_lengths: Tensor, tokens: Tensor, token_lengths: Tensor,
-        augment: Augment = unaugmented, written: Sequence[list[int]] = (),
-    ) -> tuple[Heard, dict[str, Tensor]]:  # fmt: skip
+        augment: Augment = no_augment, metadata: Metadata = (),
+    ) -> tuple[Output, dict[str, Tensor]]:  # fmt: skip
         with torch.autocast(waves.device.type, enabled=False):
             features = self.encoder.features(waves, sample_lengths, augment)
-        heard = self._heard(features)
-        losses = {"ctc": ctc_losses(heard.log_probs, heard.lengths, tokens, token_lengths)}
-        if len(written):
-            frames = self.decoder_frames(heard.lengths)
-            losses["decoder"] = self.decoder.losses(heard.encoded, frames, written)
-        return heard, losses
+        output = self._infer(features)
+        losses = {"ctc": ctc_losses(output.log_probs, output.lengths, tokens, token_lengths)}
+        if metadata:
+            # An utterance whose speech augmentation has erased has no tokens for either head.
+            pairs = zip(metadata, token_lengths.tolist(), strict=True)
+            targets: list[list[int]] = [
+                each["decoder_tokens"] if length else [] for each, length in pairs
+            ]
+            frames = self.decoder_frames(output.lengths)
+            losses["decoder"] = self.decoder.losses(output.encoded, frames, targets)
+        return output, losses
 
     @torch.inference_mode()
-    def hear(self, waves: Tensor, lengths: Tensor) -> Heard:
-        heard = self._heard(self.encoder.features(moved(waves, self.head.weight.device), lengths))
+    def infer(self, waves: Tensor, lengths: Tensor, metadata: Metadata = ()) -> Output:
+        output = self._infer(
+            self.encoder.features(to_device(waves, self.head.weight.device), lengths)
+        )
         # A decoder would make words up for silence, so it is given nothing to read.
-        frames = self.decoder.most_frames or heard.encoded.shape[1]
+        frames = self.decoder.most_frames or output.encoded.shape[1]
         samples = frames * self.encoder.mask_samples
-        for row, length in enumerate(lengths.tolist()):
-            for number, states in enumerate(heard.encoded[row].split(frames)):
-                if still_spans(waves[row, :length][number * samples :][:samples].cpu()).all():
+        for utterance, length in enumerate(lengths.tolist()):
+            for number, states in enumerate(output.encoded[utterance].split(frames)):
+                if still_spans(waves[utterance, :length][number * samples :][:samples].cpu()).all():
                     states.zero_()
-        return heard
+        return output

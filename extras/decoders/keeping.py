@@ -1,7 +1,8 @@
 """Whether a run keeps the published decoder, and in which language.
 
-The one rule: it stays if, untrained, it gets half the characters right on a few training rows. A
-list of languages would not do, as Whisper names many that its smaller sizes cannot write.
+The one rule: it stays if, untrained, it gets half the characters right on a few training
+utterances. A list of languages would not do, as Whisper names many that its smaller sizes cannot
+write.
 """
 
 import json
@@ -14,19 +15,18 @@ import torch
 from torch import Tensor
 
 import audio
-from checkpoint import Trained
 from config import Config
 from console import ProgressBar, UserError, say
-from decode import count_errors
+from decode import Trained, count_errors
 from extras.decoders import tdt
 from extras.decoders.search import Published
 from extras.decoders.vocabulary import described, scripts, vocabulary
 from extras.pretrained import published
 from manifest import Selection
-from model import Heard
+from model import Output
 from text import Normalizer
 
-_TRIED_ROWS, _LONGEST_SECONDS = 16, 30
+_TRIED_UTTERANCES, _LONGEST_SECONDS = 16, 30
 _MOST_CER = 0.5
 
 
@@ -53,23 +53,23 @@ def _allowing(layout: dict[str, Any], characters: set[str]) -> dict[str, Any]:
     return layout | {"files": layout["files"] | {"generation_config.json": changed}}
 
 
-def _heard(trained: Trained, train: Selection) -> list[tuple[Heard, str]]:
+def _infer(trained: Trained, train: Selection) -> list[tuple[Output, str]]:
     found = []
-    rows = train.where(train.column("duration") <= _LONGEST_SECONDS).sample(_TRIED_ROWS)
-    with ProgressBar(len(rows.rows), name="trying the decoder", unit=" rows") as bar:
+    rows = train.where(train.column("duration") <= _LONGEST_SECONDS).sample(_TRIED_UTTERANCES)
+    with ProgressBar(len(rows.ids), name="trying the decoder", unit=" utterances") as bar:
         for row in rows:
             with suppress(audio.BadAudio):  # it is named when the run meets it
                 wave = audio.read(row.clip)
-                found.append((trained.model.hear(wave[None], torch.tensor([len(wave)])), row.text))
+                found.append((trained.model.infer(wave[None], torch.tensor([len(wave)])), row.text))
             bar.update()
     return found
 
 
-def _spoken(decoder: Any, rows: list[tuple[Heard, str]]) -> str:
-    """The language that Whisper hears. A longer row has more of a say."""
+def _spoken(decoder: Any, rows: list[tuple[Output, str]]) -> str:
+    """The language that Whisper detects. A longer utterance has more of a say."""
     votes: Counter[str] = Counter()
-    for heard, _ in rows:
-        odds: Tensor = decoder.language_odds(heard.encoded)[0] * int(heard.lengths[0])
+    for output, _ in rows:
+        odds: Tensor = decoder.language_odds(output.encoded)[0] * int(output.lengths[0])
         votes.update(dict(zip(decoder.languages, odds.tolist(), strict=True)))
     return votes.most_common(1)[0][0]
 
@@ -84,16 +84,16 @@ def decided(
     model: Any = trained.model
     if language:
         model.keep_to(language)
-    if not (rows := _heard(trained, train)):
+    if not (rows := _infer(trained, train)):
         raise UserError(
-            f"{train.index.sources[0]} has no row under {_LONGEST_SECONDS} s on which to try the "
-            "decoder. Cut the rows into sentences, or give --head ctc."
+            f"{train.index.sources[0]} has no utterance under {_LONGEST_SECONDS} s on which to try "
+            "the decoder. Cut the utterances into sentences, or give --head ctc."
         )
 
     def cer(language: str | None) -> float:
         if language:
             model.keep_to(language)
-        texts = [next(Published(trained).search(heard))[0].text for heard, _ in rows]
+        texts = [next(Published(trained).search(output))[0].text for output, _ in rows]
         return count_errors([normalize(text) for _, text in rows], texts).cer
 
     if layout["model_type"] == published.TDT:
@@ -112,5 +112,8 @@ def decided(
 
     stays = error < _MOST_CER or config.head == "published"
     outcome = "it is kept" if stays else "it does not know this speech, and a new head replaces it"
-    say(f"decoder  untrained, it has {error:.0%} CER on {len(rows)} rows: {outcome} (see --head)")
+    say(
+        f"decoder  untrained, it has {error:.0%} CER on {len(rows)} utterances: {outcome} (see "
+        "--head)"
+    )
     return replace(config, head="published", language=language) if stays else config

@@ -2,25 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import decode
-from checkpoint import Trained
 from console import UserError, say
-from decode import Hypothesis, Listened, Recogniser, Result
-from extras.decoders.vocabulary import Said, vocabulary
+from decode import Errors, Hypothesis, Recogniser, Trained
+from extras.decoders.vocabulary import DecodedToken, vocabulary
 from extras.recordings.align import LEAST_CONFIDENCE, Word
-from model import Heard
+from model import Output
 from text import is_unspaced
 
 _MOST_CER = 0.5  # a worse CTC head has not yet learnt, and cannot tell where a word is
 
 
 class _Cased(Hypothesis):
-    written = ""
+    display_text = ""
 
 
 @dataclass(frozen=True)
@@ -32,30 +31,30 @@ class Published(Recogniser):
         model: Any = self.model
         return model.decoder.has_times or _has_learnt_ctc(self.trained)
 
-    def said(self, heard: Heard) -> list[list[Said]]:
+    def decoded(self, output: Output) -> list[list[DecodedToken]]:
         model: Any = self.model
-        is_sound = heard.encoded[..., 0].any(1).cpu()  # see `Hybrid.hear`
-        frames = model.decoder_frames(heard.lengths) * is_sound
-        return model.decoder.greedy(heard.encoded, frames)
+        is_sound = output.encoded[..., 0].any(1).cpu()  # see `Hybrid.infer`
+        frames = model.decoder_frames(output.lengths) * is_sound
+        return model.decoder.greedy(output.encoded, frames)
 
-    def text(self, said: list[Said]) -> str:
-        return vocabulary(self.model.decoder.layout).decode(each.token for each in said)
+    def text(self, decoded: list[DecodedToken]) -> str:
+        return vocabulary(self.model.decoder.layout).decode(each.token for each in decoded)
 
-    def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
-        for said in self.said(heard):
-            written = self.text(said)
-            score = sum(math.log(each.probability) for each in said)
-            hypothesis = _Cased(self.tokenizer.for_output.normalize(written), score)
-            hypothesis.written = written
+    def search(self, output: Output) -> Iterator[list[Hypothesis]]:
+        for decoded in self.decoded(output):
+            display_text = self.text(decoded)
+            score = sum(math.log(each.probability) for each in decoded)
+            hypothesis = _Cased(self.tokenizer.for_output.normalize(display_text), score)
+            hypothesis.display_text = display_text
             yield [hypothesis]
 
-    def words(self, said: list[Said], offset: float) -> list[Word]:
+    def words(self, decoded: list[DecodedToken], offset: float) -> list[Word]:
         """By the decoder's own frames. Marks of punctuation neither time a word nor doubt it."""
         begins_word = vocabulary(self.model.decoder.layout).begins_word
-        starts = [n for n, each in enumerate(said) if n == 0 or begins_word(each.token)]
+        starts = [n for n, each in enumerate(decoded) if n == 0 or begins_word(each.token)]
         words = []
-        for first, last in pairwise([*starts, len(said)]):
-            tokens = said[first:last]
+        for first, last in pairwise([*starts, len(decoded)]):
+            tokens = decoded[first:last]
             spoken = [x for x in tokens if any(map(str.isalnum, self.text([x])))] or tokens
             confidence = max(math.prod(each.probability for each in spoken), LEAST_CONFIDENCE)
             figures = offset + spoken[0].start, offset + spoken[-1].end, confidence
@@ -98,21 +97,27 @@ def chosen_mode(trained: Trained, mode: str | None, is_searched: bool) -> str:
     return mode or ("ctc" if is_searched or model.ctc_error < model.decoder_error else "published")
 
 
-class _Both(Published):
-    def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
-        pairs = zip(super().search(heard), Recogniser.search(self, heard), strict=True)
+class BothHeads(Published):
+    """For validation: two hypotheses for each utterance, the decoder's and then CTC's."""
+
+    def search(self, output: Output) -> Iterator[list[Hypothesis]]:
+        pairs = zip(super().search(output), Recogniser.search(self, output), strict=True)
         return (of_decoder + of_ctc for of_decoder, of_ctc in pairs)
 
 
-def validated(batches: Iterable[Listened], trained: Trained) -> list[Result]:
-    """The results of the head that makes fewer errors. The model remembers which that is."""
+def better_head(of_decoder: list[Any], trained: Trained) -> list[Any]:
+    """From the scored results of `BothHeads`, those of the head that makes fewer errors.
+
+    The model remembers which that is.
+    """
     model: Any = trained.model
-    of_decoder, of_ctc = decode.score(batches, _Both(trained), nbest=2), []
+    of_ctc = []
     for each in of_decoder:
         errors = decode.count_errors([each.reference], [each.hypotheses[1].text])
         of_ctc.append(each._replace(hypotheses=each.hypotheses[1:], errors=errors))
     by_character = is_unspaced(Counter("".join(each.reference for each in of_ctc)))
-    ctc, decoder = decode.total(of_ctc), decode.total(of_decoder)
+    ctc = sum((each.errors for each in of_ctc), Errors())
+    decoder = sum((each.errors for each in of_decoder), Errors())
     model.ctc_error.fill_(ctc.rate(by_character))
     model.decoder_error.fill_(decoder.rate(by_character))
     model.ctc_cer.fill_(ctc.cer)

@@ -5,7 +5,8 @@ from that, how many frames to move on. A predictor tells it of the tokens so far
 
 Try: python transcribe.py nvidia/parakeet-tdt-0.6b-v3 talk.wav
 
-Shapes: B rows, T frames, U tokens, D width, V vocabulary, K durations, N points of the lattice.
+Shapes: B utterances, T frames, U tokens, D width, V vocabulary, K durations, N points of the
+lattice.
 """
 
 from collections import Counter
@@ -18,8 +19,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from console import UserError
-from extras.decoders.vocabulary import Said, described, scripts, vocabulary
-from model import moved, real_mask
+from extras.decoders.vocabulary import DecodedToken, described, scripts, vocabulary
+from model import non_padding_mask, to_device
 
 _LATIN = "cs da de en es et fi fr hr hu it lt lv mt nl pl pt ro sk sl sv".split()
 SCRIPTS = dict.fromkeys(_LATIN, "LATIN") | dict.fromkeys(["bg", "ru", "uk"], "CYRILLIC")
@@ -36,7 +37,8 @@ def path_sums(moves: Tensor, frames: Tensor, token_counts: Tensor) -> Tensor:
     """(B,): the log of the sum over all paths through the lattice.
 
     `moves` (B, T, U + 1, 2 + K) has the log-probabilities of the blank, of the next token, and of
-    moving on by 0 to K - 1 frames. A blank must move on, and the last one lands on the row's end.
+    moving on by 0 to K - 1 frames. A blank must move on, and the last one lands on the utterance's
+    end.
     """
     moves = moves.to(torch.float32 if moves.is_mps else torch.float64)  # the sums reach thousands
     by_blank = moves[..., :1] + moves[..., 3:]  # (B, T, U + 1, K - 1), for 1 frame and more
@@ -44,7 +46,7 @@ def path_sums(moves: Tensor, frames: Tensor, token_counts: Tensor) -> Tensor:
     # Tokens that stay in their frame follow each other, so for one t they are a cumulative sum.
     stays = F.pad((moves[..., 1] + moves[..., 2]).cumsum(2), (1, -1))
 
-    longest, rows = by_blank.shape[3], torch.arange(len(moves), device=moves.device)
+    longest, utterances = by_blank.shape[3], torch.arange(len(moves), device=moves.device)
     arrivals: list[list[Tensor]] = [[] for _ in range(moves.shape[1] + longest)]  # each (B, U + 1)
     arrivals[0].append(F.pad(moves.new_zeros(len(moves), 1), (0, moves.shape[2] - 1), value=_NEVER))
     reached = []
@@ -57,18 +59,18 @@ def path_sums(moves: Tensor, frames: Tensor, token_counts: Tensor) -> Tensor:
         reached.append(here)
 
     last_moves = torch.stack(reached, 1)[..., None] + by_blank
-    last_moves = last_moves[rows, :, moved(token_counts, moves.device)]  # (B, T, K - 1)
+    last_moves = last_moves[utterances, :, to_device(token_counts, moves.device)]  # (B, T, K - 1)
     landings = torch.arange(moves.shape[1])[:, None] + torch.arange(1, longest + 1)
-    is_ending = moved(landings == frames[:, None, None], moves.device)
+    is_ending = to_device(landings == frames[:, None, None], moves.device)
     return last_moves.where(is_ending, _NEVER).logsumexp((1, 2)).float()
 
 
 def _moves(
-    heard: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor, points: Tensor, blank: int
+    acoustic: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor, points: Tensor, blank: int
 ) -> Tensor:
-    """(N, 2 + K). Each point is a place in `heard`, one in `predicted`, and the token to come."""
+    """(N, 2 + K). A point is a place in `acoustic`, one in `predicted`, and the token to come."""
     frames, places, tokens = points.T
-    logits = F.linear((heard[frames] + predicted[places]).relu(), weight, bias).float()
+    logits = F.linear((acoustic[frames] + predicted[places]).relu(), weight, bias).float()
     of_tokens, of_durations = logits.tensor_split([blank + 1], 1)
     wanted = torch.stack([torch.full_like(tokens, blank), tokens], 1)
     return torch.cat([of_tokens.log_softmax(1).gather(1, wanted), of_durations.log_softmax(1)], 1)
@@ -85,20 +87,22 @@ class _Joined(torch.autograd.Function):
     def forward(ctx: Any, points: Tensor, blank: int, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(points, *inputs)
         ctx.blank, ctx.size = blank, _CHUNK_POINTS["cuda" if points.is_cuda else "cpu"]
-        heard, predicted, weight, bias = inputs
+        acoustic, predicted, weight, bias = inputs
         chunks = points.split(ctx.size)
-        return torch.cat([_moves(heard, predicted, weight, bias, each, blank) for each in chunks])
+        return torch.cat(
+            [_moves(acoustic, predicted, weight, bias, each, blank) for each in chunks]
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         points, *inputs = ctx.saved_tensors
-        heard, predicted, weight, bias = inputs = [x.detach().requires_grad_() for x in inputs]
+        acoustic, predicted, weight, bias = inputs = [x.detach().requires_grad_() for x in inputs]
         totals = [torch.zeros_like(each, dtype=torch.float32) for each in inputs]
         sizes = grad.abs().amax(1)
         is_negligible = sizes <= _NEGLIGIBLE * sizes.max()
         for chunk in (~is_negligible).nonzero()[:, 0].split(ctx.size):
             with torch.enable_grad():
-                moves = _moves(heard, predicted, weight, bias, points[chunk], ctx.blank)
+                moves = _moves(acoustic, predicted, weight, bias, points[chunk], ctx.blank)
             grads = torch.autograd.grad(moves, inputs, grad[chunk])
             for total, more in zip(totals, grads, strict=True):
                 total += more
@@ -141,56 +145,60 @@ class Tdt(nn.Module):
         if SCRIPTS[language] not in self.layout.get("scripts", ()):  # a run may have several
             self.banned = self._outside([SCRIPTS[language]])
 
-    def losses(self, states: Tensor, frames: Tensor, written: Sequence[list[int]]) -> Tensor:
-        """(B,): each row's negative log-likelihood."""
-        counts = torch.tensor(list(map(len, written)))
-        tokens = [torch.tensor([self.blank, *each, self.blank]) for each in written]
+    def losses(self, states: Tensor, frames: Tensor, targets: Sequence[list[int]]) -> Tensor:
+        """(B,): each utterance's negative log-likelihood."""
+        counts = torch.tensor(list(map(len, targets)))
+        tokens = [torch.tensor([self.blank, *each, self.blank]) for each in targets]
         padded = pad_sequence(tokens, True, self.blank)  # (B, U + 2)
         with torch.autocast(states.device.type, enabled=False):  # not every CPU's LSTM has 16 bits
-            x, _ = self.lstm(self.dropout(self.embedding(moved(padded[:, :-1], states.device))))
-        heard, predicted = self.project(states), self.predict(self.dropout(x))
+            x, _ = self.lstm(self.dropout(self.embedding(to_device(padded[:, :-1], states.device))))
+        acoustic, predicted = self.project(states), self.predict(self.dropout(x))
 
         cpu, places = frames.device, predicted.shape[1]
-        real_frames = real_mask(frames, heard.shape[1], cpu)
-        is_real = real_frames[..., None] & real_mask(counts + 1, places, cpu)[:, None]
-        row, t, u = is_real.nonzero().T
-        points = torch.stack([row * heard.shape[1] + t, row * places + u, padded[row, u + 1]], 1)
-        inputs = heard.flatten(0, 1), predicted.flatten(0, 1), self.head.weight, self.head.bias
-        found = _Joined.apply(
-            moved(points, states.device), self.blank, *(x.to(heard.dtype) for x in inputs)
+        frame_mask = non_padding_mask(frames, acoustic.shape[1], cpu)
+        is_valid = frame_mask[..., None] & non_padding_mask(counts + 1, places, cpu)[:, None]
+        utterance, t, u = is_valid.nonzero().T
+        points = torch.stack(
+            [utterance * acoustic.shape[1] + t, utterance * places + u, padded[utterance, u + 1]], 1
         )
-        moves = found.new_zeros(*is_real.shape, found.shape[1])
-        moves = moves.masked_scatter(moved(is_real, states.device)[..., None], found)
+        inputs = acoustic.flatten(0, 1), predicted.flatten(0, 1), self.head.weight, self.head.bias
+        found = _Joined.apply(
+            to_device(points, states.device), self.blank, *(x.to(acoustic.dtype) for x in inputs)
+        )
+        moves = found.new_zeros(*is_valid.shape, found.shape[1])
+        moves = moves.masked_scatter(to_device(is_valid, states.device)[..., None], found)
         return -path_sums(moves, frames, counts)
 
     @torch.inference_mode()
-    def greedy(self, states: Tensor, frames: Tensor) -> list[list[Said]]:
-        """In each round, every row that has frames left takes its best token and best duration."""
-        heard, device, ends = self.project(states), states.device, frames.tolist()
-        x, (hidden, cell) = self.lstm(self.embedding.weight[self.blank].expand(len(heard), 1, -1))
+    def greedy(self, states: Tensor, frames: Tensor) -> list[list[DecodedToken]]:
+        """In each round, every utterance with frames left takes its best token and duration."""
+        acoustic, device, ends = self.project(states), states.device, frames.tolist()
+        x, (hidden, cell) = self.lstm(
+            self.embedding.weight[self.blank].expand(len(acoustic), 1, -1)
+        )
         predicted = self.predict(x[:, 0])
         banned = torch.tensor(self.banned, dtype=torch.long, device=device)
-        said: list[list[Said]] = [[] for _ in ends]
+        decoded: list[list[DecodedToken]] = [[] for _ in ends]
         now, waits = [0] * len(ends), [0] * len(ends)
-        while going := [row for row, end in enumerate(ends) if now[row] < end]:
-            joined = heard[going, [now[row] for row in going]] + predicted[going]
+        while going := [utterance for utterance, end in enumerate(ends) if now[utterance] < end]:
+            joined = acoustic[going, [now[utterance] for utterance in going]] + predicted[going]
             logits = self.head(joined.relu()).index_fill_(1, banned, _NEVER)
             of_tokens, of_durations = logits.tensor_split([self.blank + 1], 1)
             probabilities, best = of_tokens.softmax(1).max(1)
             choices = best.tolist(), probabilities.tolist(), of_durations.argmax(1).tolist()
             writing = []
-            for row, token, probability, duration in zip(going, *choices, strict=True):
+            for utterance, token, probability, duration in zip(going, *choices, strict=True):
                 if token != self.blank:
-                    start, end = now[row], now[row] + max(duration, 1)
+                    start, end = now[utterance], now[utterance] + max(duration, 1)
                     times = start * _FRAME_SECONDS, end * _FRAME_SECONDS
-                    said[row].append(Said(token, probability, *times))
-                    writing.append(row)
-                waits[row] += 1
-                if duration or token == self.blank or waits[row] == _MOST_TOKENS_A_FRAME:
-                    now[row], waits[row] = now[row] + max(duration, 1), 0
+                    decoded[utterance].append(DecodedToken(token, probability, *times))
+                    writing.append(utterance)
+                waits[utterance] += 1
+                if duration or token == self.blank or waits[utterance] == _MOST_TOKENS_A_FRAME:
+                    now[utterance], waits[utterance] = now[utterance] + max(duration, 1), 0
             if writing:
                 x = self.embedding(best[best != self.blank][:, None])
                 before = hidden[:, writing], cell[:, writing]
                 x, (hidden[:, writing], cell[:, writing]) = self.lstm(x, before)
                 predicted[writing] = self.predict(x[:, 0])
-        return said
+        return decoded

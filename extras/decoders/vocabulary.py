@@ -16,7 +16,7 @@ from text import TAG, Tokenizer
 _PROMPT_TOKENS = 4  # with which Whisper begins
 
 
-class Said(NamedTuple):
+class DecodedToken(NamedTuple):
     """One token of a decoder's output. Whisper gives it no times."""
 
     token: int
@@ -77,7 +77,7 @@ class Paired(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return super().encode(text) if self.model else []  # untrained, it has no CTC head
 
-    def as_written(self, text: str, seconds: float) -> list[int]:
+    def decoder_tokens(self, text: str, seconds: float) -> list[int]:
         text = self.normalize.ruled(text)
         text = TAG.sub(lambda tag: " " if self.normalize.is_tag(tag[0]) else tag[0], text)
         text = unicodedata.normalize("NFC", " ".join(text.split())).replace("’", "'")
@@ -88,7 +88,7 @@ class Paired(Tokenizer):
 
         most_seconds = 2 * self.layout["max_source_positions"] / FRAME_RATE
         if seconds > most_seconds:
-            raise ValueError(f"is over the {most_seconds:g} s that Whisper hears. Cut it up")
+            raise ValueError(f"is over the {most_seconds:g} s that Whisper takes. Cut it up")
         tokens = vocabulary(self.layout).encode(text and " " + text)
         if tokens[:1] == vocabulary(self.layout).encode(" "):  # with which it may never begin
             tokens = tokens[1:]

@@ -5,7 +5,7 @@ next (a key-value cache), so each token costs one pass over one position.
 
 Try: python transcribe.py openai/whisper-base talk.wav
 
-Shapes: B rows, T frames, U tokens, D width, H heads, V vocabulary.
+Shapes: B utterances, T frames, U tokens, D width, H heads, V vocabulary.
 """
 
 import re
@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from extras.decoders.vocabulary import Said, described, vocabulary
+from extras.decoders.vocabulary import DecodedToken, described, vocabulary
 from extras.pretrained.whisper import Attention, Pair, sampled
-from model import moved
+from model import to_device
 
 _FRAME_RATE = 50
 _MULTILINGUAL_TOKENS = 51_865  # a model with fewer knows only English
@@ -52,9 +52,9 @@ class _Layer(nn.Module):
         return x, (keys, values)
 
 
-def unlooped(said: list[Said]) -> list[Said]:
+def unlooped(decoded: list[DecodedToken]) -> list[DecodedToken]:
     """Up to the end of the first round of the loop in which it was stopped."""
-    tokens = [each.token for each in said]
+    tokens = [each.token for each in decoded]
 
     def first_round(period: int) -> int:
         end = len(tokens)
@@ -62,7 +62,7 @@ def unlooped(said: list[Said]) -> list[Said]:
             end -= 1
         return end if len(tokens) - end >= period else len(tokens)
 
-    return said[: min(map(first_round, range(1, len(tokens) // 2 + 1)), default=len(tokens))]
+    return decoded[: min(map(first_round, range(1, len(tokens) // 2 + 1)), default=len(tokens))]
 
 
 class WhisperDecoder(nn.Module):
@@ -119,19 +119,29 @@ class WhisperDecoder(nn.Module):
     def _logits(self, x: Tensor) -> Tensor:
         return F.linear(x, self.embed_tokens.weight).float()
 
-    def losses(self, states: Tensor, frames: Tensor, written: Sequence[list[int]]) -> Tensor:
-        """(B,): each row's negative log-likelihood."""
+    def losses(self, states: Tensor, frames: Tensor, targets: Sequence[list[int]]) -> Tensor:
+        """(B,): each utterance's negative log-likelihood."""
         prompt, most = self._prompt(self.language), len(self.embed_positions.weight)
-        rows = [[*prompt, *each][:most] for each in written]  # only the memory trial's is longer
-        tokens = pad_sequence([torch.tensor([*row, self.end]) for row in rows], True, self.end)
+        utterances = [
+            [*prompt, *each][:most] for each in targets
+        ]  # only the memory trial's is longer
+        tokens = pad_sequence(
+            [torch.tensor([*utterance, self.end]) for utterance in utterances], True, self.end
+        )
         _, shares = sampled(states, self.most_frames)
-        x, _ = self(moved(tokens[:, :-1], states.device), self._audio(states), shares=shares)
+        x, _ = self(to_device(tokens[:, :-1], states.device), self._audio(states), shares=shares)
         # Only real tokens meet the vocabulary, which is the largest product here.
-        places = [(n, u) for n, row in enumerate(rows) for u in range(len(prompt) - 1, len(row))]
-        row, place = torch.tensor(places).T
-        row, place, wanted = (moved(y, x.device) for y in (row, place, tokens[row, place + 1]))
-        losses = F.cross_entropy(self._logits(x[row, place]), wanted, reduction="none")
-        return losses.new_zeros(len(rows)).index_add(0, row, losses)
+        places = [
+            (n, u)
+            for n, utterance in enumerate(utterances)
+            for u in range(len(prompt) - 1, len(utterance))
+        ]
+        utterance, place = torch.tensor(places).T
+        utterance, place, wanted = (
+            to_device(y, x.device) for y in (utterance, place, tokens[utterance, place + 1])
+        )
+        losses = F.cross_entropy(self._logits(x[utterance, place]), wanted, reduction="none")
+        return losses.new_zeros(len(utterances)).index_add(0, utterance, losses)
 
     @torch.inference_mode()
     def language_odds(self, states: Tensor, audio: list[Pair] | None = None) -> Tensor:
@@ -143,44 +153,50 @@ class WhisperDecoder(nn.Module):
         return F.linear(x[:, 0], self.embed_tokens.weight[choices]).softmax(1)
 
     @torch.inference_mode()
-    def greedy(self, states: Tensor, frames: Tensor) -> list[list[Said]]:
-        """A longer row is written 30 s at a time."""
-        said: list[list[Said]] = [[] for _ in frames]
+    def greedy(self, states: Tensor, frames: Tensor) -> list[list[DecodedToken]]:
+        """A longer utterance is written 30 s at a time."""
+        decoded: list[list[DecodedToken]] = [[] for _ in frames]
         for number, piece in enumerate(states.split(self.most_frames, 1)):
             seconds = (frames - number * self.most_frames).clamp(max=self.most_frames) / _FRAME_RATE
-            rows = ((seconds > 0) & piece[:, 0].any(1).cpu()).nonzero()[:, 0].tolist()
-            found = self._written(piece[rows], seconds[rows].tolist()) if rows else []
-            for row, more in zip(rows, found, strict=True):
-                said[row] += more
-        return said
+            utterances = ((seconds > 0) & piece[:, 0].any(1).cpu()).nonzero()[:, 0].tolist()
+            found = (
+                self._generate(piece[utterances], seconds[utterances].tolist())
+                if utterances
+                else []
+            )
+            for utterance, more in zip(utterances, found, strict=True):
+                decoded[utterance] += more
+        return decoded
 
-    def _written(self, states: Tensor, seconds: list[float]) -> list[list[Said]]:
+    def _generate(self, states: Tensor, seconds: list[float]) -> list[list[DecodedToken]]:
         audio, languages = self._audio(states), [self.language] * len(states)
         if not self.language:
             best = self.language_odds(states, audio).argmax(1).tolist()
             languages = [self.languages[each] for each in best]
         tokens = torch.tensor([self._prompt(each) for each in languages], device=states.device)
         most_tokens = len(self.embed_positions.weight) - tokens.shape[1]
-        said: list[list[Said]] = [[] for _ in seconds]
-        rows, pasts = list(range(len(states))), list[Pair]()
-        while rows:
+        decoded: list[list[DecodedToken]] = [[] for _ in seconds]
+        utterances, pasts = list(range(len(states))), list[Pair]()
+        while utterances:
             banned = self._banned if pasts else self._banned + self._banned_first
             x, pasts = self(tokens, audio, pasts)
             logits = self._logits(x[:, -1])
             logits[:, banned] = -torch.inf
             probabilities, tokens = logits.softmax(1).max(1, keepdim=True)
             going = []
-            for place, (row, [token]) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+            for place, (utterance, [token]) in enumerate(
+                zip(utterances, tokens.tolist(), strict=True)
+            ):
                 if token == self.end:
                     continue
-                said[row].append(Said(token, float(probabilities[place])))
-                text = vocabulary(self.layout).decode(each.token for each in said[row])
-                most = _SPARE_CHARACTERS + _MOST_CHARACTERS_A_SECOND * seconds[row]
-                if len(text) > most or len(said[row]) == most_tokens:
-                    said[row] = unlooped(said[row])
+                decoded[utterance].append(DecodedToken(token, float(probabilities[place])))
+                text = vocabulary(self.layout).decode(each.token for each in decoded[utterance])
+                most = _SPARE_CHARACTERS + _MOST_CHARACTERS_A_SECOND * seconds[utterance]
+                if len(text) > most or len(decoded[utterance]) == most_tokens:
+                    decoded[utterance] = unlooped(decoded[utterance])
                 else:
                     going.append(place)
-            if len(going) < len(rows):  # those that have ended cost no more
-                rows, tokens = [rows[place] for place in going], tokens[going]
+            if len(going) < len(utterances):  # those that have ended cost no more
+                utterances, tokens = [utterances[place] for place in going], tokens[going]
                 audio, pasts = ([(k[going], v[going]) for k, v in each] for each in (audio, pasts))
-        return said
+        return decoded

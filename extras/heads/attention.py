@@ -2,14 +2,22 @@
 
 Try: python train.py --head attention
 
-Shapes: B rows, T frames, U tokens, D width, H heads, V vocabulary.
+Shapes: B utterances, T frames, U tokens, D width, H heads, V vocabulary.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import attention, feed_forward, head_count, moved, real_mask, rotary_table, rotated
+from model import (
+    attention,
+    feed_forward,
+    head_count,
+    non_padding_mask,
+    rotary_table,
+    rotate,
+    to_device,
+)
 from text import BLANK
 
 _LABEL_SMOOTHING = 0.1
@@ -32,7 +40,7 @@ class _Attention(nn.Module):
         values, source_rotary, mask = source or (x, rotary, None)
         k, v = self.kv(values).unflatten(-1, (2 * self.heads, -1)).chunk(2, dim=2)
         q = self.q(x).unflatten(-1, (self.heads, -1))  # (B, U, H, D / H)
-        q, k, v = (y.transpose(1, 2) for y in (rotated(q, rotary), rotated(k, source_rotary), v))
+        q, k, v = (y.transpose(1, 2) for y in (rotate(q, rotary), rotate(k, source_rotary), v))
         x = attention(q, k, v, mask)
         return self.out(x.transpose(1, 2).flatten(2))
 
@@ -53,7 +61,7 @@ class _DecoderBlock(nn.Module):
 class AttentionDecoder(nn.Module):
     """A pre-norm Transformer decoder, as in joint CTC and attention (Kim and others, 2017).
 
-    With little speech, a decoder learns the transcripts by heart before it learns where to listen.
+    With little speech, a decoder learns the transcripts by heart before it learns where to attend.
     So a frame's position is a learnt count of the tokens before it (after Dong and Xu, 2020), and
     the frames that matter to token u are those at a position near u.
     """
@@ -68,7 +76,7 @@ class AttentionDecoder(nn.Module):
 
     def forward(self, encoded: Tensor, lengths: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Logits (B, U + 1, V) of what follows the start and each token, and the counts (B,)."""
-        real = real_mask(lengths, encoded.shape[1], encoded.device)
+        real = non_padding_mask(lengths, encoded.shape[1], encoded.device)
         counts = (self.counter(encoded)[..., 0].float().sigmoid() * real).cumsum(1)  # (B, T)
         frames = encoded, rotary_table(counts.detach(), encoded.shape[2]), real[:, None, None, :]
         x = self.embedding(F.pad(tokens, (1, 0), value=BLANK))
@@ -82,12 +90,14 @@ class AttentionDecoder(nn.Module):
     ) -> Tensor:
         """(B,). `tokens` is padded with blanks. Training adds smoothing, and the count's error."""
         if self.training and not encoded.is_cpu:
-            # A GPU plans its attention anew for each shape, which can take a second. No row has
-            # more tokens than frames, so with that many, a bucket has one shape.
+            # A GPU plans its attention anew for each shape, which can take a second. No utterance
+            # has more tokens than frames, so with that many, a bucket has one shape.
             tokens = F.pad(tokens, (0, encoded.shape[1] - tokens.shape[1]), value=BLANK)
         logits, counts = self(encoded, lengths, tokens)
         targets, smoothing = F.pad(tokens, (0, 1), value=BLANK), _LABEL_SMOOTHING * self.training
         losses = F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
-        losses = (losses * real_mask(token_lengths + 1, targets.shape[1], targets.device)).sum(1)
-        miscounts = (counts - moved(token_lengths, counts.device)).abs()
+        losses = (
+            losses * non_padding_mask(token_lengths + 1, targets.shape[1], targets.device)
+        ).sum(1)
+        miscounts = (counts - to_device(token_lengths, counts.device)).abs()
         return losses + miscounts if self.training else losses

@@ -12,39 +12,41 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from decode import Hypothesis, Recogniser, Scorer, greedy
-from model import BLANK, Heard, ctc_losses
+from model import BLANK, Output, ctc_losses
 
 
 @dataclass(frozen=True)
 class Rescoring(Recogniser):
     """With no beam, which only a transducer may have, it is that head's own greedy search."""
 
-    def search(self, heard: Heard) -> Iterator[list[Hypothesis]]:
+    def search(self, output: Output) -> Iterator[list[Hypothesis]]:
         if self.mode == "transducer":
-            best = self.model.decoder.greedy(heard.encoded, heard.lengths)
+            best = self.model.decoder.greedy(output.encoded, output.lengths)
         else:
-            best = greedy(heard.log_probs, heard.lengths)
+            best = greedy(output.log_probs, output.lengths)
         texts = [self.tokenizer.decode(tokens) for tokens in best]
         if not self.beam:
             return ([Hypothesis(text)] for text in texts)
-        found = enumerate(Recogniser.search(self, heard))
-        return (self._rescored(heard, row, each, texts[row]) for row, each in found)
+        found = enumerate(Recogniser.search(self, output))
+        return (
+            self._rescored(output, utterance, each, texts[utterance]) for utterance, each in found
+        )
 
     @torch.inference_mode()
     def _rescored(
-        self, heard: Heard, row: int, found: list[Hypothesis], greedy_text: str
+        self, output: Output, utterance: int, found: list[Hypothesis], greedy_text: str
     ) -> list[Hypothesis]:
         """The same texts, and the greedy one, in the order that both heads together prefer."""
-        if heard.lengths[row] == 0:
+        if output.lengths[utterance] == 0:
             return found
         texts = list(dict.fromkeys([*(each.text for each in found), greedy_text]))
         candidates = [self.tokenizer.for_output.encode(text) for text in texts]
-        lengths = heard.lengths[row].repeat(len(texts))  # they go through as one batch
-        log_probs = heard.log_probs[row, : lengths[0]]
+        lengths = output.lengths[utterance].repeat(len(texts))  # they go through as one batch
+        log_probs = output.log_probs[utterance, : lengths[0]]
         if self.scorer:
             log_probs = log_probs.new_tensor(self.scorer.adjusted(log_probs.cpu().numpy()))
         log_probs = log_probs.expand(len(texts), -1, -1)
-        encoded = heard.encoded[row, : lengths[0]].expand(len(texts), -1, -1)
+        encoded = output.encoded[utterance, : lengths[0]].expand(len(texts), -1, -1)
         tokens = pad_sequence([torch.tensor([*x, BLANK]) for x in candidates], batch_first=True)
         targets = tokens.to(encoded.device), torch.tensor(list(map(len, candidates)))
         ctc = ctc_losses(log_probs, lengths, *targets)

@@ -2,7 +2,7 @@
 
 Try: python train.py --head transducer
 
-Shapes: B rows, T frames, U tokens, D width, V vocabulary.
+Shapes: B utterances, T frames, U tokens, D width, V vocabulary.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import moved
+from model import to_device
 from text import BLANK
 
 _CONTEXT_TOKENS = 3
@@ -24,7 +24,7 @@ _CHUNK_CELLS = {"cpu": 2**21, "cuda": 2**26}  # of the joiner's table that exist
 def _path_sums(blanks: Tensor, labels: Tensor, lengths: Tensor, token_lengths: Tensor) -> Tensor:
     """(B,): the log of the sum over all paths through the lattice (Graves, 2012).
 
-    At frame t with u tokens said, a path takes `blanks[:, t, u]` to the next frame or
+    At frame t with u tokens written, a path takes `blanks[:, t, u]` to the next frame or
     `labels[:, t, u]` to the next token. For one u, all the frames are one cumulative sum.
     """
     # Those sums reach thousands, where float32 has too few digits left.
@@ -34,7 +34,7 @@ def _path_sums(blanks: Tensor, labels: Tensor, lengths: Tensor, token_lengths: T
     reached = [torch.zeros_like(waits[:, :-1, 0])]  # (B, T) for each u, with its waits taken out
     for step in steps.unbind(2):
         reached.append((reached[-1] + step).logcumsumexp(1))
-    last_frames, last_tokens = (moved(x, device) for x in (lengths - 1, token_lengths))
+    last_frames, last_tokens = (to_device(x, device) for x in (lengths - 1, token_lengths))
     ends = torch.arange(len(blanks), device=device), last_frames, last_tokens
     return (torch.stack(reached, 2) + waits[:, 1:])[ends].float()
 
@@ -48,20 +48,20 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def _chunks(
-        heard: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor
+        acoustic: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         frame_cells = predicted[..., 0].numel() * max(weight.shape)
-        size = max(1, _CHUNK_CELLS["cuda" if heard.is_cuda else "cpu"] // frame_cells)
-        for start in range(0, heard.shape[1], size):
-            hidden = (heard[:, start : start + size] + predicted).tanh_()
+        size = max(1, _CHUNK_CELLS["cuda" if acoustic.is_cuda else "cpu"] // frame_cells)
+        for start in range(0, acoustic.shape[1], size):
+            hidden = (acoustic[:, start : start + size] + predicted).tanh_()
             logits = F.linear(hidden, weight, bias)
             yield slice(start, start + size), hidden, logits.log_softmax(-1, dtype=torch.float32)
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
-        heard, moves = inputs[0], inputs[4].expand(-1, inputs[0].shape[1], -1, -1)
-        result = heard.new_empty(moves.shape, dtype=torch.float32)
+        acoustic, moves = inputs[0], inputs[4].expand(-1, inputs[0].shape[1], -1, -1)
+        result = acoustic.new_empty(moves.shape, dtype=torch.float32)
         for frames, _, log_probs in _Joined._chunks(*inputs[:4]):
             result[:, frames] = log_probs.gather(-1, moves[:, frames])
         return result
@@ -103,32 +103,37 @@ class Transducer(nn.Module):
         contexts = F.pad(tokens, (_CONTEXT_TOKENS, 0), value=BLANK).unfold(1, _CONTEXT_TOKENS, 1)
         return self.project(encoded)[:, :, None], self.predictor(self.embedding(contexts))[:, None]
 
-    def _join(self, heard: Tensor, predicted: Tensor) -> Tensor:
-        return self.head((heard + predicted).tanh_())
+    def _join(self, acoustic: Tensor, predicted: Tensor) -> Tensor:
+        return self.head((acoustic + predicted).tanh_())
 
     def losses(
         self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor
     ) -> Tensor:
-        """(B,): each row's negative log-likelihood."""
+        """(B,): each utterance's negative log-likelihood."""
         following = F.pad(tokens, (0, 1), value=BLANK)
         moves = torch.stack([torch.full_like(following, BLANK), following], -1)[:, None]
-        heard, predicted = self._sides(encoded, tokens)
-        weight, bias = self.head.weight.to(heard.dtype), self.head.bias.to(heard.dtype)
-        blanks, labels = _Joined.apply(heard, predicted, weight, bias, moves).unbind(-1)
+        acoustic, predicted = self._sides(encoded, tokens)
+        weight, bias = self.head.weight.to(acoustic.dtype), self.head.bias.to(acoustic.dtype)
+        blanks, labels = _Joined.apply(acoustic, predicted, weight, bias, moves).unbind(-1)
         return -_path_sums(blanks, labels, lengths, token_lengths)
 
     @torch.inference_mode()
     def greedy(self, encoded: Tensor, lengths: Tensor) -> list[list[int]]:
-        """In each round, every row either says its best token or moves to its next frame."""
-        heard, lengths = self.project(encoded), lengths.to(encoded.device)
-        rows = torch.arange(len(heard), device=heard.device)
-        frames, counts = torch.zeros_like(rows), torch.zeros_like(rows)
-        contexts, rounds = rows.new_full((len(rows), _CONTEXT_TOKENS), BLANK), [rows * 0 + BLANK]
+        """In each round, every utterance either says its best token or moves to its next frame."""
+        acoustic, lengths = self.project(encoded), lengths.to(encoded.device)
+        utterances = torch.arange(len(acoustic), device=acoustic.device)
+        frames, counts = torch.zeros_like(utterances), torch.zeros_like(utterances)
+        contexts, rounds = (
+            utterances.new_full((len(utterances), _CONTEXT_TOKENS), BLANK),
+            [utterances * 0 + BLANK],
+        )
         while (going := frames < lengths).any():
             predicted = self.predictor(self.embedding(contexts))
-            best = self._join(heard[rows, frames * going], predicted).argmax(-1)
+            best = self._join(acoustic[utterances, frames * going], predicted).argmax(-1)
             says = going & (best != BLANK) & (counts < _MOST_TOKENS_A_FRAME)
             rounds.append(best.where(says, BLANK))
             contexts = torch.cat([contexts[:, 1:], best[:, None]], 1).where(says[:, None], contexts)
             frames, counts = frames + ~says, (counts + 1) * says
-        return [row[row != BLANK].tolist() for row in torch.stack(rounds, 1).cpu()]
+        return [
+            utterance[utterance != BLANK].tolist() for utterance in torch.stack(rounds, 1).cpu()
+        ]

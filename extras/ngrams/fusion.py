@@ -254,5 +254,5 @@ class Fusion:
 
 @lru_cache(4)
 def received(kind: type, *arguments: Any) -> Any:
-    """A searching process is sent its scorer with every row, and keeps what it has worked out."""
+    """A searching process gets its scorer with each utterance, and keeps what it has worked out."""
     return kind(*arguments)

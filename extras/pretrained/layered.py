@@ -1,9 +1,9 @@
 """What Parakeet and Whisper share: log-mels in, and layers of which only the top ones train.
 
 The frozen layers take most of a step. When nothing augments their input, they would compute the
-same for a row in every epoch, so their output is remembered.
+same for an utterance in every epoch, so their output is remembered.
 
-Shapes: B rows, S samples, T frames, M mels, D width.
+Shapes: B utterances, S samples, T frames, M mels, D width.
 """
 
 import hashlib
@@ -20,7 +20,6 @@ import torchaudio
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import ranks
 from model import (
     HOP_SAMPLES,
     SAMPLE_RATE,
@@ -28,9 +27,10 @@ from model import (
     AnyEncoder,
     Augment,
     frame_count,
-    real_mask,
-    unaugmented,
+    no_augment,
+    non_padding_mask,
 )
+from processes import LOCAL_WORLD_SIZE
 
 _MASK_SAMPLES = 320  # `encoder_mask` works on frames of 20 ms
 
@@ -58,14 +58,14 @@ def _room_bytes() -> int:
         for group in own, *own.parents:
             with suppress(OSError, ValueError):
                 total = min(total, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
-    return total // 3 // ranks.LOCAL_COUNT
+    return total // 3 // LOCAL_WORLD_SIZE
 
 
 class Layered(AnyEncoder):
     layout: dict[str, Any]
     layers: nn.ModuleList  # the published ones
-    stem_modules: list[nn.Module]  # what comes before those
-    piece_frames: int  # of mels, the most that those hear at once
+    subsampling_modules: list[nn.Module]  # what comes before those
+    piece_frames: int  # of mels, the most that those take at once
     mask_samples: int  # between the frames that `encoder_mask` hides
     domains = {"signal", "spectrogram", "features", "encoder"}
     takes_fragments = True
@@ -84,7 +84,7 @@ class Layered(AnyEncoder):
     def _log_mels(self, power: Tensor, mask: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def _subsample(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
@@ -94,24 +94,24 @@ class Layered(AnyEncoder):
         """Before step 1, with a few of the corpus's waveforms."""
 
     def train_top(self, layers: int, remember: bool = False) -> None:
-        """Freeze all below these. With `remember`, a row's input to them is the same each epoch."""
+        """Freeze all below these. `remember` is for an input that is the same in each epoch."""
         self._first_trained = len(self.layers) - layers
         if self._first_trained:
-            for module in *self.stem_modules, *self.layers[: self._first_trained]:
+            for module in *self.subsampling_modules, *self.layers[: self._first_trained]:
                 freeze(module)
             if remember:
                 self._memory, self._room = {}, _room_bytes()
 
     def features(
-        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
         """Log-mels (B, T, M) and their lengths. Training adds (B, T', D), 0 where to mask."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
         waves = F.pad(waves, (0, max(WINDOW_SAMPLES - waves.shape[1], 0)))
-        spectra = self._power(waves, real_mask(sample_lengths, waves.shape[1], waves.device))
+        spectra = self._power(waves, non_padding_mask(sample_lengths, waves.shape[1], waves.device))
         spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
         spectra, lengths = spectra[:, :-1], (lengths - 1).clamp(min=1)  # as they were trained
-        mask = real_mask(lengths, spectra.shape[1], waves.device)[..., None]
+        mask = non_padding_mask(lengths, spectra.shape[1], waves.device)[..., None]
         mels, lengths = augment("features", self._log_mels(spectra, mask) * mask, lengths)
         return self._with_masks(mels, lengths, augment)
 
@@ -123,12 +123,12 @@ class Layered(AnyEncoder):
         return mels, lengths, kept[:, :: self.mask_samples // _MASK_SAMPLES]
 
     def _lower(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, lengths = self._stem(mels, lengths)
-        mask = real_mask(lengths, x.shape[1], x.device)
+        x, lengths = self._subsample(mels, lengths)
+        mask = non_padding_mask(lengths, x.shape[1], x.device)
         return self._through(self.layers[: self._first_trained], x, mask), lengths
 
     def _remembered(self, mels: Tensor) -> Tensor:
-        """For one row. It is heard alone, so its result is the same whenever it is computed."""
+        """For one utterance. It runs alone, so its result is the same whenever it is computed."""
         assert self._memory is not None
         key = hashlib.sha256(mels.contiguous().numpy().data).digest()
         if key in self._memory:
@@ -142,16 +142,21 @@ class Layered(AnyEncoder):
         if self._memory is None or not mels.is_cpu:
             x, lengths = self._lower(mels, lengths)
         else:
-            rows = [self._remembered(row[:n]) for row, n in zip(mels, lengths, strict=True)]
-            x, lengths = pad_sequence(rows, True).float(), torch.tensor(list(map(len, rows)))
+            utterances = [
+                self._remembered(utterance[:n]) for utterance, n in zip(mels, lengths, strict=True)
+            ]
+            x, lengths = (
+                pad_sequence(utterances, True).float(),
+                torch.tensor(list(map(len, utterances))),
+            )
             frames = -(-mels.shape[1] * HOP_SAMPLES // self.mask_samples)
             x = F.pad(x, (0, 0, 0, frames - x.shape[1]))
-        mask = real_mask(lengths, x.shape[1], x.device)
+        mask = non_padding_mask(lengths, x.shape[1], x.device)
         x = x if kept is None else x * kept
         return self._through(self.layers[self._first_trained :], x, mask)
 
-    def _pieces_as_rows(self, mels: Tensor, lengths: Tensor) -> Tensor:
-        """For one row. A traced graph cannot loop over however many pieces it has."""
+    def _pieces_as_batch(self, mels: Tensor, lengths: Tensor) -> Tensor:
+        """For one utterance. A traced graph cannot loop over however many pieces it has."""
         size, frames = self.piece_frames, mels.shape[1]
         starts = torch.arange((frames + size - 1) // size) * size
         places = starts[:, None] + torch.arange(torch.sym_min(frames, size))
@@ -164,7 +169,7 @@ class Layered(AnyEncoder):
         """(B, T', D) from the last published layer. `kept` masks the first that trains."""
         pieces, size = [], self.piece_frames
         if torch.compiler.is_exporting():
-            return self._pieces_as_rows(mels, lengths)
+            return self._pieces_as_batch(mels, lengths)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
             for number, piece in enumerate(mels.split(size, 1)):
                 share = None

@@ -2,7 +2,7 @@
 
 Try: python transcribe.py nvidia/parakeet-ctc-0.6b talk.wav
 
-Shapes: B rows, T frames, D width, H heads.
+Shapes: B utterances, T frames, D width, H heads.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from extras.pretrained.layered import Layered, power, slaney_filters
 from extras.pretrained.top import Top, Topped
-from model import FFT_SAMPLES, HOP_SAMPLES, WINDOW_SAMPLES, Framing, real_mask
+from model import FFT_SAMPLES, HOP_SAMPLES, WINDOW_SAMPLES, Framing, non_padding_mask
 
 # What we read of the encoder's config, with the values that transformers assumes.
 LAYOUT = {
@@ -42,7 +42,7 @@ class _Subsampling(nn.Module):
         x = mels[..., None].permute(0, 3, 1, 2)  # (B, 1, T, mels), with channels last in memory
         for layer in self.layers:
             if getattr(layer, "stride", None) == (2, 2):  # it would see the padding
-                x = x * real_mask(lengths, x.shape[2], x.device)[:, None, :, None]
+                x = x * non_padding_mask(lengths, x.shape[2], x.device)[:, None, :, None]
                 lengths = (lengths + 1) // 2
             x = layer(x)
         return self.linear(x.transpose(1, 2).flatten(2)), lengths
@@ -74,7 +74,7 @@ class _Attention(nn.Module):
         q, k, v = (each(x).unflatten(-1, shape) for each in (self.q_proj, self.k_proj, self.v_proj))
         by_distance = self.relative_k_proj(distances).unflatten(-1, shape)  # (2T - 1, H, D / H)
         scores = torch.einsum("bthd,rhd->bhtr", (q + self.bias_v) * shape[1] ** -0.5, by_distance)
-        # Row t wants the T columns from T - 1 - t on. Rows one shorter shift each by one.
+        # Row t wants the T columns from T - 1 - t on. Utterances one shorter shift each by one.
         scores = F.pad(scores, (1, 0)).flatten(2)[..., frames:]
         scores = scores.unflatten(2, (frames, 2 * frames - 1)).narrow(3, 0, frames)
         scores = scores.masked_fill(~mask[:, None, None, :], -torch.inf)
@@ -95,7 +95,7 @@ class _Convolution(nn.Module):
         first, norm, last = self.pointwise_conv1, self.norm, self.pointwise_conv2
         x = F.glu(F.linear(x, first.weight[..., 0], first.bias)) * mask[..., None]
         x = self.depthwise_conv(x.mT)
-        # With its published statistics, also in training: a batch's own would mix the rows.
+        # With its published statistics, also in training: a batch's own would mix the utterances.
         x = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias)
         return F.linear(F.silu(x).mT, last.weight[..., 0], last.bias)
 
@@ -128,7 +128,7 @@ class ParakeetEncoder(Layered):
         super().__init__(layout)
         self.width, channels = layout["hidden_size"], layout["subsampling_conv_channels"]
         self.subsampling = _Subsampling(layout["num_mel_bins"], channels, self.width)
-        self.stem_modules = [self.subsampling]
+        self.subsampling_modules = [self.subsampling]
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Block(layout, dropout) for _ in range(depth))
 
@@ -151,7 +151,7 @@ class ParakeetEncoder(Layered):
         deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
         return centred / (deviation + 1e-5)
 
-    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def _subsample(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self.subsampling(mels, lengths)
         return x.type_as(mels) * (x.shape[2] ** 0.5 if self.layout["scale_input"] else 1), lengths
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint import Trained
 from config import Config
 from console import UserError, say
+from decode import Trained
 from extras.decoders.hybrid import Hybrid
 from extras.decoders.vocabulary import Paired, described
 from extras.pretrained import alphabet, hub, parakeet, wav2vec2, whisper
@@ -18,7 +18,10 @@ from text import Normalizer, Tokenizer
 
 PARAKEET, TDT, WHISPER = "parakeet_ctc", "parakeet_tdt", "whisper"
 _FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
-_HEARING = "preprocessor_config.json", "processor_config.json"  # a model has one or the other
+_PREPROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+)  # a model has one or the other
 
 
 def is_ours(source: str) -> bool:
@@ -35,8 +38,8 @@ def read_layout(source: str) -> dict[str, Any]:
             f"{source} is a {family or 'different kind of'} model. Give a Parakeet CTC or TDT, "
             "Whisper, wav2vec2, XLS-R, HuBERT or WavLM one, as transformers saves it."
         )
-    hearing = hub.settings(source, *_HEARING)
-    hearing = hearing.get("feature_extractor", hearing)
+    preprocessor = hub.settings(source, *_PREPROCESSOR_FILES)
+    preprocessor = preprocessor.get("feature_extractor", preprocessor)
     only: dict[str, Any]
     if family in (PARAKEET, TDT):
         config, only = config.get("encoder_config") or {}, parakeet.ONLY
@@ -47,11 +50,11 @@ def read_layout(source: str) -> dict[str, Any]:
     else:
         only = wav2vec2.ONLY
         layout = {name: config.get(name, usual) for name, usual in wav2vec2.LAYOUT.items()}
-        layout["do_normalize"] = hearing.get("do_normalize", True)
-        if "do_normalize" not in hearing:
+        layout["do_normalize"] = preprocessor.get("do_normalize", True)
+        if "do_normalize" not in preprocessor:
             say(f"{source} does not say whether to normalise its audio, so it is normalised.")
     for name, wanted in (only | {"sampling_rate": SAMPLE_RATE}).items():
-        if (value := (config | hearing).get(name, wanted)) != wanted:
+        if (value := (config | preprocessor).get(name, wanted)) != wanted:
             raise UserError(
                 f"{source} has {name} {value}, and only {wanted} works. Choose another."
             )
@@ -64,7 +67,7 @@ def read_layout(source: str) -> dict[str, Any]:
 
 def files(source: str) -> dict[str, str]:
     """Those that describe it to transformers: its sizes, its tokens and its features."""
-    paths = [*(hub.find(source, name) for name in _FILES), hub.find(source, *_HEARING)]
+    paths = [*(hub.find(source, name) for name in _FILES), hub.find(source, *_PREPROCESSOR_FILES)]
     return {path.name: json.dumps(hub.settings(source, path.name)) for path in paths if path}
 
 

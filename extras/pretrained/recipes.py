@@ -25,9 +25,9 @@ def _on_our_blocks(config: Config, depth: int, hours: float, on_cpu: bool) -> di
         "augment": _REMEMBERING if on_cpu else ("speed", "specaugment"),
     }  # fmt: skip
     if hours < 1:
-        return chosen | {"epochs": max(24, math.ceil(3.3 / hours))}  # at least about 1,000 updates
+        return chosen | {"epochs": max(24, math.ceil(3.3 / hours))}  # at least about 1,000 steps
     if hours < 50:
-        chosen["batch_seconds"] = round(16 * hours**0.66)  # half the usual, for more updates
+        chosen["batch_seconds"] = round(16 * hours**0.66)  # half the usual, for more steps
     return chosen | {"epochs": 8} if hours < 1000 else chosen
 
 
@@ -36,7 +36,7 @@ def _with_its_head(depth: int, hours: float, on_cpu: bool) -> dict[str, Any]:
     top = 2 if on_cpu else max(depth // 4, 2) if hours < 10 else depth
     return {
         "train_layers": min(top, depth), "lr": 1e-4, "encoder_lr": 5e-5, "freeze_steps": 0,
-        "epochs": max(3, math.ceil(0.7 / hours)),  # at least about 200 updates
+        "epochs": max(3, math.ceil(0.7 / hours)),  # at least about 200 steps
     }  # fmt: skip
 
 
@@ -45,7 +45,8 @@ def _with_its_decoder(family: str, depth: int, hours: float, on_cpu: bool) -> di
     chosen: dict[str, Any] = {"encoder_lr": 3e-4}
     least_layers, most_epochs = 1, 8
     if family == WHISPER:  # which gains little until its encoder learns too
-        # At three times this rate, it lost its place in rows longer than those that it trained on.
+        # At three times this rate, it lost its place in utterances longer than those that it
+        # trained on.
         chosen = {"encoder_lr": 1e-5, "augment": ("speed", "specaugment")}
         least_layers, most_epochs = 6, 6
     top = least_layers if on_cpu else max(depth // 4, least_layers) if hours < 10 else depth

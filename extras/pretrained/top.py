@@ -2,7 +2,7 @@
 
 A linear head on such an encoder stalls, where two small blocks learn at once.
 
-Shapes: B rows, T frames, D width.
+Shapes: B utterances, T frames, D width.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.pretrained.layered import Layered
-from model import HOP_SAMPLES, ConformerBlock, real_mask, rotary_table
+from model import HOP_SAMPLES, ConformerBlock, non_padding_mask, rotary_table
 
 
 class Top(nn.Module):
@@ -30,14 +30,19 @@ class Top(nn.Module):
         self.joined, self.split, self.dropout = joined, split, nn.Dropout(dropout)
         self.project = nn.Linear(joined * inputs, split * width)
         self.blocks = nn.ModuleList(ConformerBlock(width, dropout) for _ in range(layers))
+        self.blocks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor, lengths: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:
-        x = (x - self.mean) * self.scale * real_mask(lengths, x.shape[1], x.device)[..., None]
+        x = (
+            (x - self.mean)
+            * self.scale
+            * non_padding_mask(lengths, x.shape[1], x.device)[..., None]
+        )
         x = F.pad(x if kept is None else x * kept, (0, 0, 0, -x.shape[1] % self.joined))
         x = self.dropout(self.project(x.unflatten(1, (-1, self.joined)).flatten(2))).type_as(x)
         x = x.unflatten(2, (self.split, -1)).flatten(1, 2)
         lengths = (lengths + self.joined - 1) // self.joined * self.split
-        mask = real_mask(lengths, x.shape[1], x.device)
+        mask = non_padding_mask(lengths, x.shape[1], x.device)
         rotary = rotary_table(torch.arange(x.shape[1], device=x.device), x.shape[2])
         for block in self.blocks:
             x = block(x, mask, rotary)

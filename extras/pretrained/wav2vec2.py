@@ -1,11 +1,11 @@
 """wav2vec2, XLS-R, HuBERT and WavLM as an encoder, through torchaudio's modules.
 
-These hear the waveform, not log-mels. As published, their results depend on the padding, so the
-forward pass is written out here: every statistic is taken over a row's real samples alone.
+These take the waveform, not log-mels. As published, their results depend on the padding, so the
+forward pass is written out here: every statistic is taken over an utterance's real samples alone.
 
 Try: python train.py --pretrained facebook/wav2vec2-base-960h --train train.jsonl --out runs/mine
 
-Shapes: B rows, S samples, C channels, T frames, D width.
+Shapes: B utterances, S samples, C channels, T frames, D width.
 """
 
 import math
@@ -18,9 +18,9 @@ import torchaudio
 from torch import Tensor, nn
 
 from extras.pretrained.layered import freeze
-from model import AnyEncoder, Augment, Framing, real_mask, unaugmented
+from model import AnyEncoder, Augment, Framing, no_augment, non_padding_mask
 
-_MOST_FRAMES = 3000  # heard at once, outside training: memory grows with the square of this
+_MOST_FRAMES = 3000  # encoded at once, outside training: memory grows with the square of this
 FAMILIES = ("wav2vec2", "hubert", "wavlm")  # XLS-R is a wav2vec2
 # What we read of config.json, with the values that transformers assumes where it is silent.
 LAYOUT = {
@@ -87,15 +87,15 @@ def _network(layout: dict[str, Any], dropout: float) -> Any:
 
 
 def _normalised(x: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Tensor:
-    """Each channel of (B, C, T), over each row's real frames."""
+    """Each channel of (B, C, T), over each utterance's real frames."""
     if torch.compiler.is_exporting():  # a traced graph cannot read the lengths
-        mask = real_mask(lengths, x.shape[2], x.device)[:, None]
+        mask = non_padding_mask(lengths, x.shape[2], x.device)[:, None]
         x = (x - (x * mask).sum(2, keepdim=True) / lengths) * mask
         x = x * (x.square().sum(2, keepdim=True) / lengths + norm.eps).rsqrt()
         return x * norm.weight[:, None] + norm.bias[:, None]
-    for row, length in zip(x.split(1), lengths.tolist(), strict=True):
-        real = row[..., :length].type_as(norm.weight)
-        row[..., :length] = torch.group_norm(real, norm.num_groups, norm.weight, norm.bias)
+    for utterance, length in zip(x.split(1), lengths.tolist(), strict=True):
+        real = utterance[..., :length].type_as(norm.weight)
+        utterance[..., :length] = torch.group_norm(real, norm.num_groups, norm.weight, norm.bias)
     return x
 
 
@@ -150,7 +150,7 @@ class WaveEncoder(AnyEncoder):
         self.masked_spec_embed.requires_grad_(False)
 
     def features(
-        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
         """The waveforms and their lengths. Training adds (B, T, D), which is 0 where to mask."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
@@ -163,7 +163,7 @@ class WaveEncoder(AnyEncoder):
 
     def _convolved(self, waves: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S) to (B, T, C), by the front end, which is never trained."""
-        real = real_mask(lengths, waves.shape[1], waves.device)
+        real = non_padding_mask(lengths, waves.shape[1], waves.device)
         waves = waves * real
         if self.layout["do_normalize"]:
             samples = real.sum(1, keepdim=True).clamp(min=1)
@@ -182,7 +182,7 @@ class WaveEncoder(AnyEncoder):
         return x.mT, lengths
 
     def _transformed(self, x: Tensor, lengths: Tensor, kept: Tensor | None) -> Tensor:
-        transformer, real = self.transformer, real_mask(lengths, x.shape[1], x.device)
+        transformer, real = self.transformer, non_padding_mask(lengths, x.shape[1], x.device)
         x = self.feature_projection(x).type_as(self.masked_spec_embed)  # the sum stays precise
         if kept is not None:  # a frame that is masked whole gets the vector from pre-training
             x = torch.where(kept.any(-1, keepdim=True), x * kept, self.masked_spec_embed)

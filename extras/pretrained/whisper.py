@@ -1,12 +1,12 @@
 """Whisper's encoder (Radford et al., 2022), under a few of our own blocks.
 
-Its decoder needs every row padded to 30 s, as it was trained. That would be most of a step's work,
-so training only samples the padding. Without the decoder, a row is padded to 4 s. A longer one is
-heard in pieces of 30 s.
+Its decoder needs every utterance padded to 30 s, as it was trained. That would be most of a step's
+work, so training only samples the padding. Without the decoder, an utterance is padded to 4 s. A
+longer one is encoded in pieces of 30 s.
 
 Try: python train.py --pretrained openai/whisper-base --train train.jsonl --out runs/mine
 
-Shapes: B rows, T frames, D width, H heads.
+Shapes: B utterances, T frames, D width, H heads.
 """
 
 import math
@@ -19,7 +19,15 @@ from torch import Tensor, nn
 
 from extras.pretrained.layered import freeze, power, slaney_filters
 from extras.pretrained.top import Top, Topped
-from model import HOP_SAMPLES, WINDOW_SAMPLES, Augment, Framing, frame_count, real_mask, unaugmented
+from model import (
+    HOP_SAMPLES,
+    WINDOW_SAMPLES,
+    Augment,
+    Framing,
+    frame_count,
+    no_augment,
+    non_padding_mask,
+)
 
 # Our names for what we read of config.json.
 NAMES = {
@@ -29,7 +37,7 @@ NAMES = {
 }  # fmt: skip
 ONLY = {"activation_function": "gelu", "n_fft": WINDOW_SAMPLES, "hop_length": HOP_SAMPLES}
 
-_LEAST_FRAMES = 400  # with no silence after it, a lone word is heard badly
+_LEAST_FRAMES = 400  # with no silence after it, a lone word comes out badly
 _ADDED_FRAMES = 4  # by `PaddedEncoder.features`
 _NEAR_FRAMES, _SAMPLED_FRAMES = 25, 32  # of the padding, in training
 
@@ -94,7 +102,7 @@ class WhisperEncoder(Topped):
         self.piece_frames = 2 * positions
         self.conv1 = nn.Conv1d(layout["num_mel_bins"], inner, 3, padding=1)
         self.conv2 = nn.Conv1d(inner, inner, 3, stride=2, padding=1)
-        self.stem_modules = [self.conv1, self.conv2]
+        self.subsampling_modules = [self.conv1, self.conv2]
         self.embed_positions = nn.Embedding(positions, inner).requires_grad_(False)
         depth = layout["num_hidden_layers"]
         self.layers = nn.ModuleList(_Layer(layout, dropout) for _ in range(depth))
@@ -113,8 +121,11 @@ class WhisperEncoder(Topped):
         logs = (power @ filters.type_as(power) * mask).clamp(min=1e-10).log10()
         return (logs.maximum(logs.amax((1, 2), keepdim=True) - 8) + 4) / 4
 
-    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x = F.gelu(self.conv1(mels.mT)) * real_mask(lengths, mels.shape[1], mels.device)[:, None]
+    def _subsample(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x = (
+            F.gelu(self.conv1(mels.mT))
+            * non_padding_mask(lengths, mels.shape[1], mels.device)[:, None]
+        )
         x = F.gelu(self.conv2(x)).mT
         return x + self.embed_positions.weight[: x.shape[1]], (lengths + 1) // 2
 
@@ -127,12 +138,12 @@ class WhisperEncoder(Topped):
         frames = mels.shape[1]
         missing: Any = torch.sym_max(_LEAST_FRAMES - frames, 0)  # `max`, which can be exported
         mels = F.pad(mels, (0, 0, 0, missing))
-        mask = real_mask(lengths, mels.shape[1], mels.device)[..., None]
+        mask = non_padding_mask(lengths, mels.shape[1], mels.device)[..., None]
         silence = torch.where(mask, mels, -1.5).amax((1, 2), keepdim=True) - 2  # their floor
         if self.layout.get("true_silence"):  # a model of 0.2 has learnt it lower, after quiet audio
             silence = silence.clamp(min=-1.5)
         lengths = lengths.clamp(min=_LEAST_FRAMES)
-        silence = silence * real_mask(lengths, mels.shape[1], mels.device)[..., None]
+        silence = silence * non_padding_mask(lengths, mels.shape[1], mels.device)[..., None]
         mels = torch.where(mask, mels, silence)
         x = self.published_states(mels, lengths).narrow(1, 0, (frames + 1) // 2)
         return self.layer_norm(x)
@@ -143,30 +154,31 @@ class WhisperEncoder(Topped):
 
 
 class PaddedEncoder(WhisperEncoder):
-    """As the decoder needs it: with the very features of a row that has silence up to 30 s."""
+    """As the decoder needs it: with the very features of audio that has silence up to 30 s."""
 
     def __init__(self, *size: Any) -> None:
         super().__init__(*size)
         self.least_frames = self.piece_frames
 
     def features(
-        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
         """Here the padding is not 0, but silence. The last frame is always padding."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
         waves = F.pad(waves, (0, 2 * HOP_SAMPLES))
-        spectra = self._power(waves, real_mask(sample_lengths, waves.shape[1], waves.device))
+        spectra = self._power(waves, non_padding_mask(sample_lengths, waves.shape[1], waves.device))
         spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
         spectra = F.pad(spectra, (0, 0, 0, 1))
-        # One more frame has the end of the row in its window, but effects know nothing of that.
-        sounding = real_mask(lengths + (not self.training), spectra.shape[1], waves.device)
+        # One more frame has the end of the utterance in its window, but effects know nothing of
+        # that.
+        sounding = non_padding_mask(lengths + (not self.training), spectra.shape[1], waves.device)
         mels, lengths = self._log_mels(spectra, sounding[..., None]), (lengths - 1).clamp(min=1)
-        mask = real_mask(lengths, mels.shape[1], waves.device)[..., None]
+        mask = non_padding_mask(lengths, mels.shape[1], waves.device)[..., None]
         augmented, _ = augment("features", mels * mask, lengths)
         return self._with_masks(augmented.where(mask, mels), lengths, augment)
 
-    def _stem(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, lengths = super()._stem(mels, lengths)
+    def _subsample(self, mels: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, lengths = super()._subsample(mels, lengths)
         if self.training:
             table = self.embed_positions.weight
             x = x - table[: x.shape[1]] + table[sampled(x, len(table))[0]]

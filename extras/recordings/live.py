@@ -1,6 +1,6 @@
 """Live speech: raw samples from a pipe, and text as it comes, with a line for each pause.
 
-After a second of steady sound, such as silence or a fan, the model hears no more of it. It then
+After a second of steady sound, such as silence or a fan, the model gets no more of it. It then
 starts afresh, as it did for each utterance in training. Nothing that is held grows with time.
 """
 
@@ -16,13 +16,13 @@ from audio import SAMPLE_RATE
 from console import UserError, printable, say
 from decode import Recogniser
 from extras.recordings import windows
-from extras.streaming.encoder import Listener
-from model import Heard
+from extras.streaming.encoder import StreamingSession
+from model import Output
 from text import BLANK, join_words
 
 _BLOCK_SAMPLES = 640
 _USUAL_CHUNK_MS = 320
-_LEAD_SAMPLES = SAMPLE_RATE // 2  # of a pause, heard before the sound that ends it
+_LEAD_SAMPLES = SAMPLE_RATE // 2  # of a pause, kept before the sound that ends it
 _PAUSE_SECONDS = 1.0  # with no token, which ends a line even where it is never quiet
 _LINE_SECONDS = 20  # after which a line ends with its word
 _FILE_SIGNS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
@@ -60,14 +60,14 @@ def blocks(source: BinaryIO) -> Iterator[Tensor]:
 
 def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
     """The audio without its long pauses, with None in place of each, and at the end."""
-    recent, unheard, is_paused = torch.zeros(0), torch.zeros(0), False
+    recent, pending, is_paused = torch.zeros(0), torch.zeros(0), False
     for piece in pieces:
         recent = torch.cat([recent, piece])[-windows.STILL_SAMPLES :]
-        unheard = torch.cat([unheard[-_LEAD_SAMPLES:], piece])
+        pending = torch.cat([pending[-_LEAD_SAMPLES:], piece])
         is_still = len(recent) == windows.STILL_SAMPLES and windows.still_spans(recent)[0]
         if not is_still:
-            yield unheard
-            unheard = unheard[:0]
+            yield pending
+            pending = pending[:0]
         elif not is_paused:
             yield None
         is_paused = is_still
@@ -76,19 +76,19 @@ def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
 
 
 def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> Iterator[str]:
-    held, longest = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE
+    buffered, longest = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE
     for sound in sounds:
         if sound is None:
-            cut = len(held)
-        elif len(held := torch.cat([held, sound])) > longest:
-            cut = windows.quietest(held, longest // 2, len(held))
+            cut = len(buffered)
+        elif len(buffered := torch.cat([buffered, sound])) > longest:
+            cut = windows.quietest(buffered, longest // 2, len(buffered))
         else:
             continue
-        stretches = windows.stretches(recogniser.trained, iter([held[:cut]]))
-        found = [next(recogniser.search(heard))[0] for _, heard in stretches]
-        if text := join_words(each.written for each in found if each.text):
+        stretches = windows.stretches(recogniser.trained, iter([buffered[:cut]]))
+        found = [next(recogniser.search(output))[0] for _, output in stretches]
+        if text := join_words(each.display_text for each in found if each.text):
             yield text + "\n"
-        held = held[cut:]
+        buffered = buffered[cut:]
 
 
 class _Line:
@@ -131,8 +131,8 @@ class _Line:
             return "\n"
         encoded = torch.stack(states)[None]
         log_probs = self._recogniser.model.head(encoded).log_softmax(-1)
-        heard = Heard(log_probs, torch.tensor([len(states)]), encoded)
-        text = next(self._recogniser.search(heard))[0].text
+        output = Output(log_probs, torch.tensor([len(states)]), encoded)
+        text = next(self._recogniser.search(output))[0].text
         return text + "\n" if text else ""
 
 
@@ -143,16 +143,16 @@ def texts(recogniser: Recogniser, pieces: Iterable[Tensor]) -> Iterator[str]:
         yield from _pause_by_pause(recogniser, _sounds(pieces))
         return
     if not encoder.chunk_frames:
-        encoder.hear_in_chunks(_USUAL_CHUNK_MS)
-    listener, line = Listener(encoder), _Line(recogniser)
+        encoder.set_chunk_ms(_USUAL_CHUNK_MS)
+    session, line = StreamingSession(encoder), _Line(recogniser)
     for sound in _sounds(pieces):
-        yield from map(line.add, listener.end() if sound is None else listener.hear(sound))
+        yield from map(line.add, session.end() if sound is None else session.infer(sound))
         if sound is None:
             yield line.end()
-            listener, line = Listener(encoder), _Line(recogniser)
+            session, line = StreamingSession(encoder), _Line(recogniser)
 
 
 def show(recogniser: Recogniser, source: BinaryIO) -> None:
     say("listening")
-    for said in texts(recogniser, blocks(source)):
-        print(printable(said), end="", flush=True)
+    for text in texts(recogniser, blocks(source)):
+        print(printable(text), end="", flush=True)

@@ -32,7 +32,7 @@ class Transcript(NamedTuple):
 
 
 class Untimed(Transcript):
-    """From a model that cannot time its words. Each stretch that it heard stands for one."""
+    """From a model that cannot time its words. Each stretch of the audio stands for one."""
 
     stretches: list[Word]
 
@@ -106,8 +106,8 @@ def _wrapped(phrase: Phrase, width: int) -> str:
 
 
 def _subtitles(channels: Channels, kind: str) -> str:
-    said = " ".join(transcript.text for transcript in channels.values())
-    unspaced = len(split_words(said)) > 2 * len(said.split())
+    all_text = " ".join(transcript.text for transcript in channels.values())
+    unspaced = len(split_words(all_text)) > 2 * len(all_text.split())
     width = _LINE_CHARACTERS // (1 + unspaced)  # such characters are twice as wide
     phrases = _in_time_order(channels, _CUE_SECONDS, 2 * width - 8, _CUE_PAUSE_SECONDS)
     cues, is_vtt = pysubs2.SSAFile(), kind == "vtt"

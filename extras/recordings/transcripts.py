@@ -17,7 +17,7 @@ from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.stream import stream
 from extras.recordings.subtitles import Transcript, Untimed
-from model import Heard
+from model import Output
 from text import join_words
 
 
@@ -26,7 +26,7 @@ def transcribed(
 ) -> Transcript:
     """From a path, a file's bytes, an open file, or an array and its rate.
 
-    With `text`, it times those words, and searches for none. With `channel`, from 0, it hears only
+    With `text`, it times those words, and searches for none. With `channel`, from 0, it takes only
     that one.
     """
     source: str | BinaryIO
@@ -38,7 +38,7 @@ def transcribed(
         wave = _from_array(sound, rate, channel)
         return _timed(recogniser, iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text)
     try:
-        with audio.opened(audio.Clip(source) if isinstance(source, str) else source) as file:
+        with audio.open_audio(audio.Clip(source) if isinstance(source, str) else source) as file:
             promised = file.frames / file.samplerate
         transcript = _timed(recogniser, stream(source, channel), promised, text)
     except audio.BadAudio as error:
@@ -77,26 +77,28 @@ def _seekable(sound: Any) -> BinaryIO:
     return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
 
 
-def _said(recogniser: Recogniser, start: float, heard: Heard) -> tuple[str, list[Word]]:
+def _transcribe_stretch(
+    recogniser: Recogniser, start: float, output: Output
+) -> tuple[str, list[Word]]:
     """One stretch's text, and its words. With no way to time those, it is all one word."""
     trained = recogniser.trained
     if isinstance(recogniser, Published):
-        [said] = recogniser.said(heard)
-        text = recogniser.text(said)
+        [decoded] = recogniser.decoded(output)
+        text = recogniser.text(decoded)
         if trained.model.decoder.has_times:
-            return text, recogniser.words(said, start)
+            return text, recogniser.words(decoded, start)
         if not recogniser.has_times:
-            end = start + int(heard.lengths[0]) * trained.frame_seconds
-            confidence = min((each.probability for each in said), default=0.0)
+            end = start + int(output.lengths[0]) * trained.frame_seconds
+            confidence = min((each.probability for each in decoded), default=0.0)
             return text, [Word(text, start, end, round(confidence, 3))] if text else []
     else:
-        text = next(recogniser.search(heard))[0].text
-    stretch = _log_probs(start, heard)
+        text = next(recogniser.search(output))[0].text
+    stretch = _log_probs(start, output)
     return text, align([stretch], trained.frame_seconds, text, trained.tokenizer.for_output)
 
 
-def _log_probs(start: float, heard: Heard) -> tuple[float, np.ndarray]:
-    return start, heard.log_probs[0, : heard.lengths[0]].cpu().numpy()
+def _log_probs(start: float, output: Output) -> tuple[float, np.ndarray]:
+    return start, output.log_probs[0, : output.lengths[0]].cpu().numpy()
 
 
 def has_times(recogniser: Recogniser) -> bool:
@@ -119,15 +121,15 @@ def _timed(
             yield piece
             bar.update(round(samples / SAMPLE_RATE) - bar.n)
 
-    with ProgressBar(round(seconds), name="listening", unit=" s") as bar:
+    with ProgressBar(round(seconds), name="transcribing", unit=" s") as bar:
         stretches = windows.stretches(recogniser.trained, counted())
         if text is None:
-            found = [_said(recogniser, start, heard) for start, heard in stretches]
+            found = [_transcribe_stretch(recogniser, start, output) for start, output in stretches]
             text = join_words(each for each, _ in found if each)
             words = [word for _, some in found for word in some]
         else:
             text = " ".join(text.split())
-            arrays = (_log_probs(start, heard) for start, heard in stretches)
+            arrays = (_log_probs(start, output) for start, output in stretches)
             words = align(arrays, frame_seconds, text, tokenizer)
     duration, now = samples / SAMPLE_RATE, 0.0
     for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio

@@ -1,9 +1,9 @@
 """A recording of any length through a model, in stretches about as long as those it learnt from.
 
 A stretch ends in a clear pause. In noisy or gapless speech there may be none, and loudness cannot
-tell a gap between words from a stop within one. The model then hears a whole window, and the cut
+tell a gap between words from a stop within one. The model then runs on a whole window, and the cut
 goes where it writes nothing for longest. Silence is passed over: a model that normalises its input
-would hear words in it.
+would find words in it.
 """
 
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checkpoint import Trained
+from decode import Trained
 from extras.streaming.encoder import Unbroken
-from model import HOP_SAMPLES, SAMPLE_RATE, Heard
+from model import HOP_SAMPLES, SAMPLE_RATE, Output
 
 _PAUSE_HOPS, _GAP_HOPS = 50, 5
 _PAUSE_SHARE = 0.08  # a pause is at most this far up from the level of the noise to the speech's
@@ -64,9 +64,9 @@ def _first_pause(wave: Tensor, earliest: int) -> int | None:
 def _longest_gap(log_probs: Tensor, spellings: list[str], first: int, last: int) -> tuple[int, int]:
     """Within these frames, the longest run between two words, or failing that two tokens."""
     best = [spellings[token] for token in log_probs.argmax(-1).tolist()]
-    said = [frame for frame, spelling in enumerate(best) if spelling.strip()]
+    token_frames = [frame for frame, spelling in enumerate(best) if spelling.strip()]
     gaps = []
-    for before, after in pairwise([-1, *said, len(best)]):
+    for before, after in pairwise([-1, *token_frames, len(best)]):
         start, end = max(before + 1, first), min(after, last)
         parts_words = after == len(best) or " " in "".join(best[before + 1 : after + 1])
         if start <= end:
@@ -79,30 +79,30 @@ def window_seconds(trained: Trained) -> float:
     return min(max(1.3 * trained.usual_seconds, 4), most)
 
 
-def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Heard]]:
+def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Output]]:
     """From the audio, piece by piece, to each stretch's start in seconds and the model's output."""
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
     window = round(window_seconds(trained) * SAMPLE_RATE)
     unbroken = None
     if chunk_frames := getattr(model.encoder, "chunk_frames", 0):  # only its output is cut
         unbroken, window = Unbroken(model), max(window, 4 * chunk_frames * HOP_SAMPLES)
-        pieces = unbroken.listening(pieces)
-    most = window * 3 // 2  # up to this is heard whole, so one utterance fares as in decode.py
+        pieces = unbroken.feed(pieces)
+    most = window * 3 // 2  # up to this is taken whole, so one utterance fares as in decode.py
     # A model that does best on single utterances is cut at any pause, and never keeps what it made
     # of a longer window.
     takes_fragments = model.encoder.takes_fragments or bool(unbroken)
     earliest = window // 2 if takes_fragments else window // 18
-    held, start = torch.zeros(0), 0
+    buffered, start = torch.zeros(0), 0
 
-    def hear(samples: int) -> Heard:
+    def infer(samples: int) -> Output:
         if unbroken:
-            return unbroken.heard(start, start + samples if samples < len(held) else None)
-        return model.hear(held[None, :samples], torch.tensor([samples]))
+            return unbroken.output(start, start + samples if samples < len(buffered) else None)
+        return model.infer(buffered[None, :samples], torch.tensor([samples]))
 
     while True:
-        while len(held) <= most and (piece := next(pieces, None)) is not None:
-            held = torch.cat([held, piece])
-        ends, still = len(held) <= most, still_spans(held[:most])
+        while len(buffered) <= most and (piece := next(pieces, None)) is not None:
+            buffered = torch.cat([buffered, piece])
+        ends, still = len(buffered) <= most, still_spans(buffered[:most])
         if still.all() and ends:
             return
         if still[0]:  # go on to half a second before the next sound
@@ -110,25 +110,25 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             passed = int(blocks) * _BLOCK_SAMPLES
         elif still.any():
             passed = int(still.argmax()) * _BLOCK_SAMPLES
-            yield start / SAMPLE_RATE, hear(passed + SAMPLE_RATE // 2)
+            yield start / SAMPLE_RATE, infer(passed + SAMPLE_RATE // 2)
         elif ends:
-            yield start / SAMPLE_RATE, hear(passed := len(held))
-        elif not unbroken and (pause := _first_pause(held[:window], earliest)):
-            yield start / SAMPLE_RATE, hear(passed := pause)
+            yield start / SAMPLE_RATE, infer(passed := len(buffered))
+        elif not unbroken and (pause := _first_pause(buffered[:window], earliest)):
+            yield start / SAMPLE_RATE, infer(passed := pause)
         elif trained.head == "published":  # a decoder may have no frames to go by
-            yield start / SAMPLE_RATE, hear(passed := quietest(held, window // 2, most))
+            yield start / SAMPLE_RATE, infer(passed := quietest(buffered, window // 2, most))
         else:
-            log_probs, _, encoded = hear(window + SAMPLE_RATE)  # what is last is heard badly
+            log_probs, _, encoded = infer(window + SAMPLE_RATE)  # its end is recognised badly
             spellings, last = trained.tokenizer.spellings, window // hop
             begin, end = _longest_gap(log_probs[0], spellings, last * 2 // 5, last)
             # A word's sound reaches past its tokens, so the cut is where the gap is quietest.
             room = max((end - begin + 2) * hop, 2 * _GAP_HOPS * HOP_SAMPLES)
-            cut = quietest(held, (end + 1) * hop - room, (end + 1) * hop, _GAP_HOPS)
+            cut = quietest(buffered, (end + 1) * hop - room, (end + 1) * hop, _GAP_HOPS)
             if takes_fragments:
                 frames = min(max(cut // hop, begin), end)
-                heard = Heard(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
+                output = Output(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
                 passed = frames * hop
             else:
-                heard = hear(passed := cut)
-            yield start / SAMPLE_RATE, heard
-        held, start = held[passed:], start + passed
+                output = infer(passed := cut)
+            yield start / SAMPLE_RATE, output
+        buffered, start = buffered[passed:], start + passed

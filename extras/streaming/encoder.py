@@ -1,12 +1,14 @@
-"""Our encoder, changed so that it can hear a chunk of audio at a time, and never waits for more.
+"""Our encoder, changed so that it can take a chunk of audio at a time, and never waits for more.
 
 Its convolutions look only back, and a frame attends to its own chunk and to a stretch before it.
-Training hears a whole row at once, under a mask that says the same. Half of the rows get no mask,
-and the rest a chunk of their own size (Zhang et al., 2020), so one model serves both uses.
+Training runs on a whole utterance at once, under a mask that says the same. Half of the utterances
+get no mask, and the rest a chunk of their own size (Zhang et al., 2020), so one model serves both
+uses.
 
 Try: python train.py --streaming
 
-Shapes: B rows, S samples, T frames, D width, H heads, N numbers that one chunk leaves to the next.
+Shapes: B utterances, S samples, T frames, D width, H heads, N numbers that one chunk leaves to the
+next.
 """
 
 import math
@@ -26,21 +28,21 @@ from model import (
     Augment,
     Encoder,
     Framing,
-    Heard,
     Model,
+    Output,
     attention,
     frame_count,
-    real_mask,
+    no_augment,
+    non_padding_mask,
     rotary_table,
-    rotated,
-    unaugmented,
+    rotate,
 )
 
 # In frames of 10 ms:
-TAIL_FRAMES = 16  # of silence after a row, in which its last word may still come out
+TAIL_FRAMES = 16  # of silence after an utterance, in which its last word may still come out
 _LEFT_FRAMES = 256  # before a chunk, to which it attends
 _LEVEL_FRAMES = 256  # over which loudness is measured
-_STEM_FRAMES = 16  # no fewer than the stem looks back
+_SUBSAMPLING_FRAMES = 16  # no fewer than subsampling looks back
 _QUIETEST = 1e-6  # of the level: a band's floor
 
 
@@ -83,8 +85,8 @@ class _Attention(nn.Module):
         if context.in_chunks:  # keys are kept unturned, so positions start at 0 in every chunk
             kv = context.after_past(kv, context.left)
         k, v = kv.unflatten(2, (2 * self.heads, -1)).chunk(2, 2)
-        q = rotated(q.unflatten(2, (self.heads, -1)), rotary[:, context.left :])
-        q, k, v = (each.transpose(1, 2) for each in (q, rotated(k, rotary), v))  # (B, H, T, D / H)
+        q = rotate(q.unflatten(2, (self.heads, -1)), rotary[:, context.left :])
+        q, k, v = (each.transpose(1, 2) for each in (q, rotate(k, rotary), v))  # (B, H, T, D / H)
         x = attention(q, k, v, context.mask)
         return self.out(x.transpose(1, 2).flatten(2))
 
@@ -119,13 +121,13 @@ def chunk_mask(lengths: Tensor, frames: int, chunks: Tensor, lefts: Tensor) -> T
     chunks = torch.where(chunks > 0, chunks, frames)
     starts = places[:, None] // chunks * chunks  # of each query's chunk
     seen = (starts - lefts <= places) & (places < starts + chunks)
-    seen &= real_mask(lengths, frames, chunks.device)[:, None]
+    seen &= non_padding_mask(lengths, frames, chunks.device)[:, None]
     return (seen | (places[:, None] == places))[:, None]  # padding too must attend to something
 
 
 class StreamingEncoder(Encoder):
     domains = Encoder.domains | {"context"}
-    chunk_frames = 0  # of 10 ms. Outside training it hears so many at a time, and with 0, all
+    chunk_frames = 0  # of 10 ms. Outside training it takes so many at a time, and with 0, all
 
     def __init__(
         self, block: str, layers: int, width: int, subsampling: int, dropout: float = 0.0
@@ -143,8 +145,8 @@ class StreamingEncoder(Encoder):
             if block == "conformer":
                 each.convolution = _Convolution(each.convolution)
 
-    def hear_in_chunks(self, milliseconds: int) -> None:
-        """--chunk-ms: from now on, it gives what a live listener would get."""
+    def set_chunk_ms(self, milliseconds: int) -> None:
+        """--chunk-ms: from now on, it gives what live speech would."""
         frame_ms = 1000 * self.subsampling // FRAME_RATE
         if milliseconds % frame_ms:
             above = math.ceil(milliseconds / frame_ms) * frame_ms
@@ -157,11 +159,13 @@ class StreamingEncoder(Encoder):
         return chunks * self.chunk_frames * HOP_SAMPLES + EDGE_SAMPLES - samples
 
     def features(  # type: ignore[override]
-        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = unaugmented
+        self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
-        """Log-mels, their lengths, and each row's chunk and left context in ms (B, 2)."""
+        """Log-mels, their lengths, and each utterance's chunk and left context in ms (B, 2)."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
-        waves = torch.where(real_mask(sample_lengths, waves.shape[1], waves.device), waves, 0)
+        waves = torch.where(
+            non_padding_mask(sample_lengths, waves.shape[1], waves.device), waves, 0
+        )
         waves = F.pad(waves, (0, 2 * HOP_SAMPLES + EDGE_SAMPLES))  # for each frame that has any
         spectra = features.power(features.begun(waves))
         spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
@@ -171,11 +175,11 @@ class StreamingEncoder(Encoder):
         drawn, _ = augment("context", mels.new_zeros(mels.shape[0], 2), torch.full_like(lengths, 2))
         return mels, lengths, drawn
 
-    def _stem(self, mels: Tensor, context: _Context) -> Tensor:
+    def _subsample(self, mels: Tensor, context: _Context) -> Tensor:
         """With this much before it, each frame ends on the last of the log-mels that it merges."""
-        x = context.after_past(mels, _STEM_FRAMES + 1 - self.subsampling)
+        x = context.after_past(mels, _SUBSAMPLING_FRAMES + 1 - self.subsampling)
         x, _ = self.stem(x, 0)
-        first = _STEM_FRAMES // self.subsampling
+        first = _SUBSAMPLING_FRAMES // self.subsampling
         return x.narrow(1, first, mels.shape[1] // self.subsampling).float()
 
     def _blocks(self, x: Tensor, context: _Context) -> Tensor:
@@ -186,10 +190,10 @@ class StreamingEncoder(Encoder):
         return self.norm(torch.stack([x, outputs[(len(outputs) - 1) // 2]]))
 
     def _chunk(self, mels: Tensor, context: _Context) -> Tensor:
-        x = self._stem(mels, context)
+        x = self._subsample(mels, context)
         context.left = _LEFT_FRAMES // self.subsampling
-        is_heard = context.after_past(torch.ones_like(x[..., :1]), context.left) > 0
-        context.mask = is_heard.mT[:, None]
+        is_seen = context.after_past(torch.ones_like(x[..., :1]), context.left) > 0
+        context.mask = is_seen.mT[:, None]
         return self._blocks(x, context)
 
     def step(self, log_mels: Tensor, packed: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -215,66 +219,66 @@ class StreamingEncoder(Encoder):
         if self.chunk_frames:
             return self._in_chunks(mels, lengths)
         context = _Context()
-        x = self._stem(mels, context)
+        x = self._subsample(mels, context)
         lengths = (lengths + self.subsampling - 1) // self.subsampling
         if self.training:
             frames = (drawn * FRAME_RATE / 1000 / self.subsampling - 1e-3).ceil().long()
             context.mask = chunk_mask(lengths, x.shape[1], *frames.unbind(1))
         else:
-            context.mask = real_mask(lengths, x.shape[1], x.device)[:, None, None]
+            context.mask = non_padding_mask(lengths, x.shape[1], x.device)[:, None, None]
         return self._blocks(x, context), lengths
 
 
-class Listener:
+class StreamingSession:
     """Samples in, however they are cut, and states out as soon as a chunk is whole."""
 
     def __init__(self, encoder: StreamingEncoder) -> None:
         self._encoder, self._device = encoder, encoder.norm.weight.device
-        self._held, self._samples = torch.zeros(1, 0), 0
+        self._buffered, self._samples = torch.zeros(1, 0), 0
         self._packed: Tensor | None = None
 
     @torch.inference_mode()
-    def hear(self, samples: Tensor) -> list[Tensor]:
+    def infer(self, samples: Tensor) -> list[Tensor]:
         """The states (T, D) of each chunk that these samples complete."""
         shift = self._encoder.chunk_frames * HOP_SAMPLES
         states: list[Tensor] = []
-        self._held = torch.cat([self._held, samples[None]], 1)
+        self._buffered = torch.cat([self._buffered, samples[None]], 1)
         self._samples += len(samples)
         while True:
-            held = features.begun(self._held) if self._packed is None else self._held
-            if held.shape[1] < shift + 2 * EDGE_SAMPLES:
+            buffered = features.begun(self._buffered) if self._packed is None else self._buffered
+            if buffered.shape[1] < shift + 2 * EDGE_SAMPLES:
                 return states
-            spectra = features.power(held[:, : shift + 2 * EDGE_SAMPLES].to(self._device))
+            spectra = features.power(buffered[:, : shift + 2 * EDGE_SAMPLES].to(self._device))
             x, self._packed = self._encoder.step(features.log_mels(spectra), self._packed)
-            self._held = held[:, shift:]
+            self._buffered = buffered[:, shift:]
             states.append(x[0])
 
     def end(self) -> list[Tensor]:
-        """The rest, with the silence that `Model.hear` also adds."""
-        return self.hear(torch.zeros(self._encoder.closing_samples(self._samples)))
+        """The rest, with the silence that `Model.infer` also adds."""
+        return self.infer(torch.zeros(self._encoder.closing_samples(self._samples)))
 
 
 class Unbroken:
-    """A whole recording, heard with no break as a runtime would, and given out in stretches."""
+    """A whole recording, encoded with no break as a runtime would, and given out in stretches."""
 
     def __init__(self, model: Model) -> None:
         encoder: Any = model.encoder
-        self._head, self._listener = model.head, Listener(encoder)
+        self._head, self._session = model.head, StreamingSession(encoder)
         self._hop = encoder.framing.hop_samples
         self._states, self._first = [model.head.weight.new_zeros(0, encoder.width)], 0
 
-    def listening(self, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
-        """The same pieces, which it hears as they pass."""
+    def feed(self, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+        """The same pieces, which it encodes as they pass."""
         for piece in pieces:
-            self._states += self._listener.hear(piece)
+            self._states += self._session.infer(piece)
             yield piece
-        self._states += self._listener.end()
+        self._states += self._session.end()
 
     @torch.inference_mode()
-    def heard(self, start: int, end: int | None) -> Heard:
+    def output(self, start: int, end: int | None) -> Output:
         """From one sample to another, or to the very end. What is before `start` is forgotten."""
         first = start // self._hop
         states = torch.cat(self._states)[first - self._first :]
         self._states, self._first = [states], first
         states = states[None, : end and end // self._hop - first]
-        return Heard(self._head(states).log_softmax(-1), torch.tensor([states.shape[1]]), states)
+        return Output(self._head(states).log_softmax(-1), torch.tensor([states.shape[1]]), states)

@@ -2,7 +2,7 @@
 
 Frame i covers the 400 samples from 160 i - 120 on. Nothing is normalised here.
 
-Shapes: B rows, S samples, T frames, F frequency bins.
+Shapes: B utterances, S samples, T frames, F frequency bins.
 """
 
 from functools import cache
@@ -19,7 +19,7 @@ FLOOR = torch.finfo(torch.float32).eps  # of a band's power
 
 
 def begun(waves: Tensor) -> Tensor:
-    """The first frame starts before the audio does, and there it hears a reflection."""
+    """The first frame starts before the audio does, and there it has a reflection."""
     return torch.cat([waves[:, :EDGE_SAMPLES].flip(1), waves], 1)
 
 

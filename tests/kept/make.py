@@ -18,8 +18,10 @@ from stand_ins import saved_with_decoder  # noqa: E402
 
 import export  # noqa: E402
 import prepare  # noqa: E402
-from checkpoint import FORMAT  # noqa: E402
-from extras.demo import synth  # noqa: E402
+from extras import synth  # noqa: E402
+from harness.migrations import FORMAT  # noqa: E402
+
+# noqa: E402
 
 
 def keep(run: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""The corpus of the kept runs that chose their own validation rows. It is made, and not stored."""
+"""The corpus of the kept runs that chose their own validation set. It is made, and not stored."""
 
 import json
 

@@ -1,0 +1,145 @@
+"""compare.py's table: runs grouped by their settings, and each group against the first.
+
+Another seed alone moves a score, often by more than a change of settings does. So a difference is
+judged against the spread among runs that differ only in their seed.
+"""
+
+import math
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from config import flag
+from console import UserError, escaped, printable
+from extras.pictures import drawing
+from harness import checkpoint
+from harness.comparison import student
+from harness.curves import read_lines
+from harness.layout import LAST, METRICS, PREVIOUS
+from harness.start import FIXED, shown
+
+
+class Run(NamedTuple):
+    name: str
+    seed: int
+    settings: dict[str, str]  # by flag, and the corpus and the code
+    chosen: set[str]  # those of them that were not left to a default
+    test: Any  # the validation rows and their normalisation
+    validations: list[dict[str, Any]]
+    rate: str  # wer, or cer for a script without spaces
+    error: float  # at its best validation
+
+
+class Group(NamedTuple):
+    settings: dict[str, str]  # those in which groups differ
+    runs: list[Run]
+
+    @property
+    def errors(self) -> np.ndarray:
+        return 100 * np.array([run.error for run in self.runs])
+
+
+def read(folder: Path) -> Run:
+    saved = checkpoint.load(folder, [LAST, PREVIOUS]) if (folder / METRICS).is_file() else None
+    if not (saved and saved.training):
+        raise UserError(f"{folder} is no run's folder. Give the --out of train.py.")
+    progress, corpus = saved.progress, saved.training["corpus"]
+    if not progress.is_finished(saved.config):
+        raise UserError(f"{folder} has not finished. Run its command again, or leave it out.")
+    validations = [line for line in read_lines(folder / METRICS, "step") if "wer" in line]
+    rates = [x for x in ("wer", "cer") if progress.best_error in (y[x] for y in validations)]
+    if not rates:
+        raise UserError(f"{folder / METRICS} lacks the run's best validation. Leave this run out.")
+    settings = {flag(name): shown(getattr(saved.config, name)) for name in FIXED}
+    del settings["--seed"]
+    names = " ".join(Path(path).name for path in saved.config.train)
+    settings["--train"] = f"{names} {corpus['transcripts'][:6]}"  # wherever it lies
+    settings["code"] = saved.code.get("source", "earlier")
+    return Run(
+        name=escaped(folder),
+        seed=saved.config.seed,
+        settings=settings,
+        chosen={"--train", "code", *map(flag, saved.training["given"])},
+        test=(corpus["valid"], vars(saved.tokenizer.normalize)),
+        validations=validations,
+        rate=rates[0],
+        error=progress.best_error,
+    )
+
+
+def grouped(runs: list[Run]) -> list[Group]:
+    """In the order given. Defaults part no runs, as a few of them follow from the seed."""
+    for run in runs:
+        if run.test != runs[0].test:
+            raise UserError(
+                f"{run.name} and {runs[0].name} validated on other rows, or normalise text "
+                "otherwise, so their scores say nothing of each other. Give both one --valid, or "
+                "score both on one manifest with decode.py --against."
+            )
+    differing = [
+        name
+        for name in runs[0].settings
+        if len({run.settings[name] for run in runs}) > 1 and any(name in x.chosen for x in runs)
+    ]
+    alike: dict[tuple, list[Run]] = defaultdict(list)
+    for run in runs:
+        twins = alike[tuple(name in run.chosen and run.settings[name] for name in differing)]
+        if same := [twin.name for twin in twins if twin.seed == run.seed]:
+            raise UserError(f"{run.name} has the settings and seed of {same[0]}. Leave one out.")
+        twins.append(run)
+    return [Group({name: x[0].settings[name] for name in differing}, x) for x in alike.values()]
+
+
+def margin(first: np.ndarray, second: np.ndarray) -> float:
+    """Half of the 95% interval of the difference of means, if both spread alike. 0 if unknown."""
+    if np.ptp(first) == np.ptp(second) == 0:
+        return 0.0
+    freedom = len(first) + len(second) - 2
+    variance = (len(first) * first.var() + len(second) * second.var()) / freedom
+    return student(freedom) * math.sqrt(variance / len(first) + variance / len(second))
+
+
+def _against(baseline: np.ndarray, errors: np.ndarray) -> str:
+    change, half = errors.mean() - baseline.mean(), margin(baseline, errors)
+    if not half:
+        return f"{change:+.2f}: cannot tell without more seeds"
+    verdict = "could be chance" if abs(change) <= half else "better" if change < 0 else "worse"
+    return f"{change:+.2f} ({change - half:+.2f} to {change + half:+.2f}): {verdict}"
+
+
+def table(groups: list[Group]) -> list[str]:
+    first, rate = groups[0], groups[0].runs[0].rate.upper()
+    rows = [["run", *first.settings, f"{rate}, %", "spread", "by seed", "against the first"]]
+    for group in groups:
+        errors = group.errors
+        row = [group.runs[0].name, *map(printable, group.settings.values()), f"{errors.mean():.2f}"]
+        row.append(f"{errors.std(ddof=1):.2f}" if len(errors) > 1 else "")
+        row.append(", ".join(f"{run.seed}: {100 * run.error:.2f}" for run in group.runs))
+        rows.append([*row, "" if group is first else _against(first.errors, errors)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def draw(groups: list[Group], path: Path) -> None:
+    """Each run's validations, and its best beside the others."""
+    rate = groups[0].runs[0].rate
+    with drawing(path, (11, max(4.5, 0.5 * len(groups)))) as figure:
+        curves, scores = figure.subplots(1, 2, width_ratios=[3, 2])
+        labels = []
+        for place, group in enumerate(groups):
+            colour, errors = f"C{place}", group.errors
+            for run in group.runs:
+                points = [(line["step"], 100 * line[rate]) for line in run.validations]
+                curves.plot(*zip(*points, strict=True), ".-", color=colour, alpha=0.7)
+            scores.plot(errors, [place] * len(errors), "o", color=colour, alpha=0.7)
+            scores.plot(errors.mean(), place, "|", color=colour, markersize=24)
+            settings = " ".join(map(" ".join, group.settings.items())) or group.runs[0].name
+            labels.append(textwrap.fill(printable(settings), 36, max_lines=3))
+        curves.set(title=f"validation {rate.upper()}, %", xlabel="step")
+        curves.set_ylim(bottom=0)
+        scores.set(title="each seed's best, and their mean", xlabel=f"{rate.upper()}, %")
+        scores.set_yticks(range(len(groups)), labels)
+        scores.set_ylim(len(groups) - 0.5, -0.5)

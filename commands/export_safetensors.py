@@ -1,0 +1,145 @@
+"""A model as a folder of safetensors, to hand on or to put on the hub.
+
+It has no path of this computer, and nothing of the corpus but the tokens and the scores. A Whisper
+or Parakeet that kept its head is laid out as transformers saves it, with ours in a second file.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import console
+import decode
+from config import Settings
+from console import UserError, say, warn
+from extras.decoders.tdt import Tdt
+from extras.pretrained import hub, published
+from harness import checkpoint
+from harness.checkpoint import OUR_TOKENS, OUR_WEIGHTS, Checkpoint
+from harness.layout import BEST, LAST, folder_of, is_published
+from harness.loading import load
+from harness.migrations import FORMAT
+from harness.scoring import infer_batches, score, total
+from harness.start import ARCHITECTURE, ONLY_BY_INIT, valid_rows
+from model import Model
+
+_WEIGHTS, _CARD = "model.safetensors", "README.md"
+_MOST_SCORED = 500
+_NEVER = -1e4  # the bias of a token that must not be written
+
+
+def _base(saved: Checkpoint) -> str | None:
+    """What it was fine-tuned from: a name on the hub, and never a path."""
+    if not saved.layout:
+        return None
+    name = str(saved.config.pretrained)
+    is_name = is_published(name) and not Path(name).exists()
+    return saved.layout.get("hub_name", name if is_name else None)
+
+
+def _for_transformers(saved: Checkpoint, model: Model) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Its weights by their published names, and its JSON files. Neither, if it is not theirs."""
+    layout, source = saved.layout or {}, str(saved.config.pretrained)
+    is_parakeet_ctc = (layout.get("model_type"), saved.config.tokens) == (
+        published.PARAKEET, "published",
+    )  # fmt: skip
+    if not (saved.config.head == "published" or is_parakeet_ctc):
+        return {}, {}
+    names = published.published_names(model)
+    weights = {theirs: saved.weights[ours] for ours, theirs in names.items()}
+    files = {
+        name: {key: x for key, x in json.loads(text).items() if not key.endswith(("path", "_file"))}
+        for name, text in (layout.get("files") or published.files(source)).items()
+    }
+    files["config.json"].pop("torch_dtype", None)
+    files["config.json"]["dtype"] = "float32"
+    if is_parakeet_ctc:
+        order = torch.tensor([token for token, _ in published.token_order(source)]).argsort()
+        weights["ctc_head.weight"] = saved.weights["head.weight"][order, :, None]
+        weights["ctc_head.bias"] = saved.weights["head.bias"][order]
+    elif isinstance(model.decoder, Tdt):
+        banned = torch.tensor(model.decoder.banned, dtype=torch.long)
+        weights["joint.head.bias"] = weights["joint.head.bias"].index_fill(0, banned, _NEVER)
+    elif len(model.decoder.languages) > 1:
+        usual = files.setdefault("generation_config.json", {})
+        usual |= {"language": saved.config.language, "task": "transcribe"}
+        usual["forced_decoder_ids"] = files["config.json"]["forced_decoder_ids"] = None
+    return weights, files
+
+
+def _described(saved: Checkpoint) -> dict[str, Any]:
+    """All that `checkpoint.load` needs, beyond the weights and the tokens."""
+    kept = {*ARCHITECTURE, *ONLY_BY_INIT, *Settings.__annotations__} - {"out"}
+    settings = {name: x for name, x in asdict(saved.config).items() if name in kept}
+    layout = saved.layout and {name: x for name, x in saved.layout.items() if name != "files"}
+    if layout:
+        settings["pretrained"] = _base(saved) or "a local model"
+        layout["has_files"] = "files" in (saved.layout or {})
+    return {
+        "format": FORMAT, "config": settings, "layout": layout,
+        "normalizer": asdict(saved.tokenizer.normalize), "usual_seconds": saved.usual_seconds,
+        "code": saved.code, "has_heard_joins": saved.trained_on_joins,
+    }  # fmt: skip
+
+
+def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs: bool) -> str:
+    header = {"pipeline_tag": "automatic-speech-recognition", "language": saved.config.language}
+    header["library_name"] = "transformers" if is_theirs else "plainasr"
+    lines = ["A speech recogniser, trained with plainasr."]
+    if saved.layout:
+        licence = saved.layout.get("licence", hub.NO_LICENCE)
+        if licence == hub.NO_LICENCE and (name := _base(saved)):
+            licence = hub.licence(name, download=True)
+        if licence == hub.NO_LICENCE:
+            warn(f"the base model's licence is not known. Look it up, and add it to {_CARD}.")
+        header |= {"base_model": _base(saved), "license": None if " " in licence else licence}
+        base = _base(saved) or "a model that is not on the hub"
+        lines.append(f"It was fine-tuned from {base}, whose licence is {licence}.")
+
+    if valid := valid_rows(saved.config, folder_of(run)):
+        results = score(infer_batches(recogniser.trained, valid.sample(_MOST_SCORED)), recogniser)
+        if (errors := total(each for each in results if each.seconds)).utterances:
+            lines.append(
+                f"On {errors.utterances:,} validation utterances it has a WER of {errors.wer:.2%} "
+                f"and a CER of {errors.cer:.2%}, by greedy search. Those utterances also chose the "
+                "checkpoint, so expect more errors on other speech."
+            )
+    lines.append("```sh\nplainasr transcribe THIS_MODEL talk.wav\n```")
+    fields = "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items() if value)
+    return f"---\n{fields}---\n\n" + "\n\n".join(lines) + "\n"
+
+
+def write(run: str, folder: Path, overwrite: bool) -> None:
+    saved, recogniser = checkpoint.load(run), load(run, device="cpu").recogniser
+    if folder.is_file() or any((folder / name).exists() for name in (BEST, LAST)):
+        raise UserError(f"{folder} must be a folder for the export alone. Try exported/.")
+    try:
+        theirs, files = _for_transformers(saved, recogniser.model)
+    except UserError:  # a Parakeet CTC's run has no copy of the files that describe it
+        warn(f"{saved.config.pretrained} cannot be found, so transformers will not open this.")
+        theirs, files = {}, {}
+    shared = set(map(id, theirs.values()))
+    ours = {name: x for name, x in saved.weights.items() if id(x) not in shared}
+    files.setdefault("config.json", {"model_type": "plainasr"})["plainasr"] = _described(saved)
+    tensors = {_WEIGHTS: theirs, OUR_WEIGHTS: ours} if theirs else {_WEIGHTS: ours}
+
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [*tensors, OUR_TOKENS, _CARD, *sorted(files, key="config.json".__eq__)]
+    console.check_outputs([folder / name for name in names], overwrite)
+    contents = {
+        name: json.dumps(x, ensure_ascii=False, indent=1).encode() for name, x in files.items()
+    }
+    contents[OUR_TOKENS] = saved.tokenizer.model
+    contents[_CARD] = _card(saved, run, recogniser, bool(theirs)).encode()
+    for name in names:  # config.json comes last, and makes it a model
+        if name in tensors:
+            plain = {key: tensor.contiguous() for key, tensor in tensors[name].items()}
+            contents[name] = safetensors.torch.save(plain, {"format": "pt"})
+        with console.output(folder / name) as file:
+            file.write(contents.pop(name))
+    say(f"{folder} opens in place of a run{', and in transformers' if theirs else ''}.")

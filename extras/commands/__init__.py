@@ -1,1 +1,0 @@
-"""What the commands beside train.py and decode.py have in common."""

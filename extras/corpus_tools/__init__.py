@@ -1,1 +1,0 @@
-"""The jobs of `prepare.py`: checking, packing and downloading corpora."""

@@ -1,1 +1,0 @@
-"""The demo: a run with no --train, on synthetic speech."""

@@ -1,1 +1,0 @@
-"""A model as ONNX files that sherpa-onnx runs: `export.py`."""

@@ -1,1 +1,0 @@
-"""Audio that soundfile cannot be trusted with."""

@@ -1,1 +1,0 @@
-"""Building a model other than ours with CTC."""

@@ -1,1 +1,0 @@
-"""What checkpoints of earlier formats need. Only `checkpoint.migrate` knows the formats."""

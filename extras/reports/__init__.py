@@ -1,1 +1,0 @@
-"""A report with more than a score: --against, --by and --plot."""

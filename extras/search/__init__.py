@@ -1,1 +1,0 @@
-"""A search with more than a beam: --lm, --hotwords, --mode and --tune."""

@@ -1,1 +1,0 @@
-"""A start from another run or from a published model: --init, --resume-from, --pretrained."""

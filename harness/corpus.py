@@ -1,0 +1,69 @@
+"""A run's corpus, sampler and effects, with whichever extras its files and flags ask for."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import augment
+import console
+import manifest
+from augment_syntax import DOMAINS, Entry
+from config import Config
+from console import say
+from data import BucketSampler
+from manifest import Index, Selection
+from model import Model
+
+
+def open_corpus(
+    paths: Sequence[str | Path], data_root: str | None = None, tiers: Sequence[str] = ()
+) -> Index:
+    """Any kind of corpus. Only one that is not JSON lines needs `extras/`."""
+    places = [console.expanded(path) for path in paths]
+    if all(manifest.is_ours(place) or not place.exists() for place in places):
+        return manifest.open_index(paths, data_root, tiers)
+    from extras.corpus import convert
+
+    return manifest.open_index(paths, data_root, tiers, convert)
+
+
+def with_python_rows(config: Config, rows: Iterable[Any] | None) -> Config:
+    """With these dicts stored as a manifest in the run's folder, and added to --train."""
+    if rows is None:
+        return config
+    from extras.corpus import embedded
+
+    return replace(config, train=(*config.train, embedded.stored(rows, config.out)))
+
+
+def parse_augment(texts: Sequence[str], domains: Collection[str] = DOMAINS) -> list[Entry]:
+    """As `augment.parse`, but an effect may be one of the extras."""
+    if {text.partition("[")[0].strip() for text in texts} - {"none", *augment.EFFECTS}:
+        from extras.augmentation import effects  # noqa: F401, as importing declares them
+    return augment.parse(texts, domains)
+
+
+def announce(entries: list[Entry], device: torch.device) -> None:
+    """Print what each entry will really draw, and load the sources."""
+    for entry in entries:
+        shown = ", ".join(f"{name} {value}" for name, value in entry.values.items())
+        if math.isfinite(longest := entry.effect.longest_seconds):
+            shown += f", for utterances of up to {longest:g} s"
+        say(f"augment  {entry.name} ({entry.domain}): {shown}")
+        if entry.effect.source:
+            entry.effect.source(entry.source, device)
+
+
+def bucket_sampler(train: Selection, config: Config, model: Model) -> BucketSampler:
+    assert config.batch_seconds
+    entries = parse_augment(config.augment, model.encoder.domains)
+    sampler = BucketSampler(train, config.batch_seconds, entries, config.seed)
+    if config.shard_window:
+        from extras.shard_windows import WindowedSampler
+
+        return WindowedSampler(sampler, config.shard_window)
+    return sampler

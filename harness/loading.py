@@ -1,0 +1,115 @@
+"""Opening a model by name: a run's folder, a checkpoint, an export or a published model."""
+
+import json
+from argparse import Namespace
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import console
+from config import Config
+from console import UserError, say
+from decode import Recogniser, Trained
+from harness import checkpoint, machine
+from harness.hold_out import History
+from harness.layout import CONFIG, DEMO_OUT, VALID, folder_of, is_published
+from model import Model
+from processes import LAUNCHED
+from text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    """A `decode.Recogniser` that can be called on a whole recording."""
+
+    recogniser: Recogniser
+    history: History  # what its model has trained on
+
+    @property
+    def model(self) -> Model:
+        return self.recogniser.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.recogniser.tokenizer
+
+    def __call__(
+        self, sound: Any, rate: int | None = None, *, text: str | None = None,
+        channel: int | None = None,
+    ) -> Any:  # fmt: skip
+        """The `text`, `words` and `duration` of a recording of any length: see docs/decoding.md."""
+        from extras.recordings import transcripts
+
+        return transcripts.transcribed(self.recogniser, sound, rate, text, channel)
+
+
+def load_model(source: str | Path, device: torch.device) -> tuple[Trained, History]:
+    if is_published(str(source)):
+        from extras.pretrained import published
+
+        if not published.is_ours(str(source)):
+            return published.recogniser(str(source), device), History(is_complete=False)
+    saved = checkpoint.load(source)
+    model = checkpoint.restore_model(saved).to(device).eval()
+    model.encoder.takes_fragments |= saved.trained_on_joins
+    return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds), saved.history
+
+
+def _tune_lm(
+    recogniser: Recogniser, run: str | Path, lm: Any, lexicon: str | None, options: object
+) -> Any:
+    """The LM's weights, from the run's validation set if any. Other `options` get their own."""
+    from extras.ngrams import fusion, tuning
+
+    model, valid = console.expanded(run).resolve(), folder_of(run) / VALID
+    if not (valid.exists() and valid.with_name(CONFIG).exists()):
+        return None
+    files = sorted(model.glob("*.pt")) if model.is_dir() else [model]
+    stamp = console.stamp([*files, valid.resolve(), console.expanded(lm).resolve()])
+
+    def build(folder: Path) -> None:
+        (folder / "weights").write_text(
+            json.dumps(tuning.tune(recogniser, valid, fusion.load(lm), lexicon))
+        )
+        (folder / "stamp").touch()
+
+    try:  # the stamp is in its name, so whatever is there is current
+        folder = console.cached(["weights", tuning.VERSION, stamp, lexicon, options], bool, build)
+    except UserError as error:
+        say(f"{error} So the LM's weights are not tuned.")
+        return None
+    return fusion.Weights(*json.loads((folder / "weights").read_bytes()))
+
+
+def load(
+    run: str | Path, *, mode: str | None = None, beam: int | None = None,
+    lm: str | Path | None = None, lm_weight: float | None = None, word_bonus: float | None = None,
+    device: str | None = None, chunk_ms: int | None = None, hotwords: str | Path | None = None,
+    language: str | None = None, lexicon: str | None = None, blank_penalty: float | None = None,
+) -> Transcriber:  # fmt: skip
+    """From a run folder, a checkpoint or a published model. The options are the flags'."""
+    found = machine.find_device(device)
+    if LAUNCHED and found.type == "cuda":
+        torch.cuda.set_device(found)  # or every rank would take memory on the first GPU too
+    trained, history = load_model(run, found)
+    recogniser = Recogniser(trained, beam or 0)
+    more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms, language
+    is_plain = mode in (None, "ctc") and all(each is None for each in more)
+    if not is_plain or recogniser.trained.head == "published":
+        from extras import search_options
+
+        tune = partial(_tune_lm, run=run, lm=lm, lexicon=lexicon, options=chunk_ms)
+        recogniser = search_options.build_recogniser(recogniser, tune, mode, *more)
+    return Transcriber(recogniser, history)
+
+
+def load_by_flags(args: Namespace) -> Transcriber:
+    return load(args.run, **{name: getattr(args, name) for name in load.__kwdefaults__ or ()})
+
+
+def load_trained_run(config: Config) -> Transcriber:
+    with machine.restore_state(machine.CPU):  # building a model draws random weights
+        return load(config.out or DEMO_OUT, device=config.device)

@@ -1,0 +1,198 @@
+"""Scoring a corpus: the model runs on each batch, and then its output is searched and counted."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import repeat, takewhile
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset
+
+import data
+import manifest
+from console import ProgressBar
+from data import Batch, Utterance
+from decode import Errors, Hypothesis, Recogniser, Trained, count_errors
+from harness import ranks, workers
+from harness.fingerprints import fingerprint, no_fingerprints, read_leniently
+from harness.memory import is_out_of_memory
+from manifest import Index, Row, Selection
+from model import FRAME_RATE, SAMPLE_RATE, Model, Output, ctc_losses
+from processes import RANK, WORLD_SIZE, Halt, cores
+from text import Tokenizer
+
+LONGEST_SECONDS = 120  # of an utterance that gets a loss, whose table grows with the square of this
+
+
+class Result(NamedTuple):
+    """How the model did on one utterance."""
+
+    row: Row  # with any problem that reading it has shown
+    fingerprint: np.ndarray
+    seconds: float  # 0 if it could not be read
+    loss: float | None  # CTC's, per second of audio: infinite if the text cannot fit
+    reference: str = ""  # normalised
+    hypotheses: list[Hypothesis] = []
+    errors: Errors = Errors()
+
+    @property
+    def hypothesis(self) -> str:
+        return self.hypotheses[0].text
+
+
+Inferred = tuple[
+    Output, dict[int, Result]
+]  # for one batch, with results by utterance that lack a text
+
+
+def total(results: Iterable[Result]) -> Errors:
+    return sum((each.errors for each in results), Errors())
+
+
+def mean_loss(results: Iterable[Result]) -> float:
+    known = [(x.loss, x.seconds) for x in results if x.loss is not None and x.loss != math.inf]
+    return sum(loss * seconds for loss, seconds in known) / max(sum(s for _, s in known), 1e-9)
+
+
+def evaluate(
+    trained: Trained, rows: Selection, interrupted: Callable[[], bool] = lambda: False,
+    worker_count: int | None = None,
+) -> list[Result]:  # fmt: skip
+    """Training's validation: every utterance by greedy search, or none if it is `interrupted`."""
+    with closing(infer_batches(trained, rows, worker_count)) as batches:
+        wanted = takewhile(lambda _: not interrupted(), batches)
+        if trained.head == "published":
+            from extras.decoders import search
+
+            results = search.better_head(score(wanted, search.BothHeads(trained), 2), trained)
+        else:
+            results = score(wanted, Recogniser(trained))
+    return results if len(results) == len(rows.ids) else []
+
+
+def _load_leniently(row: Row, tokenizer: Tokenizer) -> Utterance:
+    """An utterance whose only fault is a wrong duration is still scored."""
+    row = manifest.check_words(row, tokenizer.normalize)
+    wave, problem = read_leniently(row)
+    if wave is None:
+        return data.padding_utterance(problem)
+    metadata = row.fields() | {"fingerprint": fingerprint(row, wave)}
+    return Utterance(wave, tokenizer.encode(row.text), metadata, problem=problem)
+
+
+@dataclass
+class ScoringSet(Dataset):
+    """`dataset[ids]` reads one of the `scoring_batches`, with no augmentation."""
+
+    index: Index
+    tokenizer: Tokenizer
+
+    def __getitem__(self, ids: np.ndarray) -> list[Batch]:
+        rows = [self.index[each] for each in ids]
+        with ThreadPoolExecutor(data.READS_IN_FLIGHT) as pool:
+            utterances = list(pool.map(_load_leniently, rows, repeat(self.tokenizer)))
+        # A bad utterance may be far longer than its utterance says, so it goes alone, and pads no
+        # other.
+        good = [place for place, each in enumerate(utterances) if not each.problem]
+        groups = [good, *([place] for place, each in enumerate(utterances) if each.problem)]
+        return [
+            replace(data.collate([utterances[place] for place in group]), ids=ids[group].tolist())
+            for group in groups
+            if group
+        ]
+
+
+def scoring_batches(
+    index: Index, ids: np.ndarray, seconds: float, least_seconds: float = 0.5
+) -> Iterator[np.ndarray]:
+    """Every utterance once, longest first, in batches of at most `seconds` with their padding."""
+    durations = index.records["duration"]
+    ids = ids[np.argsort(-durations[ids], kind="stable")]
+    while len(ids):
+        count = max(1, int(seconds / max(durations[ids[0]], least_seconds)))
+        yield ids[:count]
+        ids = ids[count:]
+
+
+def infer_batches(
+    trained: Trained, rows: Selection, worker_count: int | None = None
+) -> Generator[Inferred]:
+    """Run the model on this rank's share of the batches."""
+    seconds = 240 if trained.device.type == "cuda" else 40
+    # The batches are cut with no regard to the ranks, so that any number of them scores the same.
+    least = max(trained.model.encoder.least_frames / FRAME_RATE / 4, 0.5)  # Whisper pads
+    jobs = list(scoring_batches(rows.index, rows.ids, seconds, least))
+    jobs = jobs[RANK::WORLD_SIZE]
+    # Another process reads, so that a file which crashes its decoder cannot end a run unsaved.
+    worker_count = 0 if worker_count == 0 else max(workers.default_count(trained.device) // 2, 1)
+    dataset = ScoringSet(rows.index, trained.tokenizer)
+    with (
+        workers.load(dataset, jobs, worker_count, trained.device) as loaded,
+        ProgressBar(len(jobs), name="scoring", unit=" batches") as bar,
+    ):
+        for batches in loaded:
+            while batches:
+                batch = batches.pop()
+                try:
+                    yield _infer_batch(trained.model, batch, rows.index)
+                except RuntimeError as error:  # padding changes no result, so halves will do
+                    if not is_out_of_memory(error):
+                        raise
+                    if len(batch.ids) == 1:
+                        problem = rows.index[batch.ids[0]].named("does not fit in memory")
+                        raise Halt(f"{problem}. Cut it into shorter utterances.") from None
+                    batches += batch.split(math.ceil(len(batch.ids) / 2))
+            bar.update()
+
+
+def _infer_batch(model: Model, batch: data.Batch, index: Index) -> Inferred:
+    output = model.infer(batch.waves, batch.sample_lengths, batch.metadata)
+    seconds = (batch.sample_lengths * batch.weights / SAMPLE_RATE).tolist()
+    losses = None
+    if max(seconds) <= LONGEST_SECONDS and output.log_probs.numel():  # there may be no CTC head
+        tokens = batch.tokens.to(output.log_probs.device)
+        losses = ctc_losses(output.log_probs, output.lengths, tokens, batch.token_lengths).tolist()
+    results = {}
+    for place, number in enumerate(batch.ids):
+        row = index[number]._replace(problem=batch.problems[place])
+        loss = losses[place] / seconds[place] if losses and seconds[place] else None
+        found = batch.metadata[place].get("fingerprint", no_fingerprints(1)[0])
+        results[number] = Result(row, found, seconds[place], loss)
+    # An utterance that could not be read has no frames, so its words count as deletions.
+    return output._replace(lengths=output.lengths * batch.weights.long()), results
+
+
+def score(batches: Iterable[Inferred], recogniser: Recogniser, nbest: int = 1) -> list[Result]:
+    """Every rank scores its share, and gets the results of all, in the manifest's order."""
+
+    def share() -> dict[int, Result]:
+        mine = {}
+        for results, found in _search_ahead(batches, recogniser):
+            for (number, result), hypotheses in zip(results.items(), found, strict=True):
+                reference = recogniser.tokenizer.normalize(result.row.text)
+                errors = count_errors([reference], [hypotheses[0].text])
+                mine[number] = result._replace(
+                    reference=reference, hypotheses=hypotheses[:nbest], errors=errors
+                )
+        return mine
+
+    merged = {
+        number: x for each in ranks.gather(ranks.on_every_rank(share)) for number, x in each.items()
+    }
+    return [merged[number] for number in sorted(merged)]
+
+
+def _search_ahead(
+    batches: Iterable[Inferred], recogniser: Recogniser
+) -> Iterator[tuple[dict, Iterator]]:
+    """Each batch with its search, begun a few batches ahead so that a pool always has work."""
+    begun: deque[tuple[dict, Iterator]] = deque()
+    for output, results in batches:
+        begun.append((results, recogniser.search(output)))
+        if len(begun) > (cores() if recogniser.beam else 0):
+            yield begun.popleft()
+    yield from begun
