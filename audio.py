@@ -3,17 +3,15 @@
 A clip is a whole file, a stretch of one, or a byte range in a tar. Whatever is wrong with it
 becomes a `BadAudio` that says why, so that a caller can name the row and go on.
 
-soundfile believes a file's header. Where that may not tell the whole story, as in an MP3, or in
-files that were joined, `media.py` reads the file with FFmpeg.
+`media.py` opens it, with soundfile or with FFmpeg.
 """
 
-import io
 import math
-import mmap
 import os
+import re
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
@@ -30,9 +28,6 @@ from media import BadAudio
 
 SAMPLE_RATE = 16_000  # as in model.py
 LONGEST_SECONDS = 1800  # of one utterance: attention's time grows with the square of it
-# How each kind of file begins, which comes again where files were joined.
-_OPENINGS = {"FLAC": b"fLaC\0\0\0", "OGG": b"OggS\0\2", "AIFF": b"AIFFCOMM"}
-_OPENINGS |= {"CAF": b"caff\0\1\0\0desc", "AU": b".snd\0\0\0"}
 _ZERO_CROSSINGS, _ROLLOFF = 12, 0.97  # of the resampling filter, on each side
 
 
@@ -53,66 +48,16 @@ class Clip(NamedTuple):
 
 def file_bytes(clip: Clip) -> bytes:
     """The encoded file, or the member of the tar. No handle stays open, however many tars."""
-    with open(clip.path, "rb") as file:
+    with as_bad_audio(), open(clip.path, "rb") as file:
         file.seek(clip.byte_offset)
         return file.read(clip.byte_size or -1)
 
 
-def _source(clip: Clip | BinaryIO) -> tuple[str | BinaryIO, int]:
-    """What to open, and its size."""
-    if not isinstance(clip, Clip):
-        size = clip.seek(0, os.SEEK_END)
-        clip.seek(0)
-        return clip, size
-    status = os.stat(clip.path)
-    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
-        raise BadAudio("is not a regular file")
-    if status.st_size < max(1, clip.byte_offset + clip.byte_size):
-        raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
-    if clip.byte_size:
-        return io.BytesIO(file_bytes(clip)), clip.byte_size
-    return clip.path, status.st_size
-
-
-@lru_cache(maxsize=4096)  # a long recording has many rows, and is searched once for them all
-def _comes_again(path: str, opening: bytes, size: int) -> bool:
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(opening, data.find(opening) + 1) > 0
-
-
-def _is_trusted(file: soundfile.SoundFile, source: str | BinaryIO, size: int) -> bool:
-    """Does its header account for the whole file?"""
-    if file.format == "MP3" or file.frames > 2**62 or not file.seekable():
-        return False
-    if opening := _OPENINGS.get(file.format):
-        if isinstance(source, str):
-            return not _comes_again(source, opening, size)
-        return isinstance(source, io.BytesIO) and source.getvalue().count(opening) < 2
-    log = file.extra_info  # in which libsndfile only notes a WAV of another size than it claims
-    return "RIFF :" not in log or (f"RIFF : {size - 8}\n" in log and "should be" not in log)
-
-
-def _reader(source: str | BinaryIO, size: int, seeking: bool, stack: ExitStack) -> Any:
-    if not str(source).lower().endswith(".mp3"):  # whose decoder would print its complaints
-        with suppress(soundfile.LibsndfileError, TypeError, UnicodeError):
-            file = stack.enter_context(soundfile.SoundFile(source))
-            if _is_trusted(file, source, size):
-                return file
-    return stack.enter_context(media.open_file(source, size, seeking))
-
-
 @contextmanager
-def open_audio(clip: Clip | BinaryIO) -> Iterator[Any]:
-    """As a `soundfile.SoundFile`, with `samplerate`, `channels`, `frames`, `seek` and `read`."""
-    offset, channel = (clip.offset, clip.channel) if isinstance(clip, Clip) else (None, None)
+def as_bad_audio() -> Iterator[None]:
+    """Within this, any failure to read a file is a `BadAudio`."""
     try:
-        with ExitStack() as stack:
-            file = _reader(*_source(clip), bool(offset), stack)
-            if not 1000 <= file.samplerate <= 768_000:
-                raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
-            if channel and channel >= file.channels:
-                raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
-            yield file
+        yield
     except FileNotFoundError:
         raise BadAudio("is missing") from None
     except ModuleNotFoundError as error:
@@ -121,6 +66,40 @@ def open_audio(clip: Clip | BinaryIO) -> Iterator[Any]:
         raise BadAudio(f"cannot be decoded ({error.error_string}). Copy it again") from None
     except (OSError, ValueError) as error:
         raise BadAudio(f"cannot be opened ({error})") from None
+
+
+def _source(clip: Clip | BinaryIO) -> str | bytes:
+    """A path, or the contents of a file."""
+    if not isinstance(clip, Clip):
+        clip.seek(0)
+        return clip.read()
+    if re.search(r"\.ark:\d+(\[.*\])?$", clip.path):
+        raise BadAudio("is in a Kaldi archive, which is not read. List the recordings themselves")
+    status = os.stat(clip.path)
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
+        raise BadAudio("is not a regular file")
+    if status.st_size < max(1, clip.byte_offset + clip.byte_size):
+        raise BadAudio("is cut short. Copy it again" if status.st_size else "is empty")
+    return file_bytes(clip) if clip.byte_size else clip.path
+
+
+@contextmanager
+def open_audio(clip: Clip | BinaryIO) -> Iterator[Any]:
+    """As a `soundfile.SoundFile`, with `samplerate`, `channels`, `frames`, `seek` and `read`."""
+    offset, channel = (clip.offset, clip.channel) if isinstance(clip, Clip) else (None, None)
+    with as_bad_audio(), media.open_file(_source(clip), bool(offset)) as file:
+        if not 1000 <= file.samplerate <= 768_000:
+            raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
+        if channel and channel >= file.channels:
+            raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
+        yield file
+
+
+def channel_count(clip: Clip) -> int:
+    """0 for a file that cannot be read, which its rows will say."""
+    with suppress(BadAudio), open_audio(clip) as file:
+        return file.channels
+    return 0
 
 
 def _too_late(clip: Clip, file_seconds: float) -> BadAudio:
@@ -159,10 +138,15 @@ def check_header(clip: Clip) -> None:
     _check_duration(clip, seconds if clip.offset is None else min(seconds, clip.duration or 0))
 
 
+def check_samples(samples: np.ndarray) -> None:
+    """Floats may be on the scale of 32-bit integers. Any beyond it would overflow the features."""
+    if not -(2**32) < samples.min(initial=0) <= samples.max(initial=0) < 2**32:
+        raise BadAudio("holds samples that are not numbers, or are far too large. Export it again")
+
+
 def next_samples(file: Any, count: int, channel: int | None) -> np.ndarray:
     samples = file.read(count, dtype="float32", always_2d=True)
-    if not np.isfinite(samples.sum()):
-        raise BadAudio("holds samples that are not numbers. Export it again")
+    check_samples(samples)
     return samples if channel is None else samples[:, [channel]]
 
 

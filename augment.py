@@ -223,9 +223,7 @@ def specaugment(
 
     # Adding a uniform draw before rounding down makes 1.3 spans 1 or 2, and 1.3 on average.
     counts = (rate * chosen.lengths / FRAME_RATE + chosen.uniform(1)[:, 0]).astype(int)
-    longest = np.minimum(
-        size * FRAME_RATE / 1000, chosen.lengths / 5
-    )  # at most a fifth of the utterance
+    longest = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 5)  # a fifth of it, at most
     sizes = chosen.uniform(counts.max()) * (longest[:, None] + 1)  # (B, spans), in frames
     return zero_times(x, chosen, counts, sizes)
 

@@ -5,8 +5,9 @@ Try: python compare.py runs/base-* runs/wide-* --plot runs.png
 
 from argparse import Namespace
 
+import outputs
 from commands.flags import add_overwrite
-from console import Parser, check_outputs, command, expanded
+from console import Parser, command, expanded
 
 
 def flags(argv: list[str]) -> Namespace:
@@ -14,14 +15,15 @@ def flags(argv: list[str]) -> Namespace:
     parser = Parser("compare.py", description=about)
     add = parser.add_argument
     add("runs", nargs="+", type=expanded, help="run folders. The first is the baseline")
-    add("--plot", type=expanded, metavar="FILE", help="draw their curves and scores, as a PNG")
+    about = "draw their curves and scores, as a PNG"
+    add("--plot", type=outputs.of_format(".png"), metavar="FILE", help=about)
     add_overwrite(parser)
     return parser.read(argv)
 
 
 def main(argv: list[str]) -> None:
     args = flags(argv)  # --help and mistakes end here, before torch takes seconds to load
-    check_outputs([args.plot], args.overwrite)
+    outputs.check([args.plot], args.overwrite)
     from commands import compare_runs
 
     groups = compare_runs.grouped([compare_runs.read(folder) for folder in args.runs])

@@ -217,6 +217,12 @@ class Config:
         False, "Print what the run would do, read one batch, and stop.", free=True)
     # fmt: on
 
+    def __new__(cls, *values: object, **named: object) -> "Config":
+        """Note which settings were named, as one at its default still overrides a checkpoint's."""
+        config = super().__new__(cls)
+        vars(config)["named"] = named
+        return config
+
     def __post_init__(self) -> None:
         for each in fields(self):
             object.__setattr__(self, each.name, check_value(each, getattr(self, each.name)))
@@ -231,14 +237,11 @@ class Config:
         if self.splice and (self.streaming or self.pretrained):  # their words come late, to cut by
             raise UserError("--splice is not for a streaming or pretrained model. Give --splice 0.")
         if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
-            entries = [
-                each for each in self.augment if each != "none"
-            ]  # `chunks` teaches it to stream
+            # The effect `chunks` is what teaches a model to stream.
+            entries = [each for each in self.augment if each != "none"]
             object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
         if self.min_seconds > self.max_seconds:
-            raise UserError(
-                "--min-seconds is above --max-seconds, which leaves no utterances. Lower it."
-            )
+            raise UserError("--min-seconds is above --max-seconds, which leaves nothing. Lower it.")
 
 
 class Settings(Config):
@@ -378,8 +381,8 @@ def value_type(setting: Field) -> Any:
 def check_value(setting: Field, value: Any) -> Any:
     """From a flag's text or a file's value to the field's type, within its limits."""
     name, kind, rules = flag(setting.name), value_type(setting), setting.metadata
-    if value is None and setting.default is None:
-        return None
+    if value is None:
+        return setting.default
     if isinstance(setting.default, tuple):
         return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
     if isinstance(value, os.PathLike):

@@ -2,7 +2,7 @@
 
 Results go to standard output, and all else to standard error. A mistake of the user's is a
 `UserError`, which ends a command with one paragraph and status 2. A written file appears whole or
-not at all, and replaces only what we wrote there ourselves.
+not at all.
 
 Nothing here imports torch, so that --help and mistakes come at once.
 """
@@ -11,7 +11,6 @@ import argparse
 import difflib
 import errno
 import gzip
-import hashlib
 import io
 import json
 import lzma
@@ -35,6 +34,7 @@ from threads import sharing_cores
 installed = False  # is this the `plainasr` command, and not a script of a checkout?
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
+_DAMAGED = EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError
 
 
 class UserError(Exception):
@@ -152,6 +152,10 @@ def within(kind: type, least: float, most: float) -> Callable[[str], Any]:
 
 def command(main: Callable[[list[str]], object]) -> None:
     """Run a script's `main`, and turn what is not a bug into a message with no traceback."""
+    for number, name in (1, "stdout"), (2, "stderr"):
+        if getattr(sys, name) is None:  # it is closed, and the next file would take its number
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            setattr(sys, name, os.fdopen(number, "w"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any script, on any terminal
     try:
@@ -197,12 +201,16 @@ def lines(path: str | Path) -> Iterator[tuple[int, str]]:
             f"{path}:{number}: this is not UTF-8 text. The usual cause is a legacy code page, such "
             "as Windows-1252 or GBK. Save the file as UTF-8."
         ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError):
+    except _DAMAGED:
         raise UserError(f"{path}:{number + 1}: the archive is damaged. Copy it again.") from None
 
 
 def read_text(path: str | Path, most_bytes: int) -> str:
-    if os.path.getsize(path) > most_bytes:
+    size = os.path.getsize(path)
+    if opener := _OPENERS.get(Path(path).suffix.lower()):
+        with suppress(*_DAMAGED), opener(path, "rb") as file:  # `lines` names the damage
+            size = file.seek(most_bytes + 1)  # which stops at the end
+    if size > most_bytes:
         raise UserError(f"{path} is over {most_bytes:,} bytes, the most that is read. Split it.")
     return "".join(line for _, line in lines(path))
 
@@ -226,23 +234,37 @@ def filling(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Write beside `path`, and put the result in its place only once it is whole on the disk.
+def durable(draft: Path, meant_for: Path) -> Iterator[BinaryIO]:
+    """A new file, which at the end is whole on the disk."""
+    with filling(meant_for), draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
-    What was there becomes `keep_as`. Without that, a link is written through.
+
+def put_in_place(draft: Path, path: Path) -> None:
+    """In one step. A link is written through, and a private file stays private."""
+    with suppress(OSError):
+        shutil.copymode(path, draft)
+    draft.replace(os.path.realpath(path))
+
+
+@contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
+    """For a file of our own, in a folder that we have locked. What was there becomes `keep_as`.
+
+    The draft's name is always the same, so that one which a kill has left is used again.
     """
-    target = path if keep_as else Path(os.path.realpath(path))
-    partial = target.with_name(target.name + ".partial")
+    beside = path if keep_as else Path(os.path.realpath(path))
+    draft = beside.with_name(f".plainasr-{path.name}.partial")
     try:
-        with filling(path), partial.open("wb") as file:
+        with durable(draft, path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if keep_as and path.exists():
+        if keep_as and os.path.lexists(path):
             path.replace(keep_as)
-        partial.replace(target)
+        put_in_place(draft, path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def unused_name(path: Path) -> Path:
@@ -266,102 +288,3 @@ def locked(path: Path, busy: str = "") -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-# The cache, which is always safe to delete.
-
-
-def _in_cache(name: object) -> Path:
-    cache = Path(os.environ.get("PLAINASR_CACHE") or Path.home() / ".cache" / "plainasr")
-    return cache / hashlib.sha256(json.dumps(name).encode()).hexdigest()[:20]
-
-
-def stamp(paths: Iterable[str | Path]) -> str:
-    """Changes whenever one of these files does, appears or goes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with suppress(OSError, ValueError):
-            status = os.stat(path)
-            times = status.st_mtime_ns, status.st_ctime_ns
-            digest.update(f"{path!a} {status.st_size} {times}".encode())
-    return digest.hexdigest()[:20]
-
-
-def cached(name: object, is_current: Callable[[Path], bool], build: Callable[[Path], None]) -> Path:
-    """A folder that one process has filled while others waited. `build` writes `stamp` last."""
-    folder = _in_cache(name)
-    with suppress(OSError):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder.parent, os.W_OK):  # another process may be replacing the folder itself
-        raise UserError(f"{folder.parent} cannot be written. Set PLAINASR_CACHE to another folder.")
-    with locked(folder.with_suffix(".lock")), filling(folder):
-        if not ((folder / "stamp").exists() and is_current(folder)):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(exist_ok=True)
-            build(folder)
-    return folder
-
-
-# Outputs. The one rule: a command replaces only what we wrote there, byte for byte. For that, the
-# cache has a receipt for each output, with its digest.
-
-
-def _is_standard_output(path: Path) -> bool:
-    return path.exists() and os.path.samestat(path.stat(), os.fstat(1))
-
-
-def _is_stream(path: Path) -> bool:
-    """A device or a pipe, which can be written to but not replaced."""
-    return _is_standard_output(path) or (path.exists() and not path.is_file())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def receipt(path: Path) -> dict[str, str]:
-    """The `digest` of what we last wrote at this path, and the `source` that it was made from."""
-    with suppress(OSError, ValueError):
-        return json.loads(_in_cache(["output", os.path.realpath(path)]).read_bytes())
-    return {}
-
-
-def is_replaceable(path: Path) -> bool:
-    if not path.exists() or _is_stream(path) or path.stat().st_size == 0:
-        return True
-    return receipt(path).get("digest") == _digest(path)
-
-
-def check_outputs(
-    outputs: Iterable[Path | None], overwrite: bool, inputs: Iterable[str | Path | None] = ()
-) -> None:
-    """Before any long work, refuse an output that cannot be written, or would lose something."""
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.is_dir() or not path.parent.is_dir():
-            raise UserError(f"the output {path} must name a file, in a folder that exists.")
-        if os.path.realpath(path) in taken and not _is_stream(path):
-            raise UserError(f"the output {path} is also an input, or another output. Rename it.")
-        taken.add(os.path.realpath(path))
-        if not (overwrite or is_replaceable(path)):
-            raise UserError(
-                f"this would overwrite {path}, which plainasr did not write, or which has been "
-                "changed since. Write somewhere else, or add --overwrite."
-            )
-
-
-@contextmanager
-def output(path: Path, source: str = "") -> Iterator[BinaryIO]:
-    """Write a file for the user, and its receipt."""
-    if _is_stream(path):
-        sys.stdout.flush()
-        with filling(path), open(os.dup(1) if _is_standard_output(path) else path, "wb") as file:
-            yield file
-        return
-    with replacing(path) as file:
-        yield file
-    with suppress(OSError):  # with no receipt, the file is only treated as someone else's
-        kept = _in_cache(["output", os.path.realpath(path)])
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps({"digest": _digest(path), "source": source}))

@@ -6,7 +6,8 @@ opinion of a language model (LM).
 
 The word error rate (WER) is the fewest words to substitute, delete and insert to turn the reference
 (the true transcript) into the hypothesis (what the model wrote), divided by the words of the
-reference. The character error rate (CER) is the same for characters.
+reference. The character error rate (CER) is the same for characters. In a script without spaces,
+such as Chinese, each character counts as a word.
 
 Try: python decode.py runs/demo runs/demo/valid.jsonl --beam 16
 
@@ -38,7 +39,7 @@ import torch
 from torch import Tensor
 
 from model import BLANK, SAMPLE_RATE, Model, Output
-from text import Tokenizer, scored_characters
+from text import Tokenizer, scored_characters, scored_words
 
 # Searching.
 
@@ -293,36 +294,29 @@ class Errors:
     def __add__(self, other: "Errors") -> "Errors":
         return Errors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def tally(self, by_character: bool) -> tuple[int, int]:
-        """The errors, and the size of the reference."""
-        if by_character:
-            return self.character_errors, self.characters
-        return self.substitutions + self.deletions + self.insertions, self.words
-
-    def rate(self, by_character: bool) -> float:
-        errors, size = self.tally(by_character)
-        return errors / max(size, 1)
+    @property
+    def word_errors(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
 
     @property
     def wer(self) -> float:
-        return self.rate(by_character=False)
+        return self.word_errors / max(self.words, 1)
 
     @property
     def cer(self) -> float:
-        return self.rate(by_character=True)
+        return self.character_errors / max(self.characters, 1)
 
-    def shown(self, cer_first: bool = False) -> str:
-        wer, cer = f"WER {self.wer:.2%}", f"CER {self.cer:.2%}"
-        return f"{cer}  {wer}" if cer_first else f"{wer}  {cer}"
+    def __str__(self) -> str:
+        return f"WER {self.wer:.2%}  CER {self.cer:.2%}"
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> Errors:
-    words = jiwer.process_words(references, hypotheses)
+    words = jiwer.process_words([*map(scored_words, references)], [*map(scored_words, hypotheses)])
     spelt = [scored_characters(reference) for reference in references]
     characters = jiwer.process_characters(spelt, [scored_characters(each) for each in hypotheses])
     return Errors(
         utterances=len(references),
-        words=sum(len(reference.split()) for reference in references),
+        words=sum(map(len, words.references)),
         substitutions=words.substitutions,
         deletions=words.deletions,
         insertions=words.insertions,

@@ -8,8 +8,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import outputs
 from commands.flags import add_overwrite, add_text, add_tier, job_parser
-from console import UserError, check_outputs, command, within
+from console import UserError, command, within
 
 
 def flags(argv: list[str]) -> Namespace:
@@ -22,7 +23,8 @@ def flags(argv: list[str]) -> Namespace:
         return parser.read(argv[1:])
     parser.description = "Estimate an interpolated modified Kneser-Ney model."
     add("text", type=Path, help="a run folder, a corpus, or a sentence on each line")
-    add("arpa", type=Path, help="the file to write, gzipped if it ends in .gz")
+    about = "the file to write, compressed if it ends in .gz or .xz"
+    add("arpa", type=outputs.of_format(".arpa"), help=about)
     about = "words in the longest n-gram (default: 3)"
     add("--order", type=within(int, 1, 6), default=3, metavar="N", help=about)
     add_text(parser)
@@ -34,7 +36,7 @@ def flags(argv: list[str]) -> Namespace:
 def main(argv: list[str]) -> None:
     args = flags(argv)
     if args.job == "train":
-        check_outputs([args.arpa], args.overwrite, [args.text, args.text_rules])
+        outputs.check([args.arpa], args.overwrite, [args.text, args.text_rules])
         from commands import sentences  # which takes torch, and seconds
         from extras.ngrams import kneser_ney
 

@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -27,12 +28,20 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 import audio
+import cache
 import console
-from console import ProgressBar, UserError, escaped, nearest, say
+import outputs
+from console import ProgressBar, UserError, escaped, nearest
 from text import NUMBER, TAG
 
-VERSION = 5  # raise it when any corpus would be read differently
+VERSION = 6  # raise it when any corpus would be read differently
 NO_TRANSCRIPT = "has no transcript. Give it a `text`, as a string, or in a folder a .txt"
+IGNORED = "is marked as no part of the corpus"
+CLIPS = "plainasr-clips"  # a folder beside a manifest, for audio that was only in the cache
+ROWS = "rows"  # a folder in a run's, for the utterances that came from Python
+_STORED = re.compile(rf"\.clips$|^{CLIPS}|^shard-\d{{6}}\.tar$")
+_MARKER = re.compile("ignore_time_segment_in_scoring", re.I)  # NIST's, which converters pass on
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _MOST_ROWS, _MOST_CHARACTERS = 2**31 - 1, 100_000  # the latter in one transcript
 _PLAIN_NAMES = {"audio_filepath", "duration", "text", "offset", "speaker"}
 _PLAIN_NAMES |= {"byte_offset", "byte_size", "plainasr_problem"}
@@ -50,7 +59,7 @@ _RECORD = np.dtype(
         ("strings_start", "i8"),  # in a second file
         ("strings_size", "i4"),
         ("characters", "i4"),
-        ("is_watched", "?"),  # we had to look at its audio, so a change there rebuilds the index
+        ("was_opened", "?"),  # we had to look at its audio, so a change there rebuilds the index
         ("speaker", "u4"),  # a hash, as are the next two; 0 for none
         ("file", "u4"),
         ("text", "u4"),  # without its case and punctuation
@@ -74,6 +83,7 @@ class Row(NamedTuple):
     problem: str = ""
     columns_json: str = ""  # the user's own columns, such as an accent, as a JSON object
     channel: int | None = None
+    was_opened: bool = False  # so that any problem is its audio's, and may pass
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -86,8 +96,12 @@ class Row(NamedTuple):
         )
 
     def fields(self) -> dict[str, Any]:
-        """The row as our own manifests write it."""
+        """The row as our own manifests write it, which `to_row` reads back as the same row."""
         fields = {"audio_filepath": self.path, "duration": self.duration, "text": self.text}
+        if self.problem == NO_TRANSCRIPT:
+            fields["text"] = None
+        elif self.problem and not self.was_opened:
+            fields["plainasr_problem"] = self.problem
         optional = {"offset": self.offset, "channel": self.channel, "speaker": self.speaker or None}
         if self.byte_size:
             optional |= {"byte_offset": self.byte_offset, "byte_size": self.byte_size}
@@ -117,16 +131,32 @@ def _located(written: str, root: str) -> str:
     return path if path[0] == "/" or path[1:3] in (":/", ":\\") else root + path
 
 
+_channel_count = lru_cache(maxsize=1)(audio.channel_count)  # a recording's rows come together
+
+
+def _channel(value: object, clip: audio.Clip) -> int | None:
+    """None for what is just a column: a broadcaster, or the side of a call that is a mono file."""
+    if re.fullmatch(r"\d\d?(\.0)?", name := str(value).strip().lower()):
+        return int(float(name))
+    return _SIDES[name] if name in _SIDES and _channel_count(clip) != 1 else None
+
+
 def to_row(source: str, line: int, record: dict[str, Any], root: str) -> Row:
-    """From one JSON object. `root` is where relative paths start, and ends in a separator."""
+    """Every format's records become rows here. `root` is where relative paths start, with its /.
+
+    A `text` of None is a missing transcript, and an empty one is silence.
+    """
     path, text, speaker = record.get("audio_filepath"), record.get("text"), record.get("speaker")
     problem = str(record.get("plainasr_problem") or "")  # which a converter or a shard has found
     if not isinstance(text, str) or not (text.isascii() or not re.search("[\ud800-\udfff]", text)):
         text, problem = "", problem or NO_TRANSCRIPT
     elif len(text) > _MOST_CHARACTERS:
         text, problem = "", f"has a transcript of over {_MOST_CHARACTERS:,} characters. Cut it up"
+    elif "_" in text and _MARKER.search(text):
+        return Row(source, line, problem=IGNORED)
     if not isinstance(path, str) or not path.strip() or "\0" in path:
-        return Row(source, line, "", text, problem="names no audio file. Give its audio_filepath")
+        problem = record.get("plainasr_problem") or "names no audio file. Give its audio_filepath"
+        return Row(source, line, "", text, problem=str(problem))
     path, speaker = _located(path, root), "" if speaker is None else str(speaker).strip()
     try:
         duration, offset = _number(record, "duration"), _number(record, "offset")
@@ -138,24 +168,17 @@ def to_row(source: str, line: int, record: dict[str, Any], root: str) -> Row:
     columns_json, channel = "", None
     if not record.keys() <= _PLAIN_NAMES:
         columns = {name: value for name, value in record.items() if name not in _PLAIN_NAMES}
-        # A `channel` that is no number may be a broadcaster, and is just a column.
-        if re.fullmatch(r"\d\d?(\.0)?", str(columns.get("channel"))):
-            channel = int(float(columns.pop("channel")))
+        if columns.get("channel") in (None, ""):
+            columns.pop("channel", None)
+        else:
+            channel = _channel(columns["channel"], audio.Clip(path, None, None, start, size))
+        if channel is not None:
+            del columns["channel"]
         columns_json = json.dumps(columns) if columns else ""
     return Row(
-        source,
-        line,
-        path,
-        text,
-        duration,
-        offset,
-        speaker,
-        start,
-        size,
-        problem,
-        columns_json,
+        source, line, path, text, duration, offset, speaker, start, size, problem, columns_json,
         channel,
-    )
+    )  # fmt: skip
 
 
 def parsed(line: str) -> dict[str, Any] | str:
@@ -174,13 +197,18 @@ def parsed(line: str) -> dict[str, Any] | str:
 
 def json_rows(path: Path, data_root: str | None) -> Iterator[Row]:
     source, root = str(path), os.path.join(data_root or path.parent, "")
+    beside = os.path.join(path.parent, "")
     for number, line in console.lines(path):
         if not line.isspace():
             record = parsed(line)
             if isinstance(record, str):
                 yield Row(source, number, problem=record)
             else:
-                yield to_row(source, number, record, root)
+                # Clips that we have stored go with their manifest, wherever the other audio is.
+                name = str(record.get("audio_filepath")) if "byte_size" in record else ""
+                yield to_row(
+                    source, number, record, beside if name and _STORED.search(name) else root
+                )
 
 
 def is_ours(path: Path) -> bool:
@@ -235,9 +263,28 @@ def line(record: dict[str, Any]) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
+def out_of_cache(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Nothing may point into the cache. So a clip that lies there is copied to `folder`."""
+    path, size = record.get("audio_filepath", ""), record.get("byte_size")
+    if not (size and path.startswith(os.path.join(cache.root(), ""))):
+        return record
+    clip = audio.Clip(path, byte_offset=record["byte_offset"], byte_size=size)
+    try:
+        content = audio.file_bytes(clip)
+    except audio.BadAudio:
+        raise UserError("the cache was cleared while this ran. Run it again.") from None
+    copy = Path(os.path.abspath(folder), CLIPS) / hashlib.sha256(content).hexdigest()[:20]
+    if not (copy.exists() and copy.stat().st_size == size):
+        copy.parent.mkdir(exist_ok=True)
+        with console.filling(copy):
+            copy.write_bytes(content)
+    return record | {"audio_filepath": str(copy), "byte_offset": 0}
+
+
 def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    with console.output(path) as file:
-        file.writelines(map(line, records))
+    folder = Path() if outputs.is_stream(path) else path.parent
+    with outputs.write(path) as file:
+        file.writelines(line(out_of_cache(record, folder)) for record in records)
 
 
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
@@ -268,7 +315,8 @@ class Index:
         return len(self.records)
 
     def __getitem__(self, row: int | np.integer) -> Row:
-        duration, offset, *span, channel, source, line, start, size = self.records[row].item()[:9]
+        numbers = self.records[row].item()[:11]
+        duration, offset, *span, channel, source, line, start, size, _, was_opened = numbers
         strings = self._strings[start : start + size].split(b"\xff")  # a byte that UTF-8 lacks
         path, speaker, problem, columns_json, text = (
             x.decode(errors="surrogatepass") for x in strings
@@ -276,7 +324,7 @@ class Index:
         offset = None if math.isnan(offset) else offset
         return Row(
             self.sources[source], line, path, text, duration or None, offset, speaker,
-            span[0], span[1], problem, columns_json, None if channel < 0 else channel,
+            span[0], span[1], problem, columns_json, None if channel < 0 else channel, was_opened,
         )  # fmt: skip
 
 
@@ -319,25 +367,18 @@ def open_index(
     """The rows of all these manifests in order. One process builds; others wait, then share."""
     paths = [_existing(each) for each in manifests]
     root = data_root and os.path.abspath(console.expanded(data_root))
-    stamp = console.stamp(each for path in paths for each in reader.sources(path, root))
+    sources = (each for path in paths for each in reader.sources(path, root))
 
-    def audio_stamp(index: Index) -> str:
-        return console.stamp(
-            row.path for row in everything(index).where(index.records["is_watched"])
-        )
-
-    def build(folder: Path) -> None:
-        meta = _build(paths, root, tiers, reader, folder)
+    def build(folder: Path, notes: list[str]) -> None:
+        meta = _build(paths, root, tiers, reader, folder, notes)
         (folder / "meta.json").write_text(json.dumps(meta))
-        (folder / "stamp").write_text(stamp + audio_stamp(Index(folder)))  # last: it is whole
 
-    def is_current(folder: Path) -> bool:
-        return (folder / "stamp").read_text() == stamp + audio_stamp(Index(folder))
+    def opened_audio(folder: Path) -> Iterator[str]:
+        index = Index(folder)
+        return (row.path for row in everything(index).where(index.records["was_opened"]))
 
-    index = Index(console.cached([VERSION, list(map(str, paths)), root, tiers], is_current, build))
-    for note in index.meta["notes"]:
-        say(note)
-    return index
+    name = [VERSION, list(map(str, paths)), root, tiers]
+    return Index(cache.stored(name, sources, build, opened_audio))
 
 
 def load(*manifests: str | Path) -> Selection:
@@ -397,17 +438,25 @@ def _packed(chunk: list[Row], sources: dict[str, int], start: int) -> tuple[np.n
 
 
 def _build(
-    paths: list[Path], root: str | None, tiers: Sequence[str], reader: Reader, folder: Path
-) -> dict:
-    notes: list[str] = []
+    paths: list[Path], root: str | None, tiers: Sequence[str], reader: Reader, folder: Path,
+    notes: list[str],
+) -> dict:  # fmt: skip
     sources: dict[str, int] = {}
     splits: dict[str, set[str]] = {}  # by source: the values of its column `split`
     characters: Counter[str] = Counter()
     tags, signs = 0, set[str]()
     digests = {"durations": hashlib.sha256(), "transcripts": hashlib.sha256()}
-    all_rows = (
-        row for path in paths for row in _doubted(reader.rows(path, root, tiers, notes), notes)
-    )
+    ignored: Counter[str] = Counter()  # by source
+
+    def wanted_rows() -> Iterator[Row]:
+        for path in paths:
+            for row in _doubted(reader.rows(path, root, tiers, notes), notes):
+                if row.problem is IGNORED:
+                    ignored[row.source] += 1
+                else:
+                    yield row
+
+    all_rows = wanted_rows()
     with (
         console.replacing(folder / "records") as record_file,
         console.replacing(folder / "strings") as string_file,
@@ -419,7 +468,7 @@ def _build(
             for i, row in zip(unknown, pool.map(_measured, unknown.values()), strict=True):
                 chunk[i] = row
             records, strings = _packed(chunk, sources, string_file.tell())
-            records["is_watched"][list(unknown)] = True
+            records["was_opened"][list(unknown)] = True
             record_file.write(records.tobytes())
             string_file.write(strings)
             if record_file.tell() > _MOST_ROWS * _RECORD.itemsize:
@@ -438,8 +487,14 @@ def _build(
     if not sources:
         raise UserError(f"{paths[0]} has no rows. docs/data.md shows what a manifest looks like.")
     notes += (f"{path} is empty." for path in paths if is_ours(path) and str(path) not in sources)
+    if ignored:
+        notes.append(
+            f"left out {ignored.total():,} stretches whose text is {_MARKER.pattern}, as in "
+            f"{escaped(next(iter(ignored)))}"
+        )
     return {
-        "sources": list(sources), "notes": notes, "characters": characters, "tags": tags,
+        "sources": list(sources), "characters": characters, "tags": tags,
+        "ignored": ignored.total(),
         "numbers": sorted(signs - {"0"}, key=lambda shape: (len(shape), shape))[:1000],
         "splits": {source: sorted(names)[:100] for source, names in splits.items()},
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},
@@ -482,8 +537,10 @@ def unreadable(rows: list[Row]) -> list[tuple[Row, audio.BadAudio]]:
 def too_many_bad(bad: Sequence[tuple[Row, object]], tried: int) -> str:
     """The message for a corpus that is wrong as a whole. The first rows stand for the rest."""
     examples = "".join(f"\n  {row.named(str(problem))}." for row, problem in bad[:3])
-    if not all(os.path.exists(row.path) for row, _ in bad[:3] if row.path):
+    if any(str(problem) == "is missing" for _, problem in bad[:3]):
         examples += "\nPaths start at the manifest's folder: set --data-root if not."
+    elif len(bad) < tried:
+        examples += "\nTo keep only the others: prepare.py check CORPUS --output FILE.jsonl"
     return f"{len(bad)} of {tried} utterances tried are unusable, such as:{examples}"
 
 

@@ -1,17 +1,19 @@
-"""Audio whose header may not tell the whole story, and FFmpeg as a `SoundFile`.
+"""Opening an audio file, whose header may not tell the whole story.
 
-soundfile is the faster, so it still reads a file that proves sound on a closer look, such as an
-MP3 that states its true length. The rest, and all other kinds, go to FFmpeg (PyAV).
+soundfile is the faster, but believes a header. So it reads only a file that proves to be as long as
+it says. The rest, and all other kinds, go to FFmpeg (PyAV), which is made to look like soundfile.
 """
 
 import io
+import math
 import mmap
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -22,13 +24,19 @@ _T = TypeVar("_T")
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 ")  # that may follow a WAV's last sample
 # How the kinds begin that cannot be read past a joint. Each is too long ever to come by chance.
 _STARTS = {
-    "FLAC": rb"fLaC[\0\x80]\0\0\x22",
-    "MP4": rb"ftyp(?:M4[AB] |iso.|mp4.|qt  |3g..|dash)",
-    "WebM": rb"(?s)\x1aE\xdf\xa3.{1,8}B\x86\x81\x01",
-    "AIFF": rb"AIF[FC](?:COMM|FVER)",
-    "CAF": rb"caff\0\x01\0\0desc",
-    "AU": rb"\.snd\0\0\0",
+    "FLAC": re.compile(rb"fLaC[\0\x80]\0\0\x22"),
+    "MP4": re.compile(rb"ftyp(?:M4[AB] |iso.|mp4.|qt  |3g..|dash)"),
+    "WebM": re.compile(rb"(?s)\x1aE\xdf\xa3.{1,8}B\x86\x81\x01"),
+    "AIFF": re.compile(rb"AIF[FC](?:COMM|FVER)"),
+    "CAF": re.compile(rb"caff\0\x01\0\0desc"),
+    "AU": re.compile(rb"\.snd\0\0\0"),
 }
+_UNKNOWN_SIZE = 0x7F000000  # a writer that cannot go back to its header claims at least this
+# How a file of any usual kind begins, unlike bare samples. Of MP3, only a frame that names itself.
+HAS_HEADER = re.compile(
+    rb"(?s)RIF[FX]|RF64|riff|FORM|fLaC|OggS|ID3|caff|\.snd|NIST_1A|#!AMR|wvpk|MAC |0&\xb2u"
+    rb"|\x1aE\xdf\xa3|....ftyp|\xff.{3,40}(?:Xing|Info|VBRI)"
+)
 _LEAD_SECONDS = 0.5  # before a stretch, in which a lossy codec's state settles
 _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.02, 600  # between a stream's times, filled with silence
 _TIMELESS = ("mp3", "aac")  # FFmpeg can find a time in these only by reading all before it
@@ -57,8 +65,42 @@ class _Header(NamedTuple):
     has_mp3_length: bool  # in an optional first frame, which knows nothing of files joined on
 
 
+def _stated_end(data: Any) -> int:
+    """The byte at which a file's header says that its samples end, or 0."""
+    kind, start, size = data[:4], 12, 0
+    if kind in (b"RIFF", b"RIFX", b"FORM"):  # a row of chunks, each with a name and a size
+        order: Any = "little" if kind == b"RIFF" else "big"
+        while len(chunk := data[start : start + 8]) == 8 and chunk[0]:
+            start, size = start + 8, int.from_bytes(chunk[4:], order)
+            if chunk[:4] in (b"data", b"SSND"):
+                return start + size if size < _UNKNOWN_SIZE else 0
+            start += size + size % 2
+    elif kind == b"caff":
+        start = 8
+        while len(chunk := data[start : start + 12]) == 12 and chunk[0]:
+            start += 12 + int.from_bytes(chunk[4:])
+            if chunk[:4] == b"data":
+                return start if start < 2**63 else 0
+    elif kind == b".snd" and (size := int.from_bytes(data[8:12])) < _UNKNOWN_SIZE:
+        return int.from_bytes(data[4:8]) + size
+    elif kind in (b"RF64", b"riff"):
+        return int.from_bytes(data[20:28] if kind == b"RF64" else data[16:24], "little") % 2**62
+    elif kind == b"NIST" and b"embedded" not in (head := data[:1024]):  # that is compressed
+        counts = re.findall(rb"(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d{1,15})", head)
+        return 1024 + math.prod(map(int, counts))
+    return 0
+
+
+def _is_cut_short(data: Any) -> bool:
+    if data[:4] == b"OggS":  # whose last page is marked as the last
+        page = data[data.rfind(b"OggS\0") :]
+        table = page[27 : 27 + page[26]] if len(page) > 27 else b""
+        return not (len(page) >= 27 + len(table) + sum(table) and page[5] & 4)
+    return len(data) + min(len(data) // 20, 4096) < _stated_end(data)  # some writers miscount
+
+
 def _header(source: _Source) -> _Header:
-    """What neither library tells: whether a file goes on past what its header describes."""
+    """What neither library tells: whether a file ends where its header says."""
     with ExitStack() as stack:
         data: Any = source
         if isinstance(source, str):
@@ -69,8 +111,15 @@ def _header(source: _Source) -> _Header:
             start = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(data[6:10]))
         opening = data[start : start + 64]
         for kind, mark in _STARTS.items():
-            if re.search(mark, opening[:24]) and re.compile(mark).search(data, start + 24):
+            if mark.search(opening, 0, 24) and mark.search(data, start + 24):
                 raise BadAudio(f"is several {kind} files, joined. Join them with an audio editor")
+        if _is_cut_short(data):
+            raise BadAudio("is cut short. Copy it again")
+        if str(source[-4:]).lower() in (".pcm", ".raw") and not HAS_HEADER.match(data[:64]):
+            raise BadAudio(
+                "has no header to give its rate. Convert it, as by: ffmpeg -f s16le -ar 16000 -i "
+                "IN.pcm OUT.wav"
+            )
         end = 8 + int.from_bytes(opening[4:8], "little")
         has_more = opening[:4] + opening[8:12] == b"RIFFWAVE" and len(data) > end + 4096
         mp3_size = re.search(rb"(?s)(?:Xing|Info)...[\x03\x07\x0b\x0f]....(....)", opening)
@@ -131,6 +180,7 @@ class FFmpeg:
         container, stream = _open(source, stack)
         self.samplerate, self.channels = stream.rate, stream.channels
         self.format, self._layout = container.format.name, stream.layout.name
+        self.codec = stream.codec_context.name
         self._origin = (container.start_time or 0) / 1e6
         self._blocks = self._decoded(container, stream, -self._origin, 0)
 
@@ -217,20 +267,26 @@ def _by_soundfile(source: _Source, seeking: bool, stack: ExitStack) -> soundfile
     except (soundfile.LibsndfileError, TypeError):  # the latter for a name that ends in .raw
         return None
     stack.enter_context(file)
-    # libsndfile only logs a WAV that ends early. Streamed ones claim 2 GB or more.
-    sizes = re.search(r"data : (\d+) \(should be (\d+)\)", file.extra_info)
-    if sizes and int(sizes[2]) + 4096 < int(sizes[1]) < 0x7FFF0000:
-        raise BadAudio("is cut short. Copy it again")
     has_length = header.has_mp3_length if file.format == "MP3" else file.frames < 2**62
     return file if has_length and (file.seekable() or not seeking) else None
 
 
+def is_a_file(start: bytes) -> bool:
+    """Are these the first few thousand bytes of an audio file, and not of bare samples?"""
+    if HAS_HEADER.match(start):
+        return True
+    if not re.match(rb"\xff[\xe2-\xfd]|\x0b\x77", start):  # how MP3, AAC and AC3 frames begin
+        return False
+    # Quiet samples may begin so by chance, but then they do not decode as one frame after another.
+    with suppress(Exception), ExitStack() as stack:  # FFmpeg has an error for each kind of failure
+        container, stream = _open(start, stack)
+        return len(list(islice(container.decode(stream), 2))) == 2
+    return False
+
+
 @contextmanager
-def open_file(file: str | BinaryIO, size: int, seeking: bool) -> Iterator[Any]:
-    """A file of `size` bytes, from which a stretch will be read if `seeking`."""
-    if not isinstance(file, str):
-        file.seek(0)
-    source = file if isinstance(file, str) else file.read(size)
+def open_file(source: _Source, seeking: bool) -> Iterator[Any]:
+    """`seeking` says that a stretch of it will be read."""
     with ExitStack() as stack:
         if (sound := _by_soundfile(source, seeking, stack)) is not None:
             yield sound

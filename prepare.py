@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import console
+import outputs
 from commands.flags import add_overwrite, add_text, add_tier, job_parser, normalizer
 from text import Normalizer
 
@@ -35,7 +36,8 @@ def flags(argv: list[str]) -> Namespace:
         parser.description = "Read every utterance, and report on the corpus."
         add("--split", metavar="NAME", help="only the rows with this in their column `split`")
         add("--valid", nargs="+", help="also report the utterances shared with these")
-        add("--output", type=Path, metavar="FILE.jsonl", help="write the usable utterances")
+        about = "write the usable utterances"
+        add("--output", type=outputs.of_format(".jsonl"), metavar="FILE.jsonl", help=about)
         add_overwrite(parser)
         add_text(parser)
     return parser.read(argv[1:])
@@ -56,7 +58,7 @@ def main(argv: list[str]) -> None:
         shards.write(index, args.folder)
         return print(args.folder / "manifest.jsonl")
     inputs = [*args.manifest, args.text_rules, *(args.valid or ()), *index.sources]
-    console.check_outputs([args.output], args.overwrite, inputs)
+    outputs.check([args.output], args.overwrite, inputs)
     valid = args.valid and open_corpus(args.valid, args.data_root, args.tier)
     usable = check.check(check.of_split(index, args.split), valid, normalizer(args, Normalizer()))
     if args.output:

@@ -184,6 +184,8 @@ class Normalizer:
                 f"{change}. If it is part of the spelling, add --keep-chars={quoted}",
                 share > 0.05,
             )
+        if self.enabled and (example := case_is_spelling(texts)):
+            yield f"case seems a part of the spelling, as in {example!r}: see --normalize off", True
         letters = set("".join(map(self, texts))) if self.enabled else set()
         for group in _LOOK_ALIKES:
             if len(both := [char for char in group if char in letters]) > 1:
@@ -195,6 +197,23 @@ class Normalizer:
         yield from (x for x in re.findall(between_letters, word) if self.within_word(x) == " ")
         if re.search(r"(?<!\w)['’]\w|\w['’](?!\w)", word) and "'" not in self.keep:
             yield "'"
+
+
+def case_is_spelling(texts: list[str]) -> str:
+    """An example, if these are phones or a transliteration, in which S and s are two letters."""
+    sentences = [TAG.sub(" ", text).split() for text in texts]
+    words = [word for sentence in sentences for word in sentence]
+    mixed = [word for word in words if re.search("[a-z][A-Z]", word)]  # such as sAr
+    if 5 * len(mixed) > len(words):
+        return mixed[0][:40]
+    lower = set(filter(str.islower, words))
+    phones = [
+        sentence
+        for sentence in sentences
+        if max(map(len, sentence), default=0) <= 3 and any(map(str.islower, sentence))
+        if any(len(x) == 1 and x.isupper() and x.lower() in lower for x in sentence[1:])
+    ]
+    return " ".join(phones[0])[:40] if 5 * len(phones) > len(sentences) else ""
 
 
 def read_rules(name: str | None) -> tuple[tuple[str, str], ...]:
@@ -218,7 +237,7 @@ def read_rules(name: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def is_unspaced(characters: dict[str, int]) -> bool:
-    """Are these counts mostly of a script with no spaces, for which CER says more than WER?"""
+    """Are these counts mostly of a script with no spaces?"""
     letters = {char: count for char, count in characters.items() if char.isalpha()}
     unspaced = sum(count for char, count in letters.items() if re.match(_UNSPACED, char))
     return 2 * unspaced > sum(letters.values())
@@ -231,6 +250,11 @@ def split_words(text: str) -> list[str]:
 
 def join_words(words: Iterable[str]) -> str:
     return re.sub(f"(?<={_UNSPACED}) (?={_UNSPACED})", "", " ".join(words))
+
+
+def scored_words(text: str) -> str:
+    """What WER counts, with spaces between. So the spacing of Chinese changes nothing."""
+    return " ".join(split_words(text))
 
 
 def scored_characters(text: str) -> str:

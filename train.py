@@ -41,7 +41,7 @@ import data
 from config import Config, Settings, choose_model_size, choose_schedule, first_splice_step
 from data import Batch, TrainingSet
 from decode import Trained
-from harness import machine, memory, ranks, scoring, summary, workers
+from harness import machine, memory, ranks, scoring, signals, summary, workers
 from harness.corpus import bucket_sampler, with_python_rows
 from harness.loading import Transcriber, load_trained_run
 from harness.models import build_model
@@ -321,7 +321,7 @@ def train(config: Config, rows: Iterable[Any] | None = None) -> Transcriber:
     `rows` are dicts with `text` and `audio`, such as those of a Hugging Face dataset.
     """
     config = with_python_rows(config, rows)
-    with sharing_cores():
+    with sharing_cores(), signals.passed_on():  # Ctrl-C saves the run, and then ends the script
         main(config)
     return load_trained_run(config)
 

@@ -58,8 +58,8 @@ def flags(argv: list[str]) -> Namespace:
         raise UserError("--align has one text for the whole recording. Leave --channels out.")
     if args.min_confidence and args.format != "manifest":
         raise UserError("--min-confidence chooses utterances to train on. Add --format manifest.")
-    if args.min_confidence is None:  # only a word that --align finds no room for is under 0.001
-        args.min_confidence = 0.001 if args.align and args.format == "manifest" else 0.0
+    if args.min_confidence is None:  # a word that --align does not find has 0.001 or less
+        args.min_confidence = 0.002 if args.align and args.format == "manifest" else 0.0
     if args.tier and not args.align:
         raise UserError("--tier chooses from the file of --align. Give that, or leave it out.")
     if args.align and (args.beam or args.lm or args.hotwords or args.mode not in (None, "ctc")):
@@ -77,10 +77,8 @@ def main(argv: list[str]) -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # it goes into a file
     if args.live:
         return live.show(load_by_flags(args).recogniser, sys.stdin.buffer)
-    planned, text = (
-        transcribe_files.planned(args),
-        transcribe_files.known_text(args.align, args.tier),
-    )
+    planned = transcribe_files.planned(args)
+    text = transcribe_files.known_text(args.align, args.tier)
     transcribe_files.run(load_by_flags(args), planned, text, args)
 
 

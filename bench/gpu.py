@@ -37,16 +37,9 @@ def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
         medium = large = ["bench/step.py", *toy, "--only", "plainasr"]
         choose_model_size = ["--layers", "1", "--width", "16"]
         run = [
-            "--train",
-            corpus,
-            "--batch-seconds",
-            "3",
-            *choose_model_size,
-            "--rounds",
-            "1",
-            "--updates",
-            "3",
-        ]
+            "--train", corpus, "--batch-seconds", "3", *choose_model_size, "--rounds", "1",
+            "--updates", "3",
+        ]  # fmt: skip
         ranks += [*choose_model_size, "--max-steps", "3", "--batch-seconds", "6", "--rows", "2"]
     whole = ["bench/whole_run.py", *run, "--valid", valid]
     found = [

@@ -13,7 +13,7 @@ import numpy as np
 import audio
 import manifest
 from console import ProgressBar, UserError, nearest, printable
-from harness.fingerprints import FingerprintSet, fingerprint, fingerprints_of
+from harness.fingerprints import FingerprintSet, fingerprint, fingerprints_of, no_fingerprints
 from manifest import Index, Row, Selection
 from text import TAG, Normalizer
 
@@ -29,7 +29,7 @@ _SECONDS = [0, 1, 2, 4, 8, 12, 16, 20, 30, 60, 120, np.inf]
 class _Finding(NamedTuple):
     row: Row  # with its problem, if it has one
     kind: str  # why it is unusable, or else its rate and channels
-    fingerprint: np.ndarray = np.zeros(6, np.int32)
+    fingerprint: np.ndarray = no_fingerprints(1)[0]
 
 
 class _Remarks:
@@ -91,12 +91,13 @@ def _examine(row: Row, normalize: Normalizer) -> _Finding:
         return _Finding(row, "a transcript with no words")
     try:
         samples, rate = audio.decode(row.clip)
+        found = fingerprint(row, audio.convert(samples, rate))
     except audio.BadAudio as error:
         kind = "a wrong duration" if isinstance(error, audio.WrongDuration) else "unreadable audio"
         row = row._replace(problem=str(error))
         return _Finding(row, kind if os.path.exists(row.path) else "no audio file")
     channels = "mono" if samples.shape[1] == 1 else f"{samples.shape[1]} channels"
-    return _Finding(row, f"{rate} Hz {channels}", fingerprint(row, audio.convert(samples, rate)))
+    return _Finding(row, f"{rate} Hz {channels}", found)
 
 
 def _findings(rows: Selection, normalize: Normalizer) -> Iterator[_Finding]:
@@ -165,7 +166,7 @@ def _print_changes(rows: Selection, normalize: Normalizer) -> None:
 
 def check(rows: Selection, valid: Index | None, normalize: Normalizer) -> Selection:
     """Print the report, and return the usable utterances."""
-    fingerprints, is_usable = np.zeros((len(rows.ids), 6), np.int32), np.zeros(len(rows.ids), bool)
+    fingerprints, is_usable = no_fingerprints(len(rows.ids)), np.zeros(len(rows.ids), bool)
     rates: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     empty, unusable, doubtful = 0, _Remarks(), _Remarks()

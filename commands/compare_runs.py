@@ -7,6 +7,8 @@ judged against the spread among runs that differ only in their seed.
 import math
 import textwrap
 from collections import defaultdict
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,18 +20,25 @@ from extras.pictures import drawing
 from harness import checkpoint
 from harness.comparison import student
 from harness.curves import read_lines
+from harness.fingerprints import FingerprintSet, are_alike
+from harness.hold_out import History
 from harness.layout import LAST, METRICS, PREVIOUS
 from harness.start import FIXED, shown
+
+# Their defaults follow from the steps in an epoch, which a seed changes a little.
+_BY_SEED = "epochs", "warmup_steps", "freeze_steps", "augment_ramp", "decay_epochs"
 
 
 class Run(NamedTuple):
     name: str
     seed: int
     settings: dict[str, str]  # by flag, and the corpus and the code
-    chosen: set[str]  # those of them that were not left to a default
+    given: set[str]  # the flags of its latest start
+    corpus: tuple[str, str]  # its digests
     test: Any  # the validation rows and their normalisation
+    history: History
     validations: list[dict[str, Any]]
-    rate: str  # wer, or cer for a script without spaces
+    rate: str  # wer, or in some runs of earlier releases cer
     error: float  # at its best validation
 
 
@@ -56,13 +65,16 @@ def read(folder: Path) -> Run:
     settings = {flag(name): shown(getattr(saved.config, name)) for name in FIXED}
     del settings["--seed"]
     names = " ".join(Path(path).name for path in saved.config.train)
-    settings["--train"] = f"{names} {corpus['transcripts'][:6]}"  # wherever it lies
+    settings["--train"] = f"{names} {corpus['transcripts'][:3]}{corpus['durations'][:3]}"
     settings["code"] = saved.code.get("source", "earlier")
+    given = [*saved.training["given"], *["resume_from"] * bool(saved.config.resume_from)]
     return Run(
         name=escaped(folder),
         seed=saved.config.seed,
         settings=settings,
-        chosen={"--train", "code", *map(flag, saved.training["given"])},
+        given=set(map(flag, given)),
+        corpus=(corpus["durations"], corpus["transcripts"]),
+        history=saved.history,
         test=(corpus["valid"], vars(saved.tokenizer.normalize)),
         validations=validations,
         rate=rates[0],
@@ -70,23 +82,52 @@ def read(folder: Path) -> Run:
     )
 
 
+def _same_validation(one: Run, other: Run) -> bool:
+    """By the lengths, texts and sound. A run's history may have those of its ancestors too."""
+    fewer, more = sorted((run.history.held_out_fingerprints for run in (one, other)), key=len)
+    found = FingerprintSet(more).have(fewer[fewer[:, 0] > 0])
+    return one.test == other.test and 4 * found.sum() >= 3 * len(found)
+
+
+def _same_audio(one: Run, other: Run) -> bool:
+    ours, theirs = (
+        x.trained_on[len(x.trained_on) - x.slots :] for x in (one.history, other.history)
+    )
+    return len(ours) != len(theirs) or are_alike(ours, theirs)
+
+
+def _both_by_default(one: Run, other: Run, name: str) -> bool:
+    """--resume-from does not say what its parent was given, so there the values must be near."""
+    given = one.given | other.given
+    if name in given or name not in one.settings:
+        return False
+    with suppress(ValueError):
+        is_near = math.isclose(float(one.settings[name]), float(other.settings[name]), rel_tol=0.2)
+        return is_near or "--resume-from" not in given
+    return False
+
+
 def grouped(runs: list[Run]) -> list[Group]:
-    """In the order given. Defaults part no runs, as a few of them follow from the seed."""
-    for run in runs:
-        if run.test != runs[0].test:
+    """By the settings in force, in the order given."""
+    for place, run in enumerate(runs):
+        if not _same_validation(run, runs[0]):
             raise UserError(
                 f"{run.name} and {runs[0].name} validated on other rows, or normalise text "
                 "otherwise, so their scores say nothing of each other. Give both one --valid, or "
                 "score both on one manifest with decode.py --against."
             )
-    differing = [
-        name
-        for name in runs[0].settings
-        if len({run.settings[name] for run in runs}) > 1 and any(name in x.chosen for x in runs)
-    ]
+        earlier = [each for each in runs[:place] if each.corpus == run.corpus]
+        twin = next((each for each in earlier if _same_audio(each, run)), None)
+        if twin or earlier:
+            other_audio = f"{run.settings['--train']}, audio of {run.name}"
+            run.settings["--train"] = twin.settings["--train"] if twin else other_audio
+        for name, each in product(map(flag, _BY_SEED), runs[:place]):
+            if _both_by_default(run, each, name):
+                run.settings[name] = each.settings[name]
+    differing = [name for name in runs[0].settings if len({x.settings[name] for x in runs}) > 1]
     alike: dict[tuple, list[Run]] = defaultdict(list)
     for run in runs:
-        twins = alike[tuple(name in run.chosen and run.settings[name] for name in differing)]
+        twins = alike[tuple(run.settings[name] for name in differing)]
         if same := [twin.name for twin in twins if twin.seed == run.seed]:
             raise UserError(f"{run.name} has the settings and seed of {same[0]}. Leave one out.")
         twins.append(run)

@@ -9,6 +9,7 @@ from typing import Any
 import audio
 import console
 import manifest
+import outputs
 from console import UserError, nearest, say
 from extras.corpus import convert
 from manifest import Row
@@ -99,7 +100,7 @@ def download(
     for part in parts or checksums:
         splits = ["train", "test"] if name == "an4" else [part]
         manifests = [folder / f"{split}.jsonl" for split in splits]
-        console.check_outputs(manifests, overwrite)
+        outputs.check(manifests, overwrite)
         if overwrite or not all(map(Path.exists, manifests)):
             archive = (archives or folder) / f"{part}.tar.gz"
             address = f"{(url or _URLS[name]).rstrip('/')}/{archive.name}"

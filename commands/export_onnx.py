@@ -10,6 +10,7 @@ from torch import Tensor
 
 import audio
 import console
+import outputs
 from console import ProgressBar, UserError, say, warn
 from decode import Errors, Trained, count_errors, greedy
 from extras import onnx_writing
@@ -116,7 +117,7 @@ def _report(folder: Path, scores: dict[str, Errors], usage: str, steps: int) -> 
     count = scores["PyTorch"].utterances
     for name, each in scores.items():
         size = f"{(folder / name).stat().st_size / 1e6:,.1f} MB" if name in (_FULL, _SMALL) else ""
-        print(f"{name:16}{size:>11}  {each.shown() if count else ''}".rstrip())
+        print(f"{name:16}{size:>11}  {each if count else ''}".rstrip())
     if not count:
         print("No validation utterances were found, so it was compared with PyTorch only on noise.")
     else:
@@ -137,7 +138,8 @@ def write(run: str, folder: Path, chunk_ms: int | None, overwrite: bool) -> None
     form = Chunked(trained.model) if chunk_ms else Whole(trained.model)
     _check_before(trained, form, run)
     folder.mkdir(parents=True, exist_ok=True)
-    console.check_outputs([folder / name for name in (_FULL, _SMALL, _TOKENS)], overwrite)
+    paths = [folder / name for name in (_FULL, _SMALL, _TOKENS)]
+    outputs.check(paths, overwrite)
 
     rows = _validation(run, trained.tokenizer)
     say("tracing the model, which takes up to a few minutes")
@@ -146,8 +148,9 @@ def write(run: str, folder: Path, chunk_ms: int | None, overwrite: bool) -> None
         onnx_writing.write(form, drafts / _FULL, drafts / _SMALL)
         (drafts / _TOKENS).write_bytes(_token_list(trained.tokenizer).encode())
         scores = _checked(trained, form, drafts, rows)
-        for name in _FULL, _SMALL, _TOKENS:
-            with console.output(folder / name) as file, (drafts / name).open("rb") as draft:
-                shutil.copyfileobj(draft, file)
+        with outputs.write_all(paths) as files:
+            for path, file in zip(paths, files, strict=True):
+                with (drafts / path.name).open("rb") as draft:
+                    shutil.copyfileobj(draft, file)
     # In fifths of a second, the most that transcribe.py takes at once.
     _report(folder, scores, form.usage, steps=round(7.5 * window_seconds(trained)))

@@ -1,11 +1,14 @@
 """A model as a folder of safetensors, to hand on or to put on the hub.
 
-It has no path of this computer, and nothing of the corpus but the tokens and the scores. A Whisper
-or Parakeet that kept its head is laid out as transformers saves it, with ours in a second file.
+It has no path of this computer. Of the corpus it has the tokens, the scores, and hashes of the
+sound of the validation utterances, so that --init can hold those out. A Whisper or Parakeet that
+kept its head is laid out as transformers saves it, with ours in a second file.
 """
 
+import base64
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-import console
 import decode
+import outputs
 from config import Settings
 from console import UserError, say, warn
 from extras.decoders.tdt import Tdt
@@ -24,7 +27,9 @@ from harness.checkpoint import OUR_TOKENS, OUR_WEIGHTS, Checkpoint
 from harness.layout import BEST, LAST, folder_of, is_published
 from harness.loading import load
 from harness.migrations import FORMAT
+from harness.recall import history_of
 from harness.scoring import infer_batches, score, total
+from harness.seen import is_trained_on
 from harness.start import ARCHITECTURE, ONLY_BY_INIT, valid_rows
 from model import Model
 
@@ -45,9 +50,8 @@ def _base(saved: Checkpoint) -> str | None:
 def _for_transformers(saved: Checkpoint, model: Model) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Its weights by their published names, and its JSON files. Neither, if it is not theirs."""
     layout, source = saved.layout or {}, str(saved.config.pretrained)
-    is_parakeet_ctc = (layout.get("model_type"), saved.config.tokens) == (
-        published.PARAKEET, "published",
-    )  # fmt: skip
+    is_parakeet = layout.get("model_type") == published.PARAKEET
+    is_parakeet_ctc = is_parakeet and saved.config.tokens == "published"
     if not (saved.config.head == "published" or is_parakeet_ctc):
         return {}, {}
     names = published.published_names(model)
@@ -80,11 +84,38 @@ def _described(saved: Checkpoint) -> dict[str, Any]:
     if layout:
         settings["pretrained"] = _base(saved) or "a local model"
         layout["has_files"] = "files" in (saved.layout or {})
+    # A rule for a letter is of the language. A longer one may hold a person's name.
+    normalize, history = saved.tokenizer.normalize, saved.history
+    rules = tuple(rule for rule in normalize.rules if max(map(len, rule)) <= 1)
+    if left_out := len(normalize.rules) - len(rules):
+        say(f"{left_out:,} of the text rules are longer than a letter, and are not exported.")
+    held_out = history.held_out_fingerprints[history.held_out_fingerprints[:, 0] > 0]
     return {
         "format": FORMAT, "config": settings, "layout": layout,
-        "normalizer": asdict(saved.tokenizer.normalize), "usual_seconds": saved.usual_seconds,
-        "code": saved.code, "has_heard_joins": saved.trained_on_joins,
+        "normalizer": asdict(replace(normalize, rules=rules)), "usual_seconds": saved.usual_seconds,
+        "code": saved.code, "has_heard_joins": saved.trained_on_joins, "step": saved.step,
+        "held": base64.b64encode(held_out.astype("<i4").tobytes()).decode(),
+        "holds_speakers": history.holds_speakers or bool(len(history.speakers)),
     }  # fmt: skip
+
+
+def _scores(saved: Checkpoint, run: str, recogniser: decode.Recogniser) -> Iterator[str]:
+    if saved.is_unchanged:
+        yield "No step of fine-tuning did better in validation, so it is its base model, unchanged."
+    if not (valid := valid_rows(saved.config, folder_of(run))):
+        return
+    results = score(infer_batches(recogniser.trained, valid.sample(_MOST_SCORED)), recogniser)
+    is_old = is_trained_on(results, saved.history)
+    errors = total(x for x, old in zip(results, is_old, strict=True) if x.seconds and not old)
+    if not errors.words or set(saved.config.valid) == set(saved.config.train):
+        return
+    scores = "On {0.utterances:,} validation utterances it {1} a WER of {0.wer:.2%} and a CER of "
+    scores += "{0.cer:.2%}"
+    yield scores.format(errors, "has") + ", by greedy search."
+    if not saved.training:
+        yield "Those utterances also chose the checkpoint, so expect more errors on other speech."
+    if saved.first_errors and not saved.is_unchanged:
+        yield scores.format(decode.Errors(**saved.first_errors), "had") + " before fine-tuning."
 
 
 def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs: bool) -> str:
@@ -100,15 +131,7 @@ def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs:
         header |= {"base_model": _base(saved), "license": None if " " in licence else licence}
         base = _base(saved) or "a model that is not on the hub"
         lines.append(f"It was fine-tuned from {base}, whose licence is {licence}.")
-
-    if valid := valid_rows(saved.config, folder_of(run)):
-        results = score(infer_batches(recogniser.trained, valid.sample(_MOST_SCORED)), recogniser)
-        if (errors := total(each for each in results if each.seconds)).utterances:
-            lines.append(
-                f"On {errors.utterances:,} validation utterances it has a WER of {errors.wer:.2%} "
-                f"and a CER of {errors.cer:.2%}, by greedy search. Those utterances also chose the "
-                "checkpoint, so expect more errors on other speech."
-            )
+    lines += _scores(saved, run, recogniser)
     lines.append("```sh\nplainasr transcribe THIS_MODEL talk.wav\n```")
     fields = "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items() if value)
     return f"---\n{fields}---\n\n" + "\n\n".join(lines) + "\n"
@@ -125,21 +148,22 @@ def write(run: str, folder: Path, overwrite: bool) -> None:
         theirs, files = {}, {}
     shared = set(map(id, theirs.values()))
     ours = {name: x for name, x in saved.weights.items() if id(x) not in shared}
+    saved.history = history_of(saved, saved.config)
     files.setdefault("config.json", {"model_type": "plainasr"})["plainasr"] = _described(saved)
     tensors = {_WEIGHTS: theirs, OUR_WEIGHTS: ours} if theirs else {_WEIGHTS: ours}
 
     folder.mkdir(parents=True, exist_ok=True)
     names = [*tensors, OUR_TOKENS, _CARD, *sorted(files, key="config.json".__eq__)]
-    console.check_outputs([folder / name for name in names], overwrite)
+    outputs.check([folder / name for name in names], overwrite)
     contents = {
         name: json.dumps(x, ensure_ascii=False, indent=1).encode() for name, x in files.items()
     }
     contents[OUR_TOKENS] = saved.tokenizer.model
     contents[_CARD] = _card(saved, run, recogniser, bool(theirs)).encode()
-    for name in names:  # config.json comes last, and makes it a model
-        if name in tensors:
-            plain = {key: tensor.contiguous() for key, tensor in tensors[name].items()}
-            contents[name] = safetensors.torch.save(plain, {"format": "pt"})
-        with console.output(folder / name) as file:
+    with outputs.write_all([folder / name for name in names]) as drafts:
+        for name, file in zip(names, drafts, strict=True):  # config.json, last, makes it a model
+            if name in tensors:
+                plain = {key: tensor.contiguous() for key, tensor in tensors[name].items()}
+                contents[name] = safetensors.torch.save(plain, {"format": "pt"})
             file.write(contents.pop(name))
     say(f"{folder} opens in place of a run{', and in transformers' if theirs else ''}.")

@@ -2,7 +2,6 @@
 
 import io
 from argparse import Namespace
-from pathlib import Path
 
 import soundfile
 import torch
@@ -12,7 +11,7 @@ from torchaudio.transforms import GriffinLim
 
 import audio
 import augment
-import console
+import outputs
 from commands.flags import add_overwrite
 from config import Config
 from console import Parser, UserError, say, within
@@ -26,12 +25,15 @@ def flags(argv: list[str]) -> Namespace:
     parser = Parser("augment.py", description="Hear and see what augmentation does to a recording.")
     add = parser.add_argument
     add("input", metavar="IN", help="a recording")
-    add("output", metavar="OUT.wav", type=Path, help="what the model would get")
+    add(
+        "output", metavar="OUT.wav", type=outputs.of_format(".wav"), help="what the model would get"
+    )
     add("--augment", nargs="+", action="extend", metavar="ENTRY", help="as in training")
     add("--seed", type=int, default=0, help="another gives other draws")
     about = "0 at a run's start, 1 at its end (default: 1)"
     add("--clock", type=within(float, 0, 1), default=1, help=about)
-    add("--plot", metavar="FILE.png", type=Path, help="the features, before and after")
+    about = "the features, before and after"
+    add("--plot", metavar="FILE.png", type=outputs.of_format(".png"), help=about)
     add_overwrite(parser)
     return parser.read(argv)
 
@@ -51,7 +53,7 @@ def main(argv: list[str]) -> None:
     config = Config(seed=args.seed, augment=args.augment or Config.augment)
     entries = augment.parse(config.augment)
     announce(entries, torch.device("cpu"))
-    console.check_outputs([args.output, args.plot], args.overwrite, [args.input])
+    outputs.check([args.output, args.plot], args.overwrite, [args.input])
     try:
         waves = audio.read(args.input)[None]  # (1, S)
     except audio.BadAudio as error:
@@ -74,7 +76,7 @@ def main(argv: list[str]) -> None:
     if "spectrogram" in changed:
         wave = _resynthesised(results["spectrogram"])
     soundfile.write(encoded, wave.numpy(), SAMPLE_RATE, "FLOAT", format="WAV")  # so never clipped
-    with console.output(args.output) as file:
+    with outputs.write(args.output) as file:
         file.write(encoded.getvalue())
     if any(entry.domain == "utterances" for entry in entries):
         say("join needs a second utterance, so it is not heard here.")

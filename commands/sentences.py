@@ -43,7 +43,7 @@ def _of_corpus(path: Path, tiers: list[str]) -> Iterator[str]:
     bad, example = 0, ""
     for row in convert.rows(path, None, tiers):
         yield row.text
-        if row.problem and not row.text:
+        if row.problem and not row.text and row.problem is not manifest.IGNORED:
             bad, example = bad + 1, example or row.named(row.problem)
     if bad:
         warn(f"{bad:,} utterances gave no text, such as {example}.")

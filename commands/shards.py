@@ -4,7 +4,9 @@ The manifest keeps every row in its place, and the tars keep every sample exactl
 shards gives the same losses as on the files. Rows are shuffled among the tars.
 """
 
+import hashlib
 import io
+import json
 import math
 import os
 import tarfile
@@ -17,18 +19,20 @@ import numpy as np
 import soundfile
 
 import audio
+import cache
 import console
 import manifest
+import outputs
 from augment import hash_keys
 from console import ProgressBar, UserError, say, warn
 from extras.corpus.convert import SHARD_FORMAT, SHARD_INFO, shard_info
-from manifest import Index, Row
+from manifest import Index, Row, Selection
 
 _TARS = 64  # aimed at, within the limits below
 _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS = 300, 4 * 3600  # about 5 and 250 MB
 # The suffix for each format that is copied as it is, by soundfile's or FFmpeg's name for it.
 _COMPRESSED = {"flac": "flac", "ogg": "ogg", "mp3": "mp3", "mov": "m4a", "matroska": "webm"}
-_COMPRESSED |= {"aac": "aac"}
+_COMPRESSED |= {"aac": "aac", "ac3": "ac3"}
 
 
 def _encoded(row: Row) -> tuple[str, bytes]:
@@ -60,27 +64,42 @@ def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:
     return start
 
 
-def _write_tar(index: Index, rows: np.ndarray, path: Path) -> np.ndarray:
-    """(rows, 2): each row's byte offset and size, or zeros for a bad row."""
-    receipt = path.with_suffix(".npy")  # written after the tar, so it marks the tar as done
-    if receipt.exists() and path.exists():
-        return np.load(receipt)
-    spans = np.zeros((len(rows), 2), np.int64)
+def _receipt_path(tar: Path) -> Path:
+    return tar.with_name(f".{tar.stem}.json")
+
+
+def _made_from(index: Index, numbers: np.ndarray) -> str:
+    """Changes with any of these rows, or their audio."""
+    rows = list(Selection(index, numbers))
+    digest = hashlib.sha256(b"".join(manifest.line(row.fields()) for row in rows))
+    return digest.hexdigest() + cache.stamp(row.path for row in rows)
+
+
+def _is_done(tar: Path, made_from: str) -> bool:
+    with suppress(OSError, ValueError, LookupError):
+        receipt = json.loads(_receipt_path(tar).read_bytes())
+        return (receipt["made_from"], receipt["size"]) == (made_from, tar.stat().st_size)
+    return False
+
+
+def _write_tar(index: Index, numbers: np.ndarray, path: Path, made_from: str) -> None:
+    """Its receipt has each row's byte offset and size, or zeros for a bad row."""
+    spans = [(0, 0)] * len(numbers)
     with (
         console.replacing(path) as file,
         tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar,
     ):
-        for place, number in enumerate(rows):
+        for place, number in enumerate(numbers):
             row = index[number]
             with suppress(audio.BadAudio):  # named when the manifest is written
                 suffix, sound = _encoded(row)
                 spans[place] = _add(tar, f"{number:09}.{suffix}", sound), len(sound)
                 _add(tar, f"{number:09}.txt", row.text.encode())
-                about = manifest.line({"duration": row.duration, "speaker": row.speaker})
-                _add(tar, f"{number:09}.json", about)
-    with console.replacing(receipt) as file:
-        np.save(file, spans)
-    return spans
+                about = {"duration": row.duration, "speaker": row.speaker} | row.columns
+                _add(tar, f"{number:09}.json", manifest.line(about))
+    receipt = {"made_from": made_from, "size": path.stat().st_size, "spans": spans}
+    with console.replacing(_receipt_path(path)) as file:
+        file.write(json.dumps(receipt).encode())
 
 
 def _record(row: Row, tar: Path, start: int, size: int) -> dict[str, Any]:
@@ -91,44 +110,78 @@ def _record(row: Row, tar: Path, start: int, size: int) -> dict[str, Any]:
         _encoded(row)
     except audio.BadAudio as error:
         warn(f"{row.named(str(error))}. Its row stays in the manifest, and will be skipped.")
-    return row.fields() | ({"plainasr_problem": row.problem} if row.problem else {})
+    return row.fields()
+
+
+def _tar_count(index: Index, folder: Path) -> int:
+    """It is chosen once for a folder, so that a row stays in its tar."""
+    if (folder / SHARD_INFO).exists():
+        info, transcripts = shard_info(folder), index.digests["transcripts"]
+        if info["format"] > SHARD_FORMAT or info["corpus"]["transcripts"] != transcripts:
+            raise UserError(f"{folder} holds shards of another corpus. Give a new folder.")
+        if "tars" in info:
+            return info["tars"]
+    elif (folder / "manifest.jsonl").exists() or any(folder.glob("shard-*")):
+        raise UserError(f"{folder} already has a manifest.jsonl or shards. Give a new folder.")
+    seconds = index.records["duration"].sum()
+    count = math.ceil(seconds / np.clip(seconds / _TARS, _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS))
+    return max(min(count, len(index)), len(list(folder.glob("shard-*.tar"))))
+
+
+def _refuse_loss(index: Index, numbers: np.ndarray, tar: Path) -> None:
+    """A tar may by now be the only copy of an utterance."""
+    held = set()
+    with suppress(OSError, tarfile.TarError), tarfile.open(tar, "r:") as archive:
+        held = {name.partition(".")[0] for name in archive.getnames()}
+    rows = [index[number] for number in numbers if f"{number:09}" in held]
+    for row, error in manifest.unreadable(rows)[:1]:
+        raise UserError(
+            f"{row.named(str(error))}. {tar} has its audio, which would be lost. Mend that, or "
+            "give a new folder."
+        )
 
 
 def write(index: Index, folder: Path) -> None:
-    """Write the tars, then the manifest. After a kill, the same call goes on from the last tar."""
+    """Write each tar that is missing or out of date, and then the manifest."""
     folder.mkdir(parents=True, exist_ok=True)
-    info = {"format": SHARD_FORMAT, "corpus": index.digests}
-    if (folder / SHARD_INFO).exists():
-        if shard_info(folder) != info:
-            raise UserError(f"{folder} holds shards of another corpus. Give a new folder.")
-    elif (folder / "manifest.jsonl").exists() or any(folder.glob("shard-*")):
-        raise UserError(f"{folder} already has a manifest.jsonl or shards. Give a new folder.")
+    listing, count = folder / "manifest.jsonl", _tar_count(index, folder)
+    if Path(index[0].path).resolve() in map(Path.resolve, folder.glob("shard-*.tar")):
+        raise UserError(f"{folder} holds the corpus itself. Give a new folder for the shards.")
+    shuffled = np.argsort(hash_keys(0, 0, np.arange(len(index))))
+    groups = [np.sort(numbers) for numbers in np.array_split(shuffled, count)]
+    tars = [folder / f"shard-{number:06}.tar" for number in range(count)]
     busy = f"another process is writing shards to {folder}. Wait for it, or stop it."
     with console.locked(folder / ".lock", busy):
-        if (folder / "manifest.jsonl").exists():
+        jobs = [(x, tar, _made_from(index, x)) for x, tar in zip(groups, tars, strict=True)]
+        jobs = [job for job in jobs if not _is_done(*job[1:])]
+        if listing.exists() and not jobs:
             return say(f"{folder} is already complete.")
+        for numbers, tar, _ in jobs:
+            _refuse_loss(index, numbers, tar)
+        if not outputs.is_replaceable(listing):
+            listing.replace(kept := console.unused_name(folder / "manifest-earlier.jsonl"))
+            say(f"{listing} may have been edited, and is kept as {kept.name}.")
+        listing.unlink(missing_ok=True)  # until it is back, the folder is not read
+        outputs.check([listing], overwrite=False)
+        info = {"format": SHARD_FORMAT, "corpus": index.digests, "tars": count}
         manifest.write(folder / SHARD_INFO, [info])
-        seconds = index.records["duration"].sum()
-        count = math.ceil(seconds / np.clip(seconds / _TARS, _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS))
-        shuffled = np.argsort(hash_keys(0, 0, np.arange(len(index))))
-        groups = [np.sort(rows) for rows in np.array_split(shuffled, min(count, len(index)))]
-        tars = [folder / f"shard-{number:06}.tar" for number in range(len(groups))]
-        places = np.zeros((len(index), 3), np.int64)
         with (
             ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool,
-            ProgressBar(len(tars), 0, "sharding", " tars") as bar,
+            ProgressBar(len(jobs), 0, "sharding", " tars") as bar,
         ):
-            for number, spans in enumerate(pool.map(_write_tar, [index] * len(tars), groups, tars)):
-                places[groups[number], 0], places[groups[number], 1:] = number, spans
+            for _ in pool.map(lambda job: _write_tar(index, *job), jobs):
                 bar.update()
+        places = np.zeros((len(index), 3), np.int64)  # the tar, the byte offset and the size
+        for number, (numbers, tar) in enumerate(zip(groups, tars, strict=True)):
+            spans = json.loads(_receipt_path(tar).read_bytes())["spans"]
+            places[numbers, 0], places[numbers, 1:] = number, spans
         records = (
             _record(index[row], tars[place[0]], *place[1:].tolist())
             for row, place in enumerate(places)
         )
-        manifest.write(folder / "manifest.jsonl", records)
-        for tar in tars:
-            tar.with_suffix(".npy").unlink()
+        manifest.write(listing, records)
     bad = np.count_nonzero(places[:, 2] == 0)
     say(
-        f"wrote {len(index) - bad:,} utterances into {len(tars):,} tars; {bad:,} could not be read."
+        f"wrote {len(jobs):,} of the {count:,} tars, which hold {len(index) - bad:,} utterances; "
+        f"{bad:,} could not be read."
     )

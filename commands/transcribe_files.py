@@ -1,17 +1,20 @@
 """`transcribe.py` on files and folders: what is still to be done, and doing it."""
 
 import json
-import sys
+import re
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import console
+import audio
+import cache
+import outputs
 from console import UserError, escaped, say, warn
 from extras.corpus import convert, transcripts
 from extras.corpus.annotated import ANNOTATION_NAME
-from extras.corpus.columns import AUDIO_NAME, channel_count
+from extras.corpus.columns import AUDIO_NAME
 from extras.decoders.search import require_ctc
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from extras.recordings.subtitles import Channels, formatted, manifest_rows
@@ -20,6 +23,8 @@ from harness.layout import BEST
 from harness.loading import Transcriber
 
 _SUFFIXES = {"manifest": ".jsonl", "textgrid": ".TextGrid"}
+_BLOCK_WORDS = 20
+_NOT_PLAIN = r'^(?=[-+=@"])'
 
 
 class Job(NamedTuple):
@@ -45,7 +50,7 @@ def _recordings(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
 
 
 def planned(args: Namespace) -> list[Job]:
-    """Without those that this very command has done, so that a stopped one goes on."""
+    """Without those that this very command has done, or whose file a person may have changed."""
     recordings = list(_recordings(args.audio))
     if len(recordings) > 1 and args.align:
         raise UserError(f"--align times one recording, not {len(recordings)}. Do each in turn.")
@@ -54,24 +59,28 @@ def planned(args: Namespace) -> list[Job]:
             raise UserError(f"{args.format} needs a file for each recording. Add --output DIR.")
         return [Job(path) for path, _ in recordings]
 
-    flags = {name: x for name, x in vars(args).items() if name not in ("audio", "overwrite")}
+    flags = {k: x for k, x in vars(args).items() if k not in ("audio", "output", "overwrite")}
     read, run = list(filter(None, [args.lm, args.hotwords, args.align])), Path(args.run)
     read += [run / BEST, *sorted(run.glob("*.safetensors"))] if run.is_dir() else [run]
-    jobs, owners = [], dict[Path, str]()
+    jobs, theirs, owners = [], [], dict[Path, str]()
     for path, name in recordings:
         target = args.output / name.with_suffix(_SUFFIXES.get(args.format, f".{args.format}"))
         target.parent.mkdir(parents=True, exist_ok=True)
         recording = escaped(path.resolve())
-        source = f"{recording}\n{console.stamp([path, *read])} {json.dumps(flags, default=str)}"
+        source = f"{recording}\n{cache.stamp([path, *read])} {json.dumps(flags, default=str)}"
         is_kept = target.exists() and not args.overwrite
-        before = console.receipt(target).get("source", "") if is_kept else ""
+        before = outputs.receipt(target).get("source", "") if is_kept else ""
         if (owner := owners.setdefault(target, before.split("\n")[0] or recording)) != recording:
             raise UserError(f"{owner} and {recording} would share {target}. Give each an --output.")
-        if before != source:
+        if is_kept and not outputs.is_replaceable(target):
+            theirs.append(target)
+        elif before != source:
             jobs.append(Job(path, target, source))
     inputs = [*read, *(path for path, _ in recordings)]
-    console.check_outputs([job.target for job in jobs], args.overwrite, inputs)
-    if done := len(recordings) - len(jobs):
+    outputs.check([job.target for job in jobs], args.overwrite, inputs)
+    for target in theirs:
+        say(f"{escaped(target)} is left as it is, as it may have been edited: see --overwrite.")
+    if done := len(recordings) - len(jobs) - len(theirs):
         say(f"{done:,} of the {len(recordings):,} are done already. --overwrite does them again.")
     return jobs
 
@@ -97,51 +106,78 @@ def known_text(path: Path | None, tiers: list[str]) -> str | None:
 def _channels(recognise: Transcriber, path: Path, apart: bool, text: str | None) -> Channels:
     if not apart:
         return {None: recognise(path, text=text)}
-    count = channel_count(str(path)) or 1  # for a file that cannot be read, `recognise` says why
+    count = audio.channel_count(audio.Clip(str(path))) or 1  # if it is bad, `recognise` says why
     return {channel: recognise(path, channel=channel) for channel in range(count)}
 
 
 def _warn_of_unspoken(words: list[Word], source: Path) -> None:
+    remedy = "See that it is the text of this recording, with its numbers spelt out."
     doubtful = [word for word in words if word.confidence <= LEAST_CONFIDENCE]
     if 5 * len(doubtful) > len(words):
         warn(
             f"{len(doubtful):,} of the {len(words):,} words of {source} were not found, such as "
-            f"{doubtful[0].word!r}, so their times are guesses. See that it is the text of this "
-            "recording, with its numbers spelt out."
+            f"{doubtful[0].word!r}, so their times are guesses. {remedy}"
         )
+    # A few words of a long stretch may be placed by chance, so it is judged in blocks.
+    blocks = [words[start : start + _BLOCK_WORDS] for start in range(0, len(words), _BLOCK_WORDS)]
+    for is_lost, some in groupby(blocks, _is_mostly_lost):
+        lost = [word for block in some for word in block]
+        if is_lost and _BLOCK_WORDS <= len(lost) < len(words):
+            first, last = (" ".join(x.word for x in end) for end in (lost[:5], lost[-5:]))
+            warn(
+                f"about {len(lost):,} words in a row of {source} were not found, from {first!r} to "
+                f"{last!r}, at {lost[0].start:,.0f} s. Take out those that nobody says."
+            )
+
+
+def _is_mostly_lost(words: list[Word]) -> bool:
+    return 4 * sum(word.confidence <= LEAST_CONFIDENCE for word in words) >= 3 * len(words)
+
+
+def _listed(path: Path, text: str) -> str:
+    """Lines of a name, a tab and words. A spreadsheet takes neither for a formula or a quote."""
+    name = re.sub(_NOT_PLAIN, "./", escaped(path))
+    return "".join(f"{name}\t{re.sub(_NOT_PLAIN, ' ', line)}" for line in text.splitlines(True))
+
+
+def _do(
+    recognise: Transcriber, job: Job, text: str | None, args: Namespace, many: bool
+) -> Channels:
+    path, target, source = job
+    channels = _channels(recognise, path, args.channels == "apart", text)
+    if text:
+        _warn_of_unspoken(channels[None].words, args.align)
+    folder = target.parent if target else Path()
+    result = formatted(channels, path, args.format, folder, args.min_confidence)
+    if target:
+        with outputs.write(target, source) as file:
+            file.write(result.encode(errors="backslashreplace"))
+    else:
+        print(
+            _listed(path, result) if args.format == "txt" and many else result, end="", flush=True
+        )
+    return channels
 
 
 def run(recognise: Transcriber, jobs: list[Job], text: str | None, args: Namespace) -> None:
     if args.format not in ("txt", "manifest") and not (text or has_times(recognise.recogniser)):
         what = f"Whisper has no word times. It can write txt and manifest, but {args.format}"
         require_ctc(recognise.recogniser.trained, what)
-    failed = 0
+    failed, many = 0, len(jobs) > 1
     kept_seconds: dict[bool, list[float]] = {True: [], False: []}
-    for number, (path, target, source) in enumerate(jobs, 1):
-        if len(jobs) > 1:
-            say(f"{number} of {len(jobs)}: {escaped(path)}")
+    for number, job in enumerate(jobs, 1):
+        if many:
+            say(f"{number} of {len(jobs)}: {escaped(job.recording)}")
         try:
-            channels = _channels(recognise, path, args.channels == "apart", text)
+            channels = _do(recognise, job, text, args, many)
         except UserError as error:
-            if len(jobs) == 1:
+            if not many:
                 raise
             say(f"error: {error}")
             failed += 1
             continue
-        if text:
-            _warn_of_unspoken(channels[None].words, args.align)
-        folder = target.parent if target else Path()
-        result = formatted(channels, path, args.format, folder, args.min_confidence)
-        for row in manifest_rows(channels, path) if args.min_confidence else ():
+        for row in manifest_rows(channels, job.recording) if args.min_confidence else ():
             kept_seconds[row["confidence"] >= args.min_confidence].append(row["duration"])
-        if target:
-            with console.output(target, source) as file:
-                file.write(result.encode(errors="backslashreplace"))
-        elif args.format == "txt" and len(jobs) > 1:
-            print("".join(f"{escaped(path)}\t{line}" for line in result.splitlines(True)), end="")
-        else:
-            print(result, end="")
-        sys.stdout.flush()
     if args.min_confidence:
         kept, dropped = (
             f"{len(x):,} utterances, {sum(x) / 60:,.1f} min" for x in kept_seconds.values()
@@ -149,4 +185,4 @@ def run(recognise: Transcriber, jobs: list[Job], text: str | None, args: Namespa
         least = f"--min-confidence {args.min_confidence:g}"
         say(f"kept {kept}. Left out {dropped}, with a word under {least}.")
     if failed:
-        raise UserError(f"{failed} of the {len(jobs)} recordings could not be read: see above.")
+        raise UserError(f"{failed} of the {len(jobs)} recordings had an error: see above.")

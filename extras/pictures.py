@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import audio
-import console
+import outputs
 from config import USUAL_BEAM
 from console import warn
 from decode import Hypothesis, Recogniser, beam_search
@@ -36,7 +36,7 @@ def drawing(path: Path, size: tuple[float, float]) -> Iterator[Any]:
     style |= {"text.usetex": False, "axes.formatter.use_mathtext": False}
     with rc_context(style), warnings.catch_warnings(action="ignore"):  # of a character in none
         yield (drawn := figure.Figure(figsize=size, layout="constrained"))
-        with console.output(path) as file:
+        with outputs.write(path) as file:
             drawn.savefig(file, format="png")
 
 

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import console
 import manifest
+import outputs
 from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE
 
 _FFT_SAMPLES = 2 * HOP_SAMPLES
@@ -110,7 +111,7 @@ def _write(path: Path, wave: np.ndarray) -> None:
     encoded = io.BytesIO()
     soundfile.write(encoded, wave, SAMPLE_RATE, format="WAV")
     if path.exists() and path.read_bytes() != encoded.getvalue():
-        console.check_outputs([path], overwrite=False)
+        outputs.check([path], overwrite=False)
     with console.filling(path):
         path.write_bytes(encoded.getvalue())
 
@@ -121,7 +122,7 @@ def make_corpus(folder: Path, train_rows: int = 800, valid_rows: int = 100) -> t
     spoken: set[str] = set()
     for split in "train", "valid":
         (folder / split).mkdir(parents=True, exist_ok=True)
-        console.check_outputs([folder / f"{split}.jsonl"], overwrite=False)
+        outputs.check([folder / f"{split}.jsonl"], overwrite=False)
     for split, count in ("train", train_rows), ("valid", valid_rows):
         rows = []
         for number in range(count):

@@ -6,6 +6,8 @@ weights, the optimizers and the position. Each is complete, but for a pretrained
 weights, which they share in one more file.
 """
 
+import base64
+import os
 import pickle
 import zipfile
 from collections.abc import Sequence
@@ -19,13 +21,14 @@ import torch
 from torch import Tensor
 
 import console
+import manifest
 from config import Config, Settings, finalize_settings, flag
 from console import UserError, warn
 from harness.code import describe_code
-from harness.hold_out import History
+from harness.hold_out import ANY_TEXT, History
 from harness.layout import BEST, LAST, PREVIOUS, is_published
 from harness.migrations import FORMAT, Unrecorded, migrate
-from harness.models import build_model
+from harness.models import make_model
 from harness.progress import Progress
 from model import Model
 from text import Normalizer, Tokenizer
@@ -81,7 +84,14 @@ class Checkpoint:
     trained_on_joins: bool = False  # often, so a long recording need not be cut at every pause
     training: Resumable | None = None
     frozen: Sequence[str] = ()  # the names of the weights that never change
+    step: int | None = None  # of the run, at which these weights were saved
+    first_errors: dict[str, int] | None = None  # the `Errors` of a fine-tuning's step 0
     unrecorded: Unrecorded | None = None  # from `migrate`, where no history was stored
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Is it the model that a fine-tuning started from?"""
+        return self.step == 0 and bool(self.config.init or self.config.pretrained)
 
     @property
     def progress(self) -> Progress:
@@ -115,6 +125,13 @@ class Damaged(UserError):
     """The file cannot be read as a checkpoint."""
 
 
+def _beside(corpus: str, path: Path) -> str:
+    """Utterances from Python are stored in the run's folder, which may have moved."""
+    moved = path.absolute().parent.joinpath(*Path(corpus).parts[-2:])
+    is_stored = moved.parent.name == manifest.ROWS and moved.exists()
+    return str(moved) if is_stored and not os.path.exists(corpus) else corpus
+
+
 def _load_file(path: Path) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -131,6 +148,7 @@ def _load_file(path: Path) -> Checkpoint:
     if not (isinstance(contents, dict) and {"format", "tokenizer"} <= contents.keys()):
         raise UserError(f"{path} is not a plainasr checkpoint. Give a run folder or its {BEST}.")
     contents = migrate(contents, path)
+    contents["config"]["train"] = [_beside(each, path) for each in contents["config"]["train"]]
     if contents.get("frozen"):
         from extras.pretrained import frozen
 
@@ -189,7 +207,7 @@ def restore_model(saved: Checkpoint, to_train: Config | None = None) -> Model:
     config = to_train or saved.config
     is_large = bool(saved.layout and not to_train)  # so it takes these tensors, and makes none
     with torch.device("meta" if is_large else "cpu"):
-        model = build_model(config, len(saved.tokenizer), saved.layout, bool(to_train))
+        model = make_model(config, len(saved.tokenizer), saved.layout, bool(to_train))
     try:
         model.load_state_dict(saved.weights, assign=is_large)
     except RuntimeError as error:
@@ -225,12 +243,17 @@ def _load_export(source: str) -> Checkpoint:
     contents["normalizer"]["rules"] = tuple(map(tuple, contents["normalizer"]["rules"]))
     if (layout := contents["layout"]) and layout.pop("has_files"):
         layout["files"] = published.files(source)
-    contents |= {"weights": hub.tensors(source), "history": {"is_whole": False}}
+    held_out = np.frombuffer(base64.b64decode(contents.get("held", "")), "<i4").reshape(-1, 6)
+    history = History(is_complete=False, holds_speakers=contents.get("holds_speakers", False))
+    history.held_out = np.hstack(
+        [np.full_like(held_out[:, :1], ANY_TEXT), held_out[:, :1], held_out]
+    )
+    contents |= {"weights": hub.tensors(source), "history": to_stored(history)}
     contents["tokenizer"] = find(OUR_TOKENS).read_bytes()
     saved = from_contents(contents, Path(source))
     if "head.weight" not in saved.weights:  # those are under their published names
         with torch.device("meta"):
-            model = build_model(saved.config, len(saved.tokenizer), saved.layout)
+            model = make_model(saved.config, len(saved.tokenizer), saved.layout)
         names = published.published_names(model).items()
         saved.weights = {ours: saved.weights[its] for ours, its in names if its in saved.weights}
         saved.weights |= hub.loaded(find(OUR_WEIGHTS))

@@ -18,6 +18,7 @@ from console import UserError, lines
 from decode import count_errors
 from harness.report import interval
 from harness.scoring import Result
+from harness.seen import Seen
 from manifest import Selection
 from text import Normalizer
 
@@ -44,12 +45,12 @@ def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str])
 
 
 def compared(
-    results: list[Result], theirs: list[str], by_character: bool, path: Path
+    results: list[Result], theirs: list[str], seen: Seen, path: Path
 ) -> tuple[dict[str, Any], list[str]]:
     """The figures, and the lines to show. `theirs` are the other system's hypotheses."""
-    errors, sizes = np.array([each.errors.tally(by_character) for each in results]).T
+    errors, sizes = np.array([(x.errors.word_errors, x.errors.words) for x in results]).T
     counts = (count_errors([x.reference], [text]) for x, text in zip(results, theirs, strict=True))
-    their_errors = np.array([each.tally(by_character)[0] for each in counts])
+    their_errors = np.array([each.word_errors for each in counts])
     changes, size = errors - their_errors, max(sizes.sum(), 1)
     difference = float(changes.sum() / size)
     low, high = paired_interval(changes, sizes, [each.row.speaker for each in results])
@@ -58,8 +59,10 @@ def compared(
         verdict = "Both make as many errors in every utterance."
     elif low <= 0 <= high:
         verdict = "That could be chance: these utterances do not show that either is better."
+    elif high < 0 and seen.is_flattering:
+        verdict = "This system has seen these utterances, so compare the two on others."
     shown = [
-        f"against {path}, with {'CER' if by_character else 'WER'} {their_errors.sum() / size:.2%}: "
+        f"against {path}, with WER {their_errors.sum() / size:.2%}: "
         f"{100 * difference:+.2f} points, with a 95% interval of {100 * low:+.2f} to "
         f"{100 * high:+.2f}. {verdict}"
     ]
@@ -74,7 +77,8 @@ def compared(
 def _key(fields: dict[str, Any]) -> tuple[str, float, int]:
     """Without the folder, as the other system may have run on another machine."""
     name = fields["audio_filepath"].replace("\\", "/").rpartition("/")[2]
-    return name, round(fields.get("offset") or 0, 2), int(fields.get("byte_offset") or 0)
+    size = int(fields.get("byte_size") or 0)  # of a clip in a larger file, from which it may move
+    return "" if size else name, round(fields.get("offset") or 0, 2), size
 
 
 def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
@@ -84,7 +88,7 @@ def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
         try:
             if line.strip():
                 fields = json.loads(line)
-                key = *_key(fields), normalize(fields["text"])
+                key = *_key(fields), normalize(fields["text"] or "")
                 hypothesis = as_output(fields["pred_text"])
                 theirs[key].append((fields["audio_filepath"], number, hypothesis))
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from augment_syntax import DOMAINS, Entry
 from config import Config
 from console import say
 from data import BucketSampler
+from harness.flags import parse
 from manifest import Index, Selection
 from model import Model
 
@@ -26,8 +26,9 @@ def open_corpus(
     places = [console.expanded(path) for path in paths]
     if all(manifest.is_ours(place) or not place.exists() for place in places):
         return manifest.open_index(paths, data_root, tiers)
-    from extras.corpus import convert
+    from extras.corpus import convert, parts
 
+    parts.check_given(places)
     return manifest.open_index(paths, data_root, tiers, convert)
 
 
@@ -37,7 +38,9 @@ def with_python_rows(config: Config, rows: Iterable[Any] | None) -> Config:
         return config
     from extras.corpus import embedded
 
-    return replace(config, train=(*config.train, embedded.stored(rows, config.out)))
+    given = parse(config)
+    given["train"] = (*config.train, embedded.stored(rows, config.out))
+    return Config(**given)
 
 
 def parse_augment(texts: Sequence[str], domains: Collection[str] = DOMAINS) -> list[Entry]:

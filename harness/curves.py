@@ -20,8 +20,8 @@ def read_lines(path: Path, number: str) -> list[dict[str, Any]]:
     return lines
 
 
-def draw_curves(lines: list[dict[str, Any]], picture: Path, leading: str = "wer") -> None:
-    """From the lines of metrics.jsonl, with every named loss. `leading` chooses the best point."""
+def draw_curves(lines: list[dict[str, Any]], picture: Path) -> None:
+    """From the lines of metrics.jsonl, with every named loss."""
     from matplotlib.figure import Figure  # slow to import, and not needed before step 1
 
     def series(name: str) -> np.ndarray:
@@ -42,7 +42,7 @@ def draw_curves(lines: list[dict[str, Any]], picture: Path, leading: str = "wer"
     for name in "wer", "cer":
         steps, rates = series(name)
         error.plot(steps, 100 * rates, ".-", label=name.upper())
-        if name == leading and len(rates):
+        if name == "wer" and len(rates):
             step, lowest = steps[rates == rates.min()][-1], rates.min()
             error.plot(step, 100 * lowest, "k*", ms=11, label=f"best: {lowest:.1%}", clip_on=False)
     lr.plot(*series("lr"))
@@ -55,5 +55,5 @@ def draw_curves(lines: list[dict[str, Any]], picture: Path, leading: str = "wer"
         axes.set_ylim(bottom=0)
     for axes in (loss, error) if lines else ():
         axes.legend(loc="best")
-    with console.output(picture) as file:
+    with console.replacing(picture) as file:
         figure.savefig(file, format="png")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import manifest
-from console import UserError, check_outputs, say, warn
+import outputs
+from console import UserError, say, warn
 from decode import beam_search
 from harness import ranks
 from harness.corpus import open_corpus
@@ -18,19 +19,16 @@ from harness.loading import load_by_flags
 from harness.report import print_report
 from harness.report_options import ReportOptions
 from harness.scoring import Inferred, Result, infer_batches, score
+from harness.seen import seen
 from manifest import Selection
 from processes import RANK, cores, process_map
-from text import is_unspaced
 
 
-def _output_row(result: Result, by_character: bool, with_nbest: bool) -> dict[str, Any]:
+def _output_row(result: Result, with_nbest: bool) -> dict[str, Any]:
     """A row of --output."""
     fields = result.row.fields()
     fields.pop("nbest", None)  # an earlier search's, if the manifest is itself an --output
-    fields |= {
-        "pred_text": result.hypotheses[0].display_text,
-        "errors": result.errors.tally(by_character)[0],
-    }
+    fields |= {"pred_text": result.hypotheses[0].display_text, "errors": result.errors.word_errors}
     fields["loss"] = 1e9 if result.loss == math.inf else result.loss  # JSON has no infinity
     if with_nbest:
         fields["nbest"] = [each._asdict() for each in result.hypotheses]
@@ -47,7 +45,7 @@ def main(argv: list[str]) -> None:
             raise UserError(f"--row cannot be {args.row}: there are {len(rows.ids):,} utterances.")
         rows = Selection(rows.index, np.array([args.row - 1])) if args.row else rows
         inputs = [*args.manifest, args.run, args.lm, args.hotwords, args.against]
-        check_outputs([args.output, args.plot], args.overwrite, inputs + rows.index.sources)
+        outputs.check([args.output, args.plot], args.overwrite, inputs + rows.index.sources)
         recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest[0])
         if recogniser.mode == "ctc" != recogniser.trained.head:
             say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
@@ -74,10 +72,11 @@ def main(argv: list[str]) -> None:
         warn(row.named(row.problem) + ".")
     if len(bad) > 10:
         warn(f"{len(bad) - 10:,} more utterances have problems. See: prepare.py check")
-    by_character = is_unspaced(rows.index.characters)
     if args.output:
-        manifest.write(args.output, (_output_row(x, by_character, args.nbest) for x in results))
-    figures = print_report(results, loaded.history, by_character)
+        manifest.write(args.output, (_output_row(each, args.nbest) for each in results))
+    tuned_on = "these" if args.tune else "validation" if loaded.is_tuned else None
+    known = seen(results, loaded.history, more and more.lm, tuned_on)
+    figures = print_report(results, loaded, known)
     if more:
-        figures |= more.report(results, recogniser)
+        figures |= more.report(results, recogniser, known)
     print(json.dumps(figures))

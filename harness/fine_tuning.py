@@ -122,10 +122,10 @@ def prepare(
     device: torch.device,
 ) -> tuple[Config, Tokenizer, Model]:  # fmt: skip
     """`saved` is the checkpoint of --init, which has its rules and any layout in it."""
-    is_inherited = saved and not given.get("text_rules")
-    rules = (
-        saved.tokenizer.normalize.rules if saved and is_inherited else read_rules(config.text_rules)
-    )
+    if saved and not given.get("text_rules"):
+        rules = saved.tokenizer.normalize.rules
+    else:
+        rules = read_rules(config.text_rules)
     normalize = Normalizer(config.normalize == "on", config.keep_chars, rules)
     layout, tokenizer = None, None
     if config.pretrained:

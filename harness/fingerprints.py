@@ -2,10 +2,14 @@
 
 A fingerprint is six numbers: the length in centiseconds, a hash of the recording, the start in that
 (-1 for the whole), and 96 bits from the sound. One of zeros is of no utterance. Checkpoints store
-them, so `fingerprint` is a part of the format.
+them, so `_numbers` is a part of the format.
+
+Some codecs put silence before the sound. So an utterance that is read gets two, in one row of
+twelve numbers: as it is, and without that delay. Most have no delay, and the two are equal.
 """
 
 import os
+import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,25 +31,30 @@ from processes import cores
 
 _BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
 SLACK_CENTISECONDS = 10  # durations get rounded, and codecs pad
+_DELAYS = {"aac": 1024, "ac3": 256, "eac3": 256, "mp2": 481, "mp3": 1105}  # samples, at its rate
+_BARE_STREAM = re.compile(rb"\xff[\xe2-\xfd]|\x0b\x77")  # no container has noted its delay
 
 
-def no_fingerprints(count: int) -> np.ndarray:
-    return np.zeros((count, 6), np.int32)
+def no_fingerprints(count: int, width: int = 12) -> np.ndarray:
+    return np.zeros((count, width), np.int32)
 
 
-def read_leniently(row: Row) -> tuple[Tensor | None, str]:
-    """An utterance's wave, or None, and its problem. A wrong duration is only named."""
-    if row.problem:
-        return None, row.problem
+def read_leniently(row: Row) -> tuple[Tensor | None, np.ndarray, str]:
+    """An utterance's wave, or None, its fingerprint and its problem, such as a wrong duration."""
+    problem = row.problem
     try:
-        try:
-            return audio.read(row.clip), ""
-        except audio.WrongDuration as error:
-            is_wanted = error.seconds < (row.duration or 0) + 60
-            wave = audio.convert(*audio.decode(row.clip, strict=False)) if is_wanted else None
-            return (wave if wave is not None and len(wave) else None), str(error)
+        if not problem:
+            try:
+                wave = audio.read(row.clip)
+            except audio.WrongDuration as error:
+                if not 0 < error.seconds < (row.duration or 0) + 60:
+                    raise
+                wave, problem = audio.convert(*audio.decode(row.clip, strict=False)), str(error)
+            if len(wave):
+                return wave, fingerprint(row, wave), problem
     except audio.BadAudio as error:
-        return None, str(error)
+        problem = str(error)
+    return None, no_fingerprints(1)[0], problem
 
 
 @cache
@@ -55,11 +64,18 @@ def _random_signs() -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _recording_hash(path: str, start: int, size: int) -> int:
-    """Of a file's size, its first bytes and some from its middle."""
-    count = min((size + 1) // 2, 1 << 15)
-    parts = (audio.Clip(path, byte_offset=start + x, byte_size=count) for x in (0, size // 2))
-    return zlib.crc32(b"".join(map(audio.file_bytes, parts)), size % 2**32)
+def _of_recording(whole: audio.Clip, size: int, _changed_at: int) -> tuple[int, int]:
+    """A hash of a file's size, first bytes and middle, and its codec's delay in our samples."""
+    count, delay = min((size + 1) // 2, 1 << 15), 0
+    parts = (
+        whole._replace(byte_offset=whole.byte_offset + x, byte_size=count) for x in (0, size // 2)
+    )
+    sample = b"".join(map(audio.file_bytes, parts))
+    if _BARE_STREAM.match(sample) or whole.path.lower().endswith(".aac"):
+        with audio.open_audio(whole) as file:
+            codec = getattr(file, "codec", "").removesuffix("float")
+            delay = round(_DELAYS.get(codec, 0) * SAMPLE_RATE / file.samplerate)
+    return zlib.crc32(sample, size % 2**32), delay
 
 
 def _sound_bits(wave: np.ndarray) -> np.ndarray:
@@ -76,43 +92,73 @@ def _sound_bits(wave: np.ndarray) -> np.ndarray:
     return np.packbits(np.einsum("b,bs,bs->s", weights, blocks, signs) > 0).view("<i4")
 
 
-def fingerprint(row: Row, wave: Tensor) -> np.ndarray:
+def _numbers(row: Row, file: int, wave: Tensor) -> list[int]:
     centiseconds = max(round(100 * len(wave) / SAMPLE_RATE), 1)
-    file = _recording_hash(row.path, row.byte_offset, row.byte_size or os.path.getsize(row.path))
-    recording = (file + (row.channel or 0)) % 2**31
     start = -1 if row.offset is None else round(100 * row.offset)
-    return np.array([centiseconds, recording, start, *_sound_bits(wave.numpy())], np.int32)
+    return [centiseconds, (file + (row.channel or 0)) % 2**31, start, *_sound_bits(wave.numpy())]
+
+
+def fingerprint(row: Row, wave: Tensor) -> np.ndarray:
+    """(12,). It raises `BadAudio` if the file has gone since the wave was read."""
+    with audio.as_bad_audio():
+        status = os.stat(row.path)
+    whole = audio.Clip(row.path, byte_offset=row.byte_offset, byte_size=row.byte_size)
+    file, delay = _of_recording(whole, row.byte_size or status.st_size, status.st_mtime_ns)
+    as_it_is = _numbers(row, file, wave)
+    undelayed = _numbers(row, file, wave[delay:]) if 0 < delay < len(wave) else as_it_is
+    return np.array(as_it_is + undelayed, np.int32)
+
+
+def are_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Of the same utterances at two times: do most of those that both have still sound the same?"""
+    both = np.flatnonzero((ours[:, 0] > 0) & (theirs[:, 0] > 0))[:10_000]
+    differing = (
+        np.bitwise_count((ours[both, x + 3 : x + 6] ^ theirs[both, 3:6]).view("u4")).sum(1)
+        for x in range(0, ours.shape[1], 6)
+    )
+    return bool(4 * np.sum(np.min([*differing], 0) > _MOST_DIFFERING_BITS) <= len(both))
 
 
 class FingerprintSet:
-    """Many fingerprints, sorted so that a fingerprint is compared with few."""
+    """Many fingerprints, in rows of one or two, sorted so that each is compared with few."""
 
     def __init__(self, fingerprints: np.ndarray) -> None:
-        self._fingerprints, real = fingerprints, np.flatnonzero(fingerprints[:, 0])
-        self._by_length = real[np.argsort(fingerprints[real, 0])]
-        self._by_recording = real[np.argsort(fingerprints[real, 1])]
-        self._lengths, self._recordings = (
-            fingerprints[self._by_length, 0],
-            fingerprints[self._by_recording, 1],
-        )
+        self._each_row = fingerprints.shape[1] // 6
+        self._all = every = fingerprints.reshape(-1, 6)
+        real = np.flatnonzero(every[:, 0]).astype(np.uint32)
+        self._by_length = real[np.argsort(every[real, 0])]
+        self._by_recording = real[np.argsort(every[real, 1])]
+        self._lengths, self._recordings = every[self._by_length, 0], every[self._by_recording, 1]
+        # Side by side, so that even a corpus of equal lengths is quickly gone through.
+        self._first_bits = every[self._by_length, 3:5].copy().view("u8").ravel()
 
-    def matches(self, wanted: np.ndarray) -> np.ndarray:
-        """The places of those that sound like it, or that share the middle of either with it."""
-        length, _, start = wanted[:3].tolist()
-        if not length:
-            return np.zeros(0, int)
-        limits = np.array([length - SLACK_CENTISECONDS, length + SLACK_CENTISECONDS + 1], "i4")
+    def _sounding_like(self, wanted: np.ndarray) -> np.ndarray:
+        limits = np.array([-SLACK_CENTISECONDS, SLACK_CENTISECONDS + 1], "i4") + wanted[0]
         first, last = self._lengths.searchsorted(limits)
-        alike = self._by_length[first:last]
-        differing = np.bitwise_count((self._fingerprints[alike, 3:] ^ wanted[3:]).view("u4")).sum(1)
-        alike = alike[differing <= _MOST_DIFFERING_BITS]
+        differing = np.bitwise_count(self._first_bits[first:last] ^ wanted[3:5].copy().view("u8"))
+        alike = self._by_length[first + np.flatnonzero(differing <= _MOST_DIFFERING_BITS)]
+        differing = np.bitwise_count((self._all[alike, 3:] ^ wanted[3:]).view("u4")).sum(1)
+        return alike[differing <= _MOST_DIFFERING_BITS]
+
+    def _overlapping(self, wanted: np.ndarray) -> np.ndarray:
+        """Stretches of its recording that share the middle of either with it."""
+        length, _, start = wanted[:3].tolist()
         first, last = (self._recordings.searchsorted(wanted[1], side) for side in ("left", "right"))
         beside = self._by_recording[first:last]
-        lengths, _, starts = self._fingerprints[beside, :3].T
+        lengths, _, starts = self._all[beside, :3].T
         distances = abs(starts + lengths / 2 - (start + length / 2))  # between their middles
         # Of two whole files only the sound counts, as among millions some hashes are equal.
         overlaps = (distances < np.maximum(lengths, length) / 2) & (np.maximum(starts, start) >= 0)
-        return np.union1d(alike, beside[overlaps])
+        return beside[overlaps]
+
+    def matches(self, wanted: np.ndarray) -> np.ndarray:
+        """The rows that are of the same utterance."""
+        if not wanted[0]:
+            return np.zeros(0, int)
+        found = [self._overlapping(wanted[:6]), self._sounding_like(wanted[:6])]
+        if len(wanted) > 6 and wanted[:6].tolist() != wanted[6:].tolist():
+            found.append(self._sounding_like(wanted[6:]))
+        return np.unique(np.concatenate(found) // self._each_row)
 
     def __contains__(self, wanted: np.ndarray) -> bool:
         return len(self.matches(wanted)) > 0
@@ -126,16 +172,13 @@ class _Fingerprinting(Dataset):
     index: Index
 
     def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
-        def of_row(row: Row) -> np.ndarray:
-            wave, _ = read_leniently(row)
-            return no_fingerprints(1)[0] if wave is None else fingerprint(row, wave)
-
         with ThreadPoolExecutor(data.READS_IN_FLIGHT) as pool:
-            return np.stack(list(pool.map(of_row, map(self.index.__getitem__, numbers))))
+            read = pool.map(read_leniently, map(self.index.__getitem__, numbers))
+            return np.stack([found for _, found, _ in read])
 
 
 def fingerprints_of(rows: Selection) -> np.ndarray:
-    """(N, 6). Other processes read, so that a file which crashes its decoder is an error."""
+    """(N, 12). Other processes read, so that a file which crashes its decoder is an error."""
     _, firsts, clip_of_row = np.unique(_clip_keys(rows), return_index=True, return_inverse=True)
     jobs = [rows.ids[firsts[start : start + 64]] for start in range(0, len(firsts), 64)]
     fingerprints = [no_fingerprints(0)]

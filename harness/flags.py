@@ -9,6 +9,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import outputs
 from config import (
     BONUS_PER_WEIGHT,
     HEADS,
@@ -77,9 +78,16 @@ def _from_flags(argv: list[str]) -> dict[str, Any]:
 
 
 def parse(command: list[str] | Config) -> dict[str, Any]:
-    """Only the settings that were asked for: by flags, or by a `Config` unlike the default."""
+    """Only the settings that were asked for: by flags, or by name in a `Config`."""
     if isinstance(command, Config):
-        given = {name: x for name, x in asdict(command).items() if x != getattr(Config, name)}
+        named = vars(command)["named"]
+        if len(named) == len(fields(Config)):  # by `dataclasses.replace`, which names them all
+            named = {}
+        given = {
+            name: value
+            for name, value in asdict(command).items()
+            if value != getattr(Config, name) or named.get(name) not in (None, (), [])
+        }
     else:
         given = _from_flags(command)
     config = Config(**{name: x for name, x in given.items() if name not in ("format", "code")})
@@ -125,25 +133,20 @@ def decode_flags(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("manifest", nargs="+", help="a manifest, a corpus folder, or several")
     add("--data-root", metavar="DIR", help="audio paths start here, not at the manifest")
-    add("--output", type=Path, metavar="FILE.jsonl", help="write the utterances with their results")
+    about = "write the utterances with their results"
+    add("--output", type=outputs.of_format(".jsonl"), metavar="FILE.jsonl", help=about)
     add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
     add("--by", metavar="COLUMN", help="give the rates for each value of this column")
     add("--nbest", type=within(int, 1, 10_000), metavar="N", help="add the N best to --output")
     add("--tune", action="store_true", help="find the LM's weights on these utterances instead")
     add("--row", type=within(int, 1, 2**31), metavar="N", help="score only the Nth utterance")
-    add(
-        "--plot",
-        type=Path,
-        metavar="FILE.png",
-        help="draw the first utterance's CTC peaks and beam",
-    )
+    about = "draw the first utterance's CTC peaks and beam"
+    add("--plot", type=outputs.of_format(".png"), metavar="FILE.png", help=about)
     args = parser.read(argv)
     if args.tune and not args.lm:
         raise UserError("--tune finds the weights of a language model. Give one with --lm.")
     if args.tune:
-        args.lm_weight = (
-            USUAL_LM_WEIGHT  # any value, so that the run's own utterances are not tried
-        )
+        args.lm_weight = USUAL_LM_WEIGHT  # any value, so that `load` does not tune it too
     if args.against and args.row:
         raise UserError("--against compares whole manifests. Leave --row out.")
     if args.nbest and not args.output:

@@ -1,6 +1,7 @@
 """Locking and setting up a run's folder, so that nothing in it is lost."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,12 +11,13 @@ from typing import Any
 
 import console
 import manifest
+import outputs
 from config import flag
 from console import UserError, say, warn
 from harness import checkpoint, ranks
 from harness.checkpoint import Checkpoint
 from harness.hold_out import History
-from harness.layout import BEST, CONFIG, DEMO_OUT, LAST, PREVIOUS, VALID
+from harness.layout import BEST, CONFIG, DEMO_CORPUS, DEMO_OUT, LAST, PREVIOUS, VALID
 from harness.migrations import FORMAT
 from harness.start import Start
 from manifest import Selection
@@ -55,6 +57,15 @@ def _keep_renamed(path: Path, copy: bool = False) -> None:
     say(f"{path} is kept as {kept.name}.")
 
 
+def _movable(record: dict[str, Any], out: Path) -> dict[str, Any]:
+    """Audio that we have put in the run's folder gets a path from there."""
+    for name in manifest.ROWS, manifest.CLIPS, DEMO_CORPUS:
+        folder = os.path.join(os.path.abspath(out), name, "")
+        if record["audio_filepath"].startswith(folder):
+            return record | {"audio_filepath": os.path.relpath(record["audio_filepath"], out)}
+    return record
+
+
 def set_up(
     out: Path, start: Start, run: Checkpoint, valid: Selection, is_new_validation: bool
 ) -> None:
@@ -65,22 +76,20 @@ def set_up(
     elif is_new_validation:
         warn(f"the validation utterances have changed. {BEST} will be the best on the new ones.")
         _keep_renamed(out / BEST, copy=True)
-    with console.output(out / CONFIG) as file:
+    with outputs.write(out / CONFIG) as file:
         described = {"format": FORMAT} | asdict(run.config) | {"code": run.code}
         del described["overwrite"]  # which a later --config must not bring back
         file.write(json.dumps(described, indent=2).encode() + b"\n")
 
-    path, lines = out / VALID, b"".join(manifest.line(row.fields()) for row in valid)
+    records = (_movable(manifest.out_of_cache(row.fields(), out), out) for row in valid)
+    path, lines = out / VALID, b"".join(map(manifest.line, records))
     if path.exists():
         if path.read_bytes() == lines or any(map(path.samefile, valid.index.sources)):
             return
-        if not console.is_replaceable(path):
+        if not outputs.is_replaceable(path):
             path.replace(kept := console.unused_name(out / "valid-earlier.jsonl"))
-            say(
-                f"{path} is kept as {kept.name}. To correct a validation utterance, edit the "
-                "corpus."
-            )
-    with console.output(path) as file:
+            say(f"{path} is kept as {kept.name}. To correct an utterance, edit the corpus.")
+    with outputs.write(path) as file:
         file.write(lines)
 
 

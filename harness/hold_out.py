@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import audio
 import augment
 import data
 import manifest
@@ -31,6 +32,7 @@ from text import Tokenizer
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_HOURS = 0.1, 2
 MOST_FINGERPRINTED = 20_000  # before step 1, in search of copies
+ANY_TEXT = -1  # in place of a text's hash, which an export does not give away
 
 
 @dataclass
@@ -39,15 +41,14 @@ class History:
 
     # A fingerprint for each utterance that trained. The last `slots` of them are this run's, by
     # their ids.
-    trained_on: np.ndarray = field(default_factory=lambda: no_fingerprints(0))
+    trained_on: np.ndarray = field(default_factory=lambda: no_fingerprints(0, 6))
     slots: int = 0
     # For each utterance that has validated: a hash of its text, its length, and its fingerprint.
     held_out: np.ndarray = field(default_factory=lambda: np.zeros((0, 8), np.int32))
     speakers: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # held out whole
     is_complete: bool = True  # not for a published model, whose training we cannot know
-    validates_on_trained: bool = (
-        False  # its run began before that was refused, and must still resume
-    )
+    holds_speakers: bool = False  # all that an export says of them, as a name's hash gives it away
+    validates_on_trained: bool = False  # its run began before that was refused, and must resume
 
     @property
     def held_out_fingerprints(self) -> np.ndarray:
@@ -55,7 +56,9 @@ class History:
 
     def released(self) -> "History":
         """With nothing held out any more."""
-        return replace(self, held_out=self.held_out[:0], speakers=self.speakers[:0])
+        return replace(
+            self, held_out=self.held_out[:0], speakers=self.speakers[:0], holds_speakers=False
+        )
 
 
 class Split(NamedTuple):
@@ -84,16 +87,18 @@ def hold_out(
     """
     usable, left_out = usable_rows(index, config)
     valid, is_held_out = usable.sample(0), np.isin(usable.ids, kept.held_out if kept else [])
+    given = None
+    if config.valid:
+        given = manifest.everything(open_corpus(config.valid, config.data_root, config.tier))
+        manifest.probe(given.index)
     if kept:
         valid = spare if spare and not len(kept.valid) else Selection(index, kept.valid)
     elif history.slots or len(history.held_out):
-        valid, is_held_out, history = _inherit(usable, config, history, spare)
-    elif not config.valid:
-        valid, speakers = choose_validation(distinct(usable))
+        valid, is_held_out, history = _inherit(usable, history, given, spare)
+    elif not given:
+        valid, speakers = _choose_with_words(distinct(usable))
         history = replace(history, speakers=speakers)
-    if config.valid:
-        valid = manifest.everything(open_corpus(config.valid, config.data_root, config.tier))
-        manifest.probe(valid.index)
+    valid = given or valid
 
     if set(config.valid) == set(config.train):
         warn("--valid is --train, so its scores say nothing of new speech.")
@@ -111,18 +116,20 @@ def hold_out(
             f"every utterance of {index.sources[0]} is a validation utterance. Give more, or to "
             "score the model on what it trains on, give --valid the very same path as --train."
         )
+    if not (kept or valid.column("text").any()):
+        raise UserError(
+            f"the validation utterances of {valid.index.sources[0]} have no words, so there is no "
+            "error rate to choose a model by. Give --valid some speech."
+        )
 
     split = Split(usable.ids[is_held_out], valid.ids if valid.index is index else valid.ids[:0])
     if len(others := np.setdiff1d(split.held_out, split.valid)):
         left_out["held out for validation, here or in an earlier run"] = Selection(index, others)
-    if not kept or history.slots != len(
-        index
-    ):  # make room for the fingerprints of this run's utterances
+    if not kept or history.slots != len(index):
         earlier = history.trained_on[history.trained_on.any(1)]
-        history = replace(
-            history, trained_on=no_fingerprints(len(earlier) + len(index)), slots=len(index)
-        )
-        history.trained_on[: len(earlier)] = earlier
+        with_room = no_fingerprints(len(earlier) + len(index), 6)  # for this run's utterances
+        with_room[: len(earlier)] = earlier
+        history = replace(history, trained_on=with_room, slots=len(index))
     return Corpus(usable.where(~is_held_out), valid, split, history, left_out)
 
 
@@ -151,16 +158,10 @@ def _hold_out_valid(valid: Selection, history: History, train: Index) -> tuple[S
             "audio is gone. Give --valid speech that is new to it, such as an earlier run's "
             "valid.jsonl."
         )
-    if not is_new.all():
-        say(
-            f"held out {(~is_new).sum():,} utterances of --valid were trained on, and are not "
-            "scored."
-        )
+    if count := np.count_nonzero(~is_new):
+        say(f"valid    {count:,} utterances of --valid were trained on, and are not scored")
     if not history.is_complete:
-        say(
-            "held out what the model trained on before is not all known, and may include these "
-            "utterances."
-        )
+        say("valid    what the model trained on before is not all known, and may include these")
     valid = valid.where(is_new)
     held_out = np.vstack([history.held_out, held_out_records(valid, fingerprints[is_new])])
     return valid, replace(history, held_out=np.unique(held_out, axis=0))
@@ -212,42 +213,51 @@ def choose_validation(usable: Selection) -> tuple[Selection, np.ndarray]:
     return usable.where(picks), np.zeros(0, int)
 
 
+def _choose_with_words(usable: Selection) -> tuple[Selection, np.ndarray]:
+    valid, speakers = choose_validation(usable)
+    has_words = usable.column("text") != 0  # which is the hash of nothing
+    if valid.column("text").any() or not has_words.any():
+        return valid, speakers
+    return choose_validation(usable.where(has_words))
+
+
 def _new_to(rows: Selection, history: History) -> Selection:
     fingerprints = fingerprints_of(rows)
     return rows.where(fingerprints.any(1) & ~FingerprintSet(history.trained_on).have(fingerprints))
 
 
 def _inherit(
-    usable: Selection, config: Config, history: History, spare: Selection | None
+    usable: Selection, history: History, given: Selection | None, spare: Selection | None
 ) -> tuple[Selection, np.ndarray, History]:
     """For a model that has trained before: what was held out stays out, and validates.
 
     Gives the utterances to validate on, which of `usable` the ancestors held out, and the history.
+    `given` is --valid.
     """
     is_inherited = is_copy(usable, history.held_out)
-    # An unrelated corpus may well number its speakers alike.
-    speakers = history.speakers if is_inherited.any() else history.speakers[:0]
-    is_held_out = is_inherited | np.isin(usable.column("speaker"), speakers)
     history = replace(history, validates_on_trained=False)
+    if history.holds_speakers:
+        theirs = np.setdiff1d(usable.column("speaker")[is_inherited], [0])
+        history = replace(history, speakers=np.union1d(history.speakers, theirs))
+    is_their_speaker = np.isin(usable.column("speaker"), history.speakers)
+    # An unrelated corpus may well number its speakers alike, so that counts only with a link.
+    is_linked = is_inherited.any() or bool(given and is_copy(given, history.held_out).any())
+    is_held_out = is_inherited | (is_their_speaker & is_linked)
     if is_held_out.mean() > 0.9:  # nobody does that by accident
-        say(
-            "held out an earlier run held nearly all these utterances out. Now they are trained on."
-        )
+        say("train    an earlier run held nearly all these utterances out. Now they are trained on")
         history, is_held_out[:], is_inherited[:] = history.released(), False, False
 
     inherited = distinct(usable.where(is_inherited))
-    if config.valid:
+    if given:
         return inherited, is_held_out, history
-    fresh, speakers = choose_validation(distinct(usable.where(~is_held_out)))
-    if len(inherited.ids) >= len(fresh.ids) / 4:
+    fresh, speakers = _choose_with_words(distinct(usable.where(~is_held_out)))
+    may_be_trained = len(inherited.ids) and not len(history.trained_on)  # an export does not say
+    if len(inherited.ids) >= len(fresh.ids) / 4 or may_be_trained:
         return inherited, is_held_out, history
     new = _new_to(fresh, history)
     if len(new.ids) < len(fresh.ids) and spare and len(_new_to(spare, history).ids):
-        return (
-            spare,
-            is_held_out,
-            history,
-        )  # an ancestor trained on this corpus, so validate as it did
+        # An ancestor trained on this corpus, so validate as it did.
+        return spare, is_held_out | is_their_speaker, history
     speakers = np.union1d(history.speakers, np.intersect1d(speakers, new.column("speaker")))
     valid = Selection(usable.index, np.union1d(inherited.ids, new.ids))
     return valid, is_held_out, replace(history, speakers=speakers)
@@ -258,33 +268,33 @@ def _centiseconds(rows: Selection) -> np.ndarray:
 
 
 def held_out_records(rows: Selection, fingerprints: np.ndarray) -> np.ndarray:
-    """For `History.held_out`."""
-    return np.column_stack([rows.column("text"), _centiseconds(rows), fingerprints]).astype(
-        np.int32
-    )
+    """For `History.held_out`. An utterance that its codec has delayed gets two."""
+    keys = np.column_stack([rows.column("text"), _centiseconds(rows)]).astype(np.int32)
+    first, second = (np.hstack([keys, each]) for each in np.hsplit(fingerprints, 2))
+    return np.vstack([first, second[(first != second).any(1)]])
 
 
 def is_copy(rows: Selection, held_out: np.ndarray) -> np.ndarray:
     """Which utterances are among `History.held_out`? It reads those of the same text and length.
 
-    That only saves work, as `TrainingSet` sets aside any that this misses.
+    That only saves work, as `load_unless_held_out` skips any that this misses.
     """
 
     def near(held_out: np.ndarray, slack: int) -> np.ndarray:
-        places = np.flatnonzero(np.isin(rows.column("text"), held_out[:, 0].astype("u4")))
-        some = rows.where(places)
-        ours = some.column("text").astype(int) << 24 | _centiseconds(some)
-        theirs = np.sort(held_out[:, 0].astype("u4").astype(int) << 24 | held_out[:, 1])
-        return places[
-            theirs.searchsorted(ours - slack) < theirs.searchsorted(ours + slack, "right")
-        ]
+        texts, their_texts = rows.column("text"), held_out[:, 0].astype("u4")
+        if (held_out[:, 0] == ANY_TEXT).any():
+            texts, their_texts = np.zeros_like(texts), np.zeros_like(their_texts)
+        places = np.flatnonzero(np.isin(texts, their_texts))
+        ours = texts[places].astype(int) << 24 | _centiseconds(rows.where(places))
+        theirs = np.sort(their_texts.astype(int) << 24 | held_out[:, 1])
+        first, last = theirs.searchsorted(ours - slack), theirs.searchsorted(ours + slack, "right")
+        return places[first < last]
 
     found = np.zeros(len(rows.ids), bool)
-    doubtful = near(held_out, SLACK_CENTISECONDS)[:MOST_FINGERPRINTED]
+    doubtful = near(held_out, 2 * SLACK_CENTISECONDS)[:MOST_FINGERPRINTED]  # a codec's delay too
     found[doubtful] = FingerprintSet(held_out[:, 2:]).have(fingerprints_of(rows.where(doubtful)))
-    found[near(held_out[held_out[:, 2] == 0], slack=0)] = (
-        True  # for an utterance whose audio was gone
-    )
+    was_gone = held_out[:, 2] == 0  # so there is no sound to go by
+    found[near(held_out[was_gone], slack=0)] = True
     return found
 
 
@@ -295,9 +305,9 @@ def load_unless_held_out(row: Row, tokenizer: Tokenizer, held_out: FingerprintSe
         return utterance
     try:
         decoder_tokens = tokenizer.decoder_tokens(row.text, len(utterance.wave) / SAMPLE_RATE)
-    except ValueError as error:
+        found = fingerprint(row, utterance.wave)
+    except (ValueError, audio.BadAudio) as error:
         return data.padding_utterance(str(error))
-    found = fingerprint(row, utterance.wave)
     if found in held_out:  # under another transcript, so `hold_out` did not find it
         return data.padding_utterance("has the sound of a validation utterance")
     added = {"fingerprint": found, "decoder_tokens": decoder_tokens}

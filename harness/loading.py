@@ -2,13 +2,13 @@
 
 import json
 from argparse import Namespace
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import cache
 import console
 from config import Config
 from console import UserError, say
@@ -27,6 +27,8 @@ class Transcriber:
 
     recogniser: Recogniser
     history: History  # what its model has trained on
+    is_unchanged: bool = False  # is it a fine-tuning's step 0?
+    is_tuned: bool = False  # were the LM's weights found on the run's validation utterances?
 
     @property
     def model(self) -> Model:
@@ -46,16 +48,19 @@ class Transcriber:
         return transcripts.transcribed(self.recogniser, sound, rate, text, channel)
 
 
-def load_model(source: str | Path, device: torch.device) -> tuple[Trained, History]:
+def load_model(source: str | Path, device: torch.device) -> Transcriber:
+    """With greedy search."""
     if is_published(str(source)):
         from extras.pretrained import published
 
         if not published.is_ours(str(source)):
-            return published.recogniser(str(source), device), History(is_complete=False)
+            trained = published.recogniser(str(source), device)
+            return Transcriber(Recogniser(trained), History(is_complete=False))
     saved = checkpoint.load(source)
     model = checkpoint.restore_model(saved).to(device).eval()
     model.encoder.takes_fragments |= saved.trained_on_joins
-    return Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds), saved.history
+    trained = Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds)
+    return Transcriber(Recogniser(trained), saved.history, saved.is_unchanged)
 
 
 def _tune_lm(
@@ -68,16 +73,16 @@ def _tune_lm(
     if not (valid.exists() and valid.with_name(CONFIG).exists()):
         return None
     files = sorted(model.glob("*.pt")) if model.is_dir() else [model]
-    stamp = console.stamp([*files, valid.resolve(), console.expanded(lm).resolve()])
+    files += valid.resolve(), console.expanded(lm).resolve()
 
-    def build(folder: Path) -> None:
-        (folder / "weights").write_text(
-            json.dumps(tuning.tune(recogniser, valid, fusion.load(lm), lexicon))
-        )
-        (folder / "stamp").touch()
+    def build(folder: Path, notes: list[str]) -> None:
+        weights = tuning.tune(recogniser, rows, fusion.load(lm), lexicon, notes)
+        (folder / "weights").write_text(json.dumps(weights))
 
-    try:  # the stamp is in its name, so whatever is there is current
-        folder = console.cached(["weights", tuning.VERSION, stamp, lexicon, options], bool, build)
+    try:
+        rows = tuning.utterances(valid)
+        name = ["weights", tuning.VERSION, list(map(str, files)), lexicon, options]
+        folder = cache.stored(name, [*files, *(row.path for row in rows)], build)
     except UserError as error:
         say(f"{error} So the LM's weights are not tuned.")
         return None
@@ -94,22 +99,28 @@ def load(
     found = machine.find_device(device)
     if LAUNCHED and found.type == "cuda":
         torch.cuda.set_device(found)  # or every rank would take memory on the first GPU too
-    trained, history = load_model(run, found)
-    recogniser = Recogniser(trained, beam or 0)
+    loaded, tuned = load_model(run, found), []
+    recogniser = replace(loaded.recogniser, beam=beam or 0)
     more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms, language
     is_plain = mode in (None, "ctc") and all(each is None for each in more)
     if not is_plain or recogniser.trained.head == "published":
         from extras import search_options
 
-        tune = partial(_tune_lm, run=run, lm=lm, lexicon=lexicon, options=chunk_ms)
+        def tune(plain: Recogniser) -> Any:
+            tuned.append(_tune_lm(plain, run, lm, lexicon, options=chunk_ms))
+            return tuned[0]
+
         recogniser = search_options.build_recogniser(recogniser, tune, mode, *more)
-    return Transcriber(recogniser, history)
+    return replace(loaded, recogniser=recogniser, is_tuned=any(tuned))
 
 
 def load_by_flags(args: Namespace) -> Transcriber:
     return load(args.run, **{name: getattr(args, name) for name in load.__kwdefaults__ or ()})
 
 
-def load_trained_run(config: Config) -> Transcriber:
+def load_trained_run(config: Config) -> Any:
+    """A `Transcriber`, or None after a dry run."""
+    if config.dry_run:
+        return None
     with machine.restore_state(machine.CPU):  # building a model draws random weights
         return load(config.out or DEMO_OUT, device=config.device)

@@ -2,7 +2,8 @@
 
 Format 2 added the normalisation, `mel_norm`, the ids of the held-out utterances, and
 held_out.jsonl. Format 3 has the history in the checkpoint in place of that file, and a record of
-the code.
+the code. Format 4 adds the weights' step, the validation of step 0, what is known of the effects'
+sources, and in an export what was held out. Where those are absent, they are taken as unknown.
 """
 
 from pathlib import Path
@@ -12,7 +13,7 @@ from config import Config
 from console import UserError
 from harness.layout import demo_manifests
 
-FORMAT = 3  # the version of a run folder and its checkpoints
+FORMAT = 4  # the version of a run folder and its checkpoints
 _READER = 4  # the last `manifest.VERSION` of formats 1 and 2
 
 
@@ -27,7 +28,7 @@ class Unrecorded(NamedTuple):
 def migrate(contents: dict[str, Any], path: Path) -> dict[str, Any]:
     if contents["format"] > FORMAT:
         raise UserError(f"{path} is from a later plainasr. Update this one.")
-    return _to_format_3(contents, path.parent) if contents["format"] < FORMAT else contents
+    return _to_format_3(contents, path.parent) if contents["format"] < 3 else contents
 
 
 def _to_format_3(contents: dict[str, Any], folder: Path) -> dict[str, Any]:

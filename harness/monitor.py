@@ -28,8 +28,8 @@ from harness.progress import Progress, estimate_steps
 from harness.scoring import Result, mean_loss, total
 from harness.summary import FEW_STEPS
 from processes import RANK
-from text import is_unspaced
 
+REDRAW_SECONDS = 30
 _T = TypeVar("_T")
 
 
@@ -51,7 +51,6 @@ class Monitor:
         self, settings: Settings, out: Path, sampler: BucketSampler, progress: Progress
     ) -> None:
         self.settings, self.out, self.progress = settings, out, progress
-        self._by_character = is_unspaced(sampler.index.characters)  # no words to count
         self._bar = ProgressBar(estimate_steps(settings, sampler), progress.step)
         self._warned: set[str] = set()
         self._pending: list[tuple[dict[str, Any], float, _Share]] = []  # a line, seconds, our share
@@ -150,9 +149,7 @@ class Monitor:
             line["grad_norm"] = shares[0].metrics["grad_norm"]  # which all ranks have alike
             line["rows_by_rank"] = [share.utterances for share in shares]
             if line["step"] == first_splice_step(self.settings):
-                self._losses = [
-                    []
-                ]  # spliced utterances are harder, which is no sign of being stuck
+                self._losses = [[]]  # spliced utterances are harder, and that is no stall
             if math.isfinite(line["loss"]):
                 self._losses[-1].append(line["loss"])
             shown = f"epoch {line['epoch']}, loss {line['loss']:.3f}, {speed:,.0f}x real time"
@@ -160,7 +157,7 @@ class Monitor:
                 self._log(line | {"audio_per_second": round(speed, 1)})
         self._bar.set_postfix_str(shown, refresh=False)
         self.check_speed(elapsed, sum(seconds), max(waits))
-        if time.monotonic() > self._drawn + 30:
+        if time.monotonic() > self._drawn + REDRAW_SECONDS:
             self._draw()
 
     def check_speed(self, seconds: float, audio_seconds: float, waited: float) -> None:
@@ -191,7 +188,7 @@ class Monitor:
         errors, loss = total(results), mean_loss(results)
         self._log({"step": step, "valid_loss": loss, "wer": errors.wer, "cer": errors.cer})
         best = "  (best)" if is_best else ""
-        say(f"step {step:,}  {errors.shown(self._by_character)}  loss {loss:.3f}{best}")
+        say(f"step {step:,}  {errors}  loss {loss:.3f}{best}")
         for place in sorted({len(results) // 3, 2 * len(results) // 3}):
             say(f"    ref: {results[place].reference[:90]}")
             say(f"    hyp: {results[place].hypothesis[:90]}")
@@ -204,9 +201,7 @@ class Monitor:
         self._losses = [*self._losses[-3:], []]
         on_plateau = step < plateau_steps(settings)
         is_blank = sum(len(each.hypothesis) for each in results) < 0.05 * errors.characters
-        self._valid_losses.append(
-            loss
-        )  # it may still fall, as the augmentation makes utterances harder
+        self._valid_losses.append(loss)  # which may fall while augmentation holds the other up
         is_level = (len(x) > 3 and x[-1] > 0.98 * x[0] for x in (means, self._valid_losses))
         is_stuck = all(is_level)
         name = "encoder_lr" if settings.train_layers else "lr"
@@ -221,7 +216,7 @@ class Monitor:
         elif is_blank and (is_last or not on_plateau):
             message = f"the output is still all blank after {step:,} steps. {remedy}"
             self._warn_once("blank", message)
-        elif is_stuck and not on_plateau and errors.rate(self._by_character) > 0.8:
+        elif is_stuck and not on_plateau and errors.wer > 0.8:
             self._warn_once(
                 "stalled",
                 f"the loss has stopped falling, with most words wrong. {remedy} If that does not "
@@ -230,6 +225,6 @@ class Monitor:
 
     def _draw(self) -> None:
         if RANK == 0:
-            began, leading = time.monotonic(), "cer" if self._by_character else "wer"
-            draw_curves(read_lines(self.out / METRICS, "step"), self.out / CURVES, leading)
+            began = time.monotonic()
+            draw_curves(read_lines(self.out / METRICS, "step"), self.out / CURVES)
             self._drawn = began + 50 * (time.monotonic() - began)  # a long run's take longer

@@ -55,14 +55,17 @@ class Progress:
     def forget_scores(self) -> None:
         self.best_error, self.best_loss, self.stale_validations = math.inf, math.inf, 0
 
-    def count_validation(self, settings: Settings, error: float, loss: float) -> None:
+    def count_validation(
+        self, settings: Settings, error: float, loss: float, is_short: bool = False
+    ) -> None:
+        """One that `is_short` of some of its audio can show a gain, but not the lack of one."""
         self.validation_due = False
         # Until the first words come out right, only the loss can show a gain, and under a
         # pretrained encoder a new head may show none for a long time.
         no_words_yet = self.best_error > 0.9
         gained = error < self.best_error or (no_words_yet and loss < 0.99 * self.best_loss)
         excused = no_words_yet and settings.pretrained and self.step < plateau_steps(settings)
-        self.stale_validations = 0 if gained or excused else self.stale_validations + 1
+        self.stale_validations = 0 if gained or excused else self.stale_validations + (not is_short)
         if gained:
             self.best_error, self.best_loss = min(error, self.best_error), loss
 

@@ -33,7 +33,7 @@ def _listed(paths: Any, root: str | None = None, tiers: Any = ()) -> Selection |
 
 def _recall(config: Config, training: dict[str, Any] | None, folder: Path, now: Config) -> History:
     """From the run's folder and its corpus, as far as they are still there, or are `now`'s."""
-    say(f"held out reading the corpus of {folder}, as its checkpoint does not describe it")
+    say(f"history  reading the corpus of {folder}, as its checkpoint does not describe it")
     is_run = (folder / CONFIG).exists()  # beside a copy, such files are someone else's
     held_out = _listed([folder / "held_out.jsonl"]) if is_run else None
     held_out = held_out or valid_rows(config, folder)
@@ -72,7 +72,7 @@ def _recall(config: Config, training: dict[str, Any] | None, folder: Path, now: 
     is_usable = (seconds >= config.min_seconds) & (seconds <= config.max_seconds)
     trained = rows.where(is_usable & ~is_held_out)
     history.trained_on, history.slots = np.zeros((len(rows.ids), 6), np.int32), len(rows.ids)
-    history.trained_on[trained.ids] = fingerprints_of(trained)
+    history.trained_on[trained.ids] = fingerprints_of(trained)[:, :6]
     # Those formats let an utterance both train and validate. It goes on training.
     is_seen = FingerprintSet(history.trained_on).have(history.held_out_fingerprints)
     history.held_out, history.validates_on_trained = history.held_out[~is_seen], bool(is_seen.any())

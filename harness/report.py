@@ -11,10 +11,13 @@ import jiwer
 import numpy as np
 
 from console import printable
-from harness.fingerprints import FingerprintSet
-from harness.hold_out import History
+from harness.loading import Transcriber
 from harness.scoring import Result, total
-from text import scored_characters
+from harness.seen import Seen
+from text import scored_words
+
+_FEWEST_ERRORS = 5  # from fewer, the bootstrap gives far too narrow an interval
+_MOST_CER = 0.5  # a worse CTC head finds right transcripts as unlikely as wrong ones
 
 
 def interval(
@@ -38,26 +41,22 @@ def interval(
     return [min(bounds), max(bounds)]
 
 
-def _error_lines(results: list[Result], by_character: bool) -> Iterator[str]:
+def _error_lines(results: list[Result]) -> Iterator[str]:
     """The commonest errors, and the three worst utterances with an S, D or I under each error."""
-    wrong = [each for each in results if each.errors.tally(by_character)[0]]
-    wrong.sort(key=lambda each: each.errors.tally(by_character)[0], reverse=True)
+    wrong = [each for each in results if each.errors.word_errors]
+    wrong.sort(key=lambda each: each.errors.word_errors, reverse=True)
     confusions: Counter[str] = Counter()
     worst = []
     for place, each in enumerate(wrong):
-        texts = [each.reference, each.hypothesis]
-        if by_character:
-            texts = [" ".join(scored_characters(text).replace(" ", "␣")) for text in texts]
-        aligned = jiwer.process_words(texts[0], texts[1])
+        aligned = jiwer.process_words(scored_words(each.reference), scored_words(each.hypothesis))
         for chunk in aligned.alignments[0]:
             expected = aligned.references[0][chunk.ref_start_idx : chunk.ref_end_idx]
             found = aligned.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx]
             pairs = zip_longest(expected, found, fillvalue="*")
             confusions.update(f"{old} > {new}" for old, new in pairs if old != new)
         if place < 3:
-            worst.append(
-                each.row.named("has {} of {} wrong".format(*each.errors.tally(by_character)))
-            )
+            count = f"has {each.errors.word_errors} of {each.errors.words} wrong"
+            worst.append(each.row.named(count))
             picture = jiwer.visualize_alignment(aligned, show_measures=False, line_width=94)
             stretches = [stretch.splitlines() for stretch in picture.split("\n\n")[1:]]
             with_errors = [lines for lines in stretches if lines and lines[-1].strip()]
@@ -67,38 +66,50 @@ def _error_lines(results: list[Result], by_character: bool) -> Iterator[str]:
     yield from worst
 
 
-def print_report(results: list[Result], history: History, by_character: bool) -> dict[str, Any]:
+def _unlikely_lines(results: list[Result], most: int) -> Iterator[str]:
+    """A wrong transcript is unlikely even to a model that has trained on it."""
+    by_loss = sorted(
+        (x for x in results if x.loss is not None), key=attrgetter("loss"), reverse=True
+    )
+    if unlikely := by_loss[: min(len(by_loss) // 10, most)]:
+        yield "least likely transcripts, by their loss for a second (--output has all):"
+    for each in unlikely:
+        texts = f"{each.reference[:50]!r}, recognised as {each.hypothesis[:50]!r}"
+        yield f"  {each.loss:6.2f}  {each.row.named(texts)}"
+
+
+def print_report(results: list[Result], loaded: Transcriber, seen: Seen) -> dict[str, Any]:
     """Print the rates, how sure they are, and the worst utterances. Return the figures."""
-    errors = total(results)
-    counts, sizes = np.array([each.errors.tally(by_character) for each in results]).T
-    low, high = interval(counts, sizes, speakers=[each.row.speaker for each in results])
+    errors, bounds = total(results), None
     lines = [
-        f"{errors.shown(by_character)}  ({errors.substitutions} substitutions, {errors.deletions} "
-        f"deletions and {errors.insertions} insertions in {errors.words} words)",
-        f"95% interval: {low:.2%} to {high:.2%} of the {'characters' if by_character else 'words'}",
-        *_error_lines(results, by_character),
+        f"{errors}  ({errors.substitutions} substitutions, {errors.deletions} deletions and "
+        f"{errors.insertions} insertions in {errors.words} words)"
     ]
+    if not errors.words:
+        lines = [f"no rates, as the transcripts have no words. It wrote {errors.insertions:,}."]
+    elif errors.word_errors < _FEWEST_ERRORS or len(results) < 2:
+        lines.append("too few errors or utterances for an interval")
+    else:
+        counts, sizes = np.array([(x.errors.word_errors, x.errors.words) for x in results]).T
+        bounds = interval(counts, sizes, speakers=[each.row.speaker for each in results])
+        lines.append(f"95% interval: {bounds[0]:.2%} to {bounds[1]:.2%} of the words")
+    lines += _error_lines(results)
     missed = (Counter(x.reference.split()) - Counter(x.hypothesis.split()) for x in results)
     if numbers := sum(any(map(str.isdecimal, word)) for each in missed for word in each.elements()):
         lines.append(
             f"{numbers:,} of the missed words have digits. Write numbers as they are said."
         )
-    known = FingerprintSet(history.trained_on)
-    if trained_on := sum(each.fingerprint in known for each in results):
-        count = f"{trained_on:,} of these {len(results):,} utterances"
-        lines.append(f"the model trained on {count}. Their rates say nothing of new speech.")
-
-    # A wrong transcript is unlikely even to a model that has trained on it.
-    by_loss = sorted(
-        (x for x in results if x.loss is not None), key=attrgetter("loss"), reverse=True
-    )
-    if unlikely := by_loss[: min(len(by_loss) // 10, 200 if 2 * trained_on > len(results) else 10)]:
-        lines.append("least likely transcripts, by their loss for a second (--output has all):")
-    for each in unlikely:
-        texts = f"{each.reference[:50]!r}, recognised as {each.hypothesis[:50]!r}"
-        lines.append(f"  {each.loss:6.2f}  {each.row.named(texts)}")
+    lines += seen.caveats()
+    if loaded.is_unchanged:
+        lines.append("this is the model that its run started from, unchanged: no step did better.")
+    has_decoder = loaded.recogniser.mode == "published"
+    if (loaded.model.ctc_cer if has_decoder else errors.cer) < _MOST_CER:  # type: ignore[operator]
+        lines += _unlikely_lines(results, 200 if 2 * seen.by_model > len(results) else 10)
     print("\n".join(printable(line.rstrip()) for line in lines))
-    figures = {"wer": errors.wer, "cer": errors.cer, **asdict(errors), "interval": [low, high]}
-    bad_rows = sum(bool(each.row.problem) for each in results)
-    is_known = trained_on or history.is_complete
-    return figures | {"trained_on": trained_on if is_known else None, "bad_rows": bad_rows}
+
+    rates = {"wer": errors.wer, "cer": errors.cer} if errors.words else {"wer": None, "cer": None}
+    is_known = seen.by_model or loaded.history.is_complete
+    return rates | asdict(errors) | {
+        "interval": bounds, "trained_on": seen.by_model if is_known else None,
+        "bad_rows": sum(bool(each.row.problem) for each in results),
+    }  # fmt: skip

@@ -11,9 +11,9 @@ from console import UserError, nearest, printable
 from decode import Errors, Recogniser
 from harness import comparison, scoring
 from harness.scoring import Inferred, Result, infer_batches, score, total
+from harness.seen import Seen
 from manifest import Selection
 from processes import WORLD_SIZE
-from text import is_unspaced
 
 _TUNING_HOURS = 3  # of audio, for which --tune keeps the model's output in memory
 _LISTED = 40
@@ -24,7 +24,6 @@ class ReportOptions:
 
     def __init__(self, args: Namespace, rows: Selection, recogniser: Recogniser) -> None:
         self._args, self._rows, normalize = args, rows, recogniser.tokenizer.normalize
-        self._by_character = is_unspaced(rows.index.characters)
         too_long = rows.where(rows.column("duration") > scoring.LONGEST_SECONDS)
         for row in too_long if recogniser.mode != "ctc" and recogniser.beam else ():
             problem = f"is over the {scoring.LONGEST_SECONDS} s that a second head can rescore"
@@ -33,11 +32,13 @@ class ReportOptions:
             known = {name: None for row in rows.sample(100) for name in row.fields()}
             raise UserError(f"no row has a column {args.by}. {nearest(args.by, known)}")
         self._theirs = comparison.hypotheses(args.against, rows, normalize) if args.against else []
+        self.lm: Any = None
         if args.lm:
             from extras.ngrams import fusion
 
+            self.lm = fusion.load(args.lm)
             texts = (normalize(row.text) for row in rows.sample(10_000))
-            fusion.load(args.lm).report_unknown(texts, args.manifest[0])
+            self.lm.report_unknown(texts, args.manifest[0])
 
     def tune(self, recogniser: Recogniser) -> tuple[Recogniser, Iterable[Inferred]]:
         """With the LM's weights that make the fewest errors here, and the batches to score."""
@@ -48,22 +49,22 @@ class ReportOptions:
 
         def error_rate(weights: fusion.Weights) -> float:
             results = score(kept, tuning.weighted(recogniser, weights))
-            return total(results).rate(self._by_character)
+            return total(results).wer
 
         weights = tuning.lowest(error_rate, self._args.lexicon)
         is_all = len(rows.ids) == len(self._rows.ids)
         batches = kept if is_all else infer_batches(recogniser.trained, self._rows)
         return tuning.weighted(recogniser, weights), batches
 
-    def report(self, results: list[Result], recogniser: Recogniser) -> dict[str, Any]:
+    def report(self, results: list[Result], recogniser: Recogniser, seen: Seen) -> dict[str, Any]:
         """Print the lines that follow the usual report. Return their figures."""
         args, scorer = self._args, cast(Any, recogniser.scorer)
         figures: dict[str, Any] = scorer.weights._asdict() if args.lm else {}
         lines: list[str] = []
         if recogniser.mode == "published":
             texts = [" ".join(each.row.text.split()) for each in results]
-            display_text = [each.hypotheses[0].display_text for each in results]
-            figures["raw_wer"] = decode.count_errors(texts, display_text).wer
+            written = [each.hypotheses[0].display_text for each in results]
+            figures["raw_wer"] = decode.count_errors(texts, written).wer
             lines.append(f"raw WER {figures['raw_wer']:.2%}, with capitals and punctuation counted")
         if args.plot:
             from extras import pictures
@@ -71,10 +72,9 @@ class ReportOptions:
             pictures.draw_search(args.plot, results[0].row, results[0].reference, recogniser)
         if args.by:
             figures["by"] = _by_value(results, args.by)
-            lines += _table(figures["by"], args.by, "cer" if self._by_character else "wer")
+            lines += _table(figures["by"], args.by)
         if args.against:
-            theirs, by_character = self._theirs, self._by_character
-            more, shown = comparison.compared(results, theirs, by_character, args.against)
+            more, shown = comparison.compared(results, self._theirs, seen, args.against)
             figures, lines = figures | more, lines + shown
         if args.tune:
             lines.append(f"best here: {scorer.weights}")
@@ -95,9 +95,9 @@ def _by_value(results: list[Result], column: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def _table(by: dict[str, dict[str, Any]], column: str, leading: str) -> Iterator[str]:
+def _table(by: dict[str, dict[str, Any]], column: str) -> Iterator[str]:
     yield f"{'WER':>8} {'CER':>8} {'count':>7}  {column}"
-    for name in sorted(by, key=lambda name: by[name][leading], reverse=True)[:_LISTED]:
+    for name in sorted(by, key=lambda name: by[name]["wer"], reverse=True)[:_LISTED]:
         figures = "{wer:8.2%} {cer:8.2%} {utterances:7,}".format(**by[name])
         yield f"{figures}  {' '.join(name.split())[:60] or '(none)'}"
     if len(by) > _LISTED:

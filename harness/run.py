@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 import manifest
 from config import Config, Settings
-from console import UserError, say
+from console import UserError, say, warn
 from data import Batch, BucketSampler, TrainingSet
 from harness import checkpoint, demo, fine_tuning, ranks, scoring
 from harness.checkpoint import Checkpoint, Resumable
@@ -37,10 +37,16 @@ from harness.recall import history_of
 from harness.scoring import Result, mean_loss, total
 from harness.signals import catch_signals
 from harness.skipped import Skipped
-from harness.start import corpus_identity, kept_split, starting_point
+from harness.start import (
+    corpus_identity,
+    kept_split,
+    refuse_other_sources,
+    source_samples,
+    starting_point,
+)
 from model import Model
 from processes import RANK, Halt
-from text import Tokenizer, is_unspaced
+from text import Tokenizer, case_is_spelling
 
 
 @dataclass
@@ -55,13 +61,6 @@ class State:
     schedulers: Sequence[LRScheduler]
     scaler: torch.GradScaler
     progress: Progress
-
-
-class _Score(NamedTuple):
-    """Of a validation. Lower is better, and the loss breaks a tie in the errors."""
-
-    error: float
-    loss: float
 
 
 class _Read(NamedTuple):
@@ -96,6 +95,8 @@ class Run:
         index = open_corpus(config.train, config.data_root, config.tier)
         if not start.is_same_run:
             manifest.probe(index)
+        if not saved and "normalize" not in given:
+            _refuse_losing_case(index)
         history = history_of(saved, config) if saved else History(is_complete=not config.pretrained)
         self.corpus = hold_out(index, config, history, kept_split(start, index), start.spare)
         held_out = FingerprintSet(self.corpus.history.held_out_fingerprints)
@@ -104,7 +105,8 @@ class Run:
 
         self.stop = threading.Event()
         self.earlier_limits: list[int] = []  # of its micro-batches, on this same machine
-        self._best = _Score(error=math.inf, loss=math.inf)
+        self._best: list[Result] = []  # the validation of best.pt
+        self._is_best_unchanged = False
         self._pending: list[_Read] = []
 
     def load_model(self, device: torch.device) -> tuple[Config, Tokenizer, Model] | None:
@@ -117,8 +119,9 @@ class Run:
         config, tokenizer, model = fine_tuning.prepare(
             config, self._asked, saved, self.corpus.train, device
         )
-        # Validate a published model before step 1, so that best.pt is never worse than it.
-        self.progress.validation_due = "published" in (config.tokens, config.head)
+        # A model that can already write is validated before step 1, so best.pt is never worse.
+        is_published = "published" in (config.tokens, config.head)
+        self.progress.validation_due = saved.config.head == config.head if saved else is_published
         return config, tokenizer, model
 
     def prepare(self, model: Model, tokenizer: Tokenizer, sampler: BucketSampler) -> None:
@@ -129,6 +132,10 @@ class Run:
             manifest.probe(sampler.index, tokenizer.normalize)
         if progress.number:
             progress.fit_to(sampler.epoch_steps(progress.epoch))
+        self._identity["sources"] = source_samples(sampler.entries, model.device)
+        if stored and start.is_same_run:
+            earlier_sources = stored["corpus"].get("sources", [])
+            refuse_other_sources(earlier_sources, self._identity["sources"], self.folder)
         earlier_valid = stored["corpus"]["valid"] if stored else None
         self._is_new_validation = earlier_valid not in (None, self._identity["valid"])
         if self._is_new_validation:
@@ -143,6 +150,8 @@ class Run:
         start, corpus = self._start, self.corpus
         if start.saved and start.saved.training:
             _load_state(state, start.saved.training)
+        first_errors = start.saved and start.saved.first_errors
+        first_errors = first_errors if self.resumes and not self._is_new_validation else None
         start.saved = None  # frees several copies of the weights
         self._dataset, self._saved_at = dataset, time.monotonic()
         # The precision and the workers are stored as they were asked for, to be chosen anew.
@@ -156,6 +165,7 @@ class Run:
             usual_seconds=float(np.quantile(corpus.train.sample(10_000).column("duration"), 0.9)),
             history=corpus.history,
             code=this_code(),
+            first_errors=first_errors or None,
         )
         arguments = self.folder, start, self._checkpoint, corpus.valid, self._is_new_validation
         ranks.on_first_rank(lambda: set_up(*arguments))
@@ -168,7 +178,7 @@ class Run:
     def guard(self, state: State) -> Iterator[None]:
         """Within this, a signal only sets `stop`, and a failure to read is saved before it ends."""
         if ranks.on_first_rank((self.folder / BEST).exists):  # it may be from after the checkpoint
-            self._best = self._score_best(state.model.device)
+            self._score_best(state.model.device)
         with catch_signals() as self.stop:
             try:
                 yield
@@ -202,13 +212,20 @@ class Run:
 
     def keep_best(self, state: State, results: list[Result]) -> bool:
         """Count a validation, and save best.pt if it is the best so far."""
-        score = self._score(results)
-        state.progress.count_validation(state.settings, score.error, score.loss)
+        _refuse_unreadable(results)
+        errors, is_first = total(results), state.progress.step == 0
+        is_best = not self._best or _is_better(results, self._best)
+        # Audio that is briefly away counts as deletions, which say nothing of the model.
+        pairs = zip(results, self._best, strict=False)
+        is_short = any(best.seconds and not now.seconds for now, best in pairs)
+        state.progress.count_validation(state.settings, errors.wer, mean_loss(results), is_short)
+        if is_first:
+            self._checkpoint.first_errors = asdict(total(x for x in results if x.seconds))
         numbered = zip(self.corpus.valid.ids.tolist(), results, strict=True)
         problems = ((number, each.row.problem) for number, each in numbered if each.row.problem)
         self._skipped.add("valid", problems, "What cannot be read counts as deletions.")
-        if is_best := score < self._best:
-            self._best = score
+        if is_best:
+            self._best, self._is_best_unchanged = results, is_first
             self._save(BEST)
         return is_best
 
@@ -236,7 +253,7 @@ class Run:
             for read in reads:
                 problems |= read.problems
                 for number, found in read.fingerprints.items():
-                    history.trained_on[number - history.slots] = found
+                    history.trained_on[number - history.slots] = found[:6]
             self._health.count_utterances(sum(read.utterances for read in reads), problems)
             if problems:
                 self._skipped.add("train", problems.items(), "It is skipped.")
@@ -246,27 +263,19 @@ class Run:
         self._gather_records()
         return self._health.may_save
 
-    @property
-    def _by_character(self) -> bool:
-        return is_unspaced(self.corpus.train.index.characters)  # there are no words to count
-
-    def _score(self, results: list[Result]) -> _Score:
-        bad = [(each.row, each.row.problem) for each in results if not each.seconds]
-        if 2 * len(bad) > len(results):
-            raise Halt(f"validation has failed. {manifest.too_many_bad(bad, len(results))}")
-        return _Score(total(results).rate(self._by_character), mean_loss(results))
-
-    def _score_best(self, device: torch.device) -> _Score:
-        best, _ = load_model(self.folder / BEST, device)
-        return self._score(
-            scoring.evaluate(best, self.corpus.valid, worker_count=self.config.workers)
-        )
+    def _score_best(self, device: torch.device) -> None:
+        best = load_model(self.folder / BEST, device)
+        trained, workers = best.recogniser.trained, self.config.workers
+        self._best = scoring.evaluate(trained, self.corpus.valid, worker_count=workers)
+        self._is_best_unchanged = best.is_unchanged
+        _refuse_unreadable(self._best)
 
     def _save(self, name: str, training: Resumable | None = None) -> None:
         sampler, epoch = self._dataset.sampler, max(math.ceil(self.progress.epochs_done) - 1, 0)
         sample = sampler.ids[:: 1 + len(sampler.ids) // 10_000]
         joins_often = np.mean(sampler.partners(sample, epoch, sampler.clock(epoch)) >= 0) > 0.1
         contents = replace(self._checkpoint, trained_on_joins=bool(joins_often), training=training)
+        contents.step = self.progress.step
         ranks.on_first_rank(lambda: checkpoint.save(contents, self.folder / name))
 
     def _save_last(self, state: State) -> None:
@@ -294,10 +303,40 @@ class Run:
         elif RANK == 0:
             if progress.fraction_done(settings) < 1:
                 say(f"stopped early, after {progress.stale_validations} validations with no gain.")
-            best = f"{'CER' if self._by_character else 'WER'} {self._best.error:.2%}"
+            read = [each for each in self._best if each.seconds]
+            best = f"WER {total(read).wer:.2%}"
+            if len(read) < len(self._best):
+                best += f", on the {len(read):,} of {len(self._best):,} that could be read"
             tqdm.write(
                 f"finished {progress.step:,} steps. Best validation {best}: {self.folder / BEST}"
             )
+            if self._is_best_unchanged:
+                warn(
+                    f"no step did better than step 0, so {BEST} is the model that this run started "
+                    "from, unchanged. Give more data, or a lower learning rate."
+                )
+
+
+def _refuse_losing_case(index: manifest.Index) -> None:
+    texts = [row.text for row in manifest.everything(index).sample(2000)]
+    if example := case_is_spelling(texts):
+        raise UserError(
+            f"in {index.sources[0]}, case seems a part of the spelling, as in {example!r}. To keep "
+            "it, give --normalize off. To put all in lower case, give --normalize on."
+        )
+
+
+def _refuse_unreadable(results: list[Result]) -> None:
+    bad = [(each.row, each.row.problem) for each in results if not each.seconds]
+    if 2 * len(bad) > len(results):
+        raise Halt(f"validation has failed. {manifest.too_many_bad(bad, len(results))}")
+
+
+def _is_better(ours: list[Result], theirs: list[Result]) -> bool:
+    """On the utterances that could be read both times. The loss breaks a tie in the errors."""
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.seconds and b.seconds]
+    ours, theirs = [a for a, _ in pairs], [b for _, b in pairs]
+    return (total(ours).wer, mean_loss(ours)) < (total(theirs).wer, mean_loss(theirs))
 
 
 def _load_state(state: State, stored: Resumable) -> None:

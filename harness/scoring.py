@@ -18,7 +18,7 @@ from console import ProgressBar
 from data import Batch, Utterance
 from decode import Errors, Hypothesis, Recogniser, Trained, count_errors
 from harness import ranks, workers
-from harness.fingerprints import fingerprint, no_fingerprints, read_leniently
+from harness.fingerprints import no_fingerprints, read_leniently
 from harness.memory import is_out_of_memory
 from manifest import Index, Row, Selection
 from model import FRAME_RATE, SAMPLE_RATE, Model, Output, ctc_losses
@@ -44,9 +44,8 @@ class Result(NamedTuple):
         return self.hypotheses[0].text
 
 
-Inferred = tuple[
-    Output, dict[int, Result]
-]  # for one batch, with results by utterance that lack a text
+# For one batch: the model's output, and by id the results, which as yet lack a text.
+Inferred = tuple[Output, dict[int, Result]]
 
 
 def total(results: Iterable[Result]) -> Errors:
@@ -77,10 +76,10 @@ def evaluate(
 def _load_leniently(row: Row, tokenizer: Tokenizer) -> Utterance:
     """An utterance whose only fault is a wrong duration is still scored."""
     row = manifest.check_words(row, tokenizer.normalize)
-    wave, problem = read_leniently(row)
+    wave, found, problem = read_leniently(row)
     if wave is None:
         return data.padding_utterance(problem)
-    metadata = row.fields() | {"fingerprint": fingerprint(row, wave)}
+    metadata = row.fields() | {"fingerprint": found}
     return Utterance(wave, tokenizer.encode(row.text), metadata, problem=problem)
 
 
@@ -95,8 +94,7 @@ class ScoringSet(Dataset):
         rows = [self.index[each] for each in ids]
         with ThreadPoolExecutor(data.READS_IN_FLIGHT) as pool:
             utterances = list(pool.map(_load_leniently, rows, repeat(self.tokenizer)))
-        # A bad utterance may be far longer than its utterance says, so it goes alone, and pads no
-        # other.
+        # A bad utterance may be far longer than its row says, so it goes alone and pads no other.
         good = [place for place, each in enumerate(utterances) if not each.problem]
         groups = [good, *([place] for place, each in enumerate(utterances) if each.problem)]
         return [
@@ -158,7 +156,8 @@ def _infer_batch(model: Model, batch: data.Batch, index: Index) -> Inferred:
         losses = ctc_losses(output.log_probs, output.lengths, tokens, batch.token_lengths).tolist()
     results = {}
     for place, number in enumerate(batch.ids):
-        row = index[number]._replace(problem=batch.problems[place])
+        if not (row := index[number]).problem:
+            row = row._replace(problem=batch.problems[place], was_opened=True)
         loss = losses[place] / seconds[place] if losses and seconds[place] else None
         found = batch.metadata[place].get("fingerprint", no_fingerprints(1)[0])
         results[number] = Result(row, found, seconds[place], loss)

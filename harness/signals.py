@@ -1,6 +1,7 @@
 """Stopping a run. torchrun and Slurm signal every process of a job. Only the main one may act on
 that, as its workers must go on feeding it until it has saved."""
 
+import os
 import signal
 import sys
 import threading
@@ -9,8 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
 _STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+_HANG_UP = getattr(signal, "SIGHUP", None)  # the terminal has gone, as when ssh drops
+_caught: list[int] = []
 
 
 @contextmanager
@@ -35,10 +38,32 @@ def catch_signals() -> Iterator[threading.Event]:
         times.append(time.monotonic())
         if number == signal.SIGINT and times[-1] > times[0] + 30:  # stuck, as on a dead disk
             raise KeyboardInterrupt
+        if number == _HANG_UP:
+            _leave_terminal()
+        _caught.append(number)
         stop.set()
 
-    with _handling(_STOP_SIGNALS, note):
+    is_nohup = _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_IGN
+    with _handling([x for x in _STOP_SIGNALS if not (is_nohup and x == _HANG_UP)], note):
         yield stop
+
+
+def _leave_terminal() -> None:
+    """Or the next message would be an error, before the run is saved."""
+    for descriptor in 1, 2:
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+@contextmanager
+def passed_on() -> Iterator[None]:
+    """A signal that stops a run within this has its usual effect at the end."""
+    earlier = len(_caught)
+    yield
+    for number in _caught[earlier:][:1]:
+        signal.raise_signal(number)
 
 
 def ignore_signals(worker: int) -> None:

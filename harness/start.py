@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-import console
 import manifest
+import outputs
+from augment_syntax import Entry
 from config import Config, flag
 from console import UserError, expanded, say, warn
 from harness import checkpoint
 from harness.checkpoint import Checkpoint
 from harness.code import describe_code, this_code
 from harness.corpus import open_corpus
+from harness.fingerprints import are_alike, fingerprints_of
 from harness.flags import override
-from harness.hold_out import Corpus, Split
+from harness.hold_out import Corpus, History, Split
 from harness.layout import (
     BEST,
     CONFIG,
@@ -131,7 +134,7 @@ def starting_point(asked: dict[str, Any], out: Path) -> Start:
     paths = [out / name for name in (CONFIG, METRICS, CURVES, SKIPPED, VALID)]
     paths = [path for path in paths if os.path.realpath(path) not in theirs]
     is_a_run = (out / LAST).exists() or (out / PREVIOUS).exists()  # which vouches for those names
-    console.check_outputs(paths, is_a_run or asked.get("overwrite", False), asked.get("train", ()))
+    outputs.check(paths, is_a_run or asked.get("overwrite", False), asked.get("train", ()))
     source = asked.get("resume_from")
     if latest and asked.get("out"):  # with no --out it is the demo, which starts afresh
         changed = _changed(asked, latest)
@@ -170,6 +173,34 @@ def corpus_identity(corpus: Corpus) -> dict[str, Any]:
     return {"rows": len(index), **index.digests, "valid": valid, "reader": manifest.VERSION}
 
 
+def _sounds_as_before(history: History, index: Index, then: dict[str, Any]) -> bool:
+    """By a few of the utterances that it has trained on. Another version may mix channels."""
+    if history.slots != len(index) or then["reader"] != manifest.VERSION:
+        return True
+    known = history.trained_on[-history.slots :]
+    some = Selection(index, np.flatnonzero(known[:, 0])).sample(32)
+    return are_alike(fingerprints_of(some), known[some.ids])
+
+
+def source_samples(entries: list[Entry], device: torch.device) -> list[list[float]]:
+    """What the effects' sources are known by: the size of each, and a few of its samples."""
+    found = []
+    for entry in entries:
+        if entry.effect.source:
+            sound = entry.effect.source(entry.source, device).flatten()
+            found.append([len(sound), *sound[:: 1 + len(sound) // 500].tolist()])
+    return found
+
+
+def refuse_other_sources(then: list[list[float]], now: list[list[float]], out: Path) -> None:
+    for old, new in zip(then, now, strict=False):
+        if old[0] != new[0] or not np.allclose(old, new, rtol=0, atol=1e-4):
+            raise UserError(
+                f"a source of --augment has other audio than {out} was trained with. Put it back, "
+                f"or resume with the new one: give another --out, and --resume-from {out}"
+            )
+
+
 def kept_split(start: Start, index: Index) -> Split | None:
     """The checkpoint's own, if it resumes with the corpus that it had."""
     config, training = start.config, start.saved and start.saved.training
@@ -177,12 +208,15 @@ def kept_split(start: Start, index: Index) -> Split | None:
         return None
     then = training["corpus"]
     differing = [name for name, digest in index.digests.items() if digest != then[name]]
+    if not differing and start.saved and not _sounds_as_before(start.saved.history, index, then):
+        differing = ["recordings"]
     if not differing and start.saved:
         limits = {(each.min_seconds, each.max_seconds) for each in (config, start.saved.config)}
         stored = training["split"] if len(limits) == 1 else None
         return Split(**checkpoint.from_stored(stored)) if stored else None
     # Another version may measure files otherwise, or convert another toolkit's corpus otherwise.
-    may_differ = differing == ["durations"] or not manifest.is_ours(Path(config.train[0]))
+    is_converted = index.meta["ignored"] or not manifest.is_ours(Path(index.sources[0]))
+    may_differ = differing == ["durations"] or (is_converted and differing != ["recordings"])
     if start.is_same_run and not (may_differ and then["reader"] != manifest.VERSION):
         change = f"its {differing[0]} differ"
         if then["rows"] not in (0, len(index)):

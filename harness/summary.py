@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from config import PRESETS, Settings, first_splice_step, flag
-from console import say, warn
+from console import escaped, say, warn
 from data import TrainingSet
 from harness import ranks
 from harness.corpus import announce
@@ -30,7 +30,11 @@ def _print_corpus(corpus: Corpus, tokenizer: Tokenizer, kind: str) -> None:
         how = f", held out of --train ({len(set(valid.column('speaker')))} whole speakers)"
     elif np.isin(corpus.split.valid[:1], corpus.split.held_out).any():
         how = ", held out of --train (not by speaker, so expect a higher WER on new voices)"
+    elif valid.index is not train.index:
+        how = f", from {escaped(valid.index.sources[0])}"
     say(f"valid    {valid}{how}")
+    if silent := np.count_nonzero(train.column("characters") == 0):
+        say(f"silence  {silent:,} utterances have an empty transcript, and train as no speech")
     removed = normalize.removed(train.index.characters)
     removal = f"; normalisation removes {removed} (see --keep-chars)" if removed else ""
     say(f"text     {len(tokenizer)} {kind} tokens{removal}")
@@ -68,10 +72,8 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     millions = sum(weight.numel() for weight in model.parameters()) / 1e6
     frame_ms = 1000 * model.encoder.framing.hop_samples / SAMPLE_RATE
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
-    boundaries, (padding_share, padding) = (
-        dataset.sampler.boundaries,
-        waste(dataset, (settings.epochs or 0) // 2),
-    )
+    boundaries = dataset.sampler.boundaries
+    padding_share, padding = waste(dataset, (settings.epochs or 0) // 2)
     counts, sizes = np.array([dataset.accumulation(bucket) for bucket in range(len(boundaries))]).T
     optimizers = " and ".join(type(each).__name__ for each in state.optimizers)
     schedule = f"after {settings.warmup_steps:,} steps of warm-up"

@@ -24,7 +24,7 @@ def never_draw(patch=setattr):
     """A run only leaves an empty file."""
     from harness import monitor
 
-    patch(monitor, "draw_curves", lambda lines, picture, leading: picture.touch())
+    patch(monitor, "draw_curves", lambda lines, picture: picture.touch())
 
 
 def read_in_place(patch=setattr):

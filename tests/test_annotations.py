@@ -15,6 +15,7 @@ from praatio import textgrid
 from pympi import Elan
 
 import lm
+import manifest
 import prepare
 import transcribe
 from console import UserError
@@ -194,7 +195,7 @@ def test_subtitles_and_stm(tmp_path, name, content):
     write_tone(tmp_path / "a.wav", 7)
     (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
     (tmp_path / "a.info.json").write_text('{"title": "a"}')
-    rows = list(convert.rows(tmp_path))
+    rows = list(manifest.everything(open_corpus([tmp_path])))
     said = [(row.offset, row.duration, row.text.split()) for row in rows]
     assert said == [(1, 1.5, ["In", "1984"]), (5, 1, ["so", "42"])]
     assert {(Path(row.path).name, row.problem) for row in rows} == {("a.wav", "")}

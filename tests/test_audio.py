@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import peak_hz, tone, write_tone
+from helpers import encode, peak_hz, tone, write_tone
 
 import audio
+import media
 from audio import BadAudio, Clip
 from model import mel_filters, spectrogram
 
@@ -107,3 +108,39 @@ def test_samples_that_are_not_numbers(tmp_path):
 def test_real_codecs(real, suffix):
     clip = Clip(str(real(f"formats/codecs/stereo.{suffix}")))
     assert len(audio.read(clip)) / 16000 == pytest.approx(audio.measure(clip), abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    "WAV WAVEX RF64 W64 AIFF AU CAF NIST FLAC MP3 OGG/VORBIS OGG/OPUS tagged".split(),
+)
+def test_a_file_that_is_cut_short_is_bad_in_every_format_that_can_tell(kind, tmp_path):
+    path, noise = tmp_path / "sound", np.random.default_rng(0).uniform(-0.5, 0.5, 80_000)
+    container, _, codec = kind.replace("tagged", "WAV").partition("/")
+    with soundfile.SoundFile(path, "w", 16000, 1, codec or None, format=container) as file:
+        if kind == "tagged":
+            file.title = file.artist = file.comment = "words " * 150
+        file.write(noise)
+    whole = path.read_bytes()
+    assert len(audio.read(path)) == pytest.approx(80_000, abs=2000)
+    path.write_bytes(whole[: len(whole) * 6 // 10])
+    with pytest.raises(audio.BadAudio):
+        audio.read(audio.Clip(str(path), duration=audio.measure(audio.Clip(str(path)))))
+
+
+@pytest.mark.parametrize("value", [1e30, -1e12, np.inf, np.nan])
+def test_one_absurd_sample_makes_a_bad_utterance(value, tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.append(tone(), value), 16000, "FLOAT")
+    with pytest.raises(audio.BadAudio, match="Export it again"):
+        audio.read(tmp_path / "a.wav")
+
+
+def test_a_file_is_told_from_bare_samples(tmp_path):
+    wave = np.random.default_rng(0).uniform(-0.5, 0.5, 16000)
+    for kind in "WAV RF64 W64 AIFF AU CAF NIST FLAC MP3 OGG".split():
+        soundfile.write(tmp_path / "a", wave, 16000, format=kind)
+        assert media.is_a_file((tmp_path / "a").read_bytes()[:5120]), kind
+    for codec, kind in ("aac", "adts"), ("ac3", "ac3"), ("mp2", "mp2"), ("aac", "mp4"):
+        assert media.is_a_file(encode(tmp_path / "a", wave, 48000, codec, kind).read_bytes()[:5120])
+    for first in -1, -1025, -3585, 30475:  # whose bytes are those that begin a frame
+        assert not media.is_a_file(np.append(first, 3000 * wave[:2559]).astype("<i2").tobytes())

@@ -9,6 +9,7 @@ from helpers import ROOT, metric, rows_of, train, write_lines
 import compare
 from commands import compare_runs as runs
 from console import UserError
+from harness.hold_out import History
 from harness.migrations import FORMAT
 
 
@@ -21,7 +22,9 @@ def printed(capsys, *words):
 def made_up(error, seed, **settings):
     settings = {"--lr": "0.1", "--warmup-steps": str(40 + seed)} | settings
     validations = [{"step": 1, "wer": error}]
-    return runs.Run(f"r{seed}", seed, settings, {"--lr"}, 0, validations, "wer", error)
+    return runs.Run(
+        f"r{seed}", seed, settings, {"--lr"}, (), 0, History(), validations, "wer", error
+    )
 
 
 def verdict(first, second):

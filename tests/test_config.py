@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 from dataclasses import asdict, fields
@@ -34,7 +35,7 @@ def test_flags_take_dashes_or_underscores_and_augment_repeats():
         ("--lr 0", "above 0"),
         ("--dropout 1", "below 1"),
         ("--epochs 2 --max-steps 3", "only one"),
-        ("--min-seconds 70", "leaves no utterances"),
+        ("--min-seconds 70", "leaves nothing"),
         ("--seed", "expected one argument"),
     ],
 )
@@ -198,6 +199,8 @@ def test_a_preset_wins_over_the_size_in_a_runs_own_config(trained):
     assert config.max_steps == 200
 
 
-def test_a_config_from_python_asks_only_for_what_is_not_the_default(tmp_path):
+def test_a_config_from_python_asks_for_what_it_names(tmp_path):
     asked = parse(Config(train=tmp_path / "a", out=tmp_path, lr=1, seed=0))
-    assert asked == {"train": (str(tmp_path / "a"),), "out": str(tmp_path), "lr": 1.0}
+    assert asked == {"train": (str(tmp_path / "a"),), "out": str(tmp_path), "lr": 1.0, "seed": 0}
+    assert parse(Config(valid=None, augment=None, lr=None)) == {}
+    assert parse(dataclasses.replace(Config(lr=1), seed=3)) == {"lr": 1.0, "seed": 3}

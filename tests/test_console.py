@@ -9,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
+import cache
 import console
-from console import UserError, check_outputs
+import outputs
+from console import UserError
 
 needs_unix = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
 
 
 def write(path, content=b"ours\n", overwrite=False):
-    check_outputs([path], overwrite)
-    with console.output(path) as file:
+    outputs.check([path], overwrite)
+    with outputs.write(path) as file:
         file.write(content)
     return path
 
@@ -48,29 +50,29 @@ def test_with_no_receipt_our_own_file_is_spared(tmp_path, monkeypatch):
 
 
 def test_a_receipt_has_its_source_from_any_folder(tmp_path, monkeypatch):
-    with console.output(tmp_path / "out", "day1/A.wav") as file:
+    with outputs.write(tmp_path / "out", "day1/A.wav") as file:
         file.write(b"ours")
     monkeypatch.chdir(tmp_path)
-    assert console.receipt(Path("out"))["source"] == "day1/A.wav"
-    assert console.is_replaceable(Path("out")) and console.receipt(Path("other")) == {}
+    assert outputs.receipt(Path("out"))["source"] == "day1/A.wav"
+    assert outputs.is_replaceable(Path("out")) and outputs.receipt(Path("other")) == {}
 
 
 def test_overwrite_spares_an_input_and_needs_a_folder(tmp_path):
     path = write(tmp_path / "out")
-    for outputs, inputs in ([path], [None, str(path)]), ([path, None, path], []):
+    for paths, inputs in ([path], [None, str(path)]), ([path, None, path], []):
         with pytest.raises(UserError, match="also an input, or another output"):
-            check_outputs(outputs, True, inputs)
+            outputs.check(paths, True, inputs)
     for wrong in tmp_path, tmp_path / "absent" / "out":
         with pytest.raises(UserError, match="must name a file, in a folder that exists"):
-            check_outputs([wrong], True)
+            outputs.check([wrong], True)
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_its_receipt(tmp_path):
     path = write(tmp_path / "out")
-    with pytest.raises(KeyboardInterrupt), console.output(path) as file:
+    with pytest.raises(KeyboardInterrupt), outputs.write(path) as file:
         file.write(b"half")
         raise KeyboardInterrupt
-    assert path.read_bytes() == b"ours\n" and console.is_replaceable(path)
+    assert path.read_bytes() == b"ours\n" and outputs.is_replaceable(path)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -82,7 +84,7 @@ def test_a_link_is_written_through_and_judged_by_its_target(tmp_path):
     write(real, b"again\n")
     assert write(link, b"last\n").is_symlink() and real.read_bytes() == b"last\n"
     with pytest.raises(UserError, match="also an input"):
-        check_outputs([link], True, [real])
+        outputs.check([link], True, [real])
     real.write_bytes(b"theirs")
     with pytest.raises(UserError, match="would overwrite"):
         write(link)
@@ -161,5 +163,5 @@ def test_a_rival_that_is_rebuilding_a_cache_does_not_make_it_seem_unwritable(tmp
 
     monkeypatch.setenv("PLAINASR_CACHE", str(tmp_path))
     monkeypatch.setattr(os, "access", access)
-    folder = console.cached("name", lambda _: True, lambda folder: (folder / "stamp").touch())
+    folder = cache.stored("name", [], lambda folder, notes: (folder / "stamp").touch())
     assert (folder / "stamp").exists()

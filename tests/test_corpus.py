@@ -66,16 +66,9 @@ def test_a_wrong_data_root_stops_the_run_before_it_starts(speech, tmp_path):
     with pytest.raises(UserError, match=r"(?s)60 of 60 .*m.jsonl:1: .* is missing.*--data-root"):
         train(*SMALL, "--train", path, "--out", tmp_path)
     train(
-        *SMALL,
-        "--train",
-        path,
-        "--out",
-        tmp_path,
-        "--data-root",
-        speech[0].parent,
-        "--max-steps",
-        1,
-    )
+        *SMALL, "--train", path, "--out", tmp_path, "--data-root", speech[0].parent,
+        "--max-steps", 1,
+    )  # fmt: skip
     with pytest.raises(UserError, match="is missing"):  # on resuming too
         train(*SMALL, "--train", path, "--out", tmp_path, "--max-steps", 500)
     assert max(metric(tmp_path, "step")) == 1

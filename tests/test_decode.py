@@ -13,7 +13,6 @@ from helpers import decoded, metric, read_lines, rows_of, run, train, write_line
 from hypothesis import given
 from hypothesis import strategies as st
 
-import decode
 import lm
 from console import UserError
 from decode import beam_search, count_errors, greedy
@@ -366,12 +365,18 @@ def test_tuning_finds_the_bottom_of_a_bowl():
     assert tuning.lowest(lambda _: 0, None) == (0.15, 0.45, False, 0)
 
 
-def test_a_frames_work_does_not_grow_with_the_vocabulary(monkeypatch):
-    made, real = [], decode._Prefix
-    monkeypatch.setattr(decode, "_Prefix", lambda *a, **k: made.append(1) or real(*a, **k))
+def test_a_frames_work_does_not_grow_with_the_vocabulary():
+    class Spellings(list):
+        looked_up = 0
+
+        def __getitem__(self, token):
+            self.looked_up += 1
+            return super().__getitem__(token)
+
     flat = torch.randn(5, 5000, generator=torch.manual_seed(0)).mul(0.1).log_softmax(-1).numpy()
-    found = beam_search(flat, ["", *(f" {n}" for n in range(4999))], 1000)
-    assert len(found) == 1000 and len(made) < 5 * 40 * 1000
+    spellings = Spellings(["", *(f" {n}" for n in range(4999))])
+    assert len(beam_search(flat, spellings, 1000)) == 1000
+    assert 1000 < spellings.looked_up < 5 * 40 * 1000
 
 
 def test_spaces_beside_a_script_with_none_are_no_errors():

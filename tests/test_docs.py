@@ -29,6 +29,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stand_ins import saved_with_decoder
 
+import cache
 import cli
 from console import UserError
 from docs import draw, reference
@@ -106,6 +107,7 @@ def home(speech, once, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [name for name in PAGES if any(commands(PAGES[name]))])
 def test_the_commands_run(page, home, trained, monkeypatch):
     text = PAGES[page].split("## 1. ")[0] + "".join(PAGES[page].split("## Your own voice")[1:])
+    monkeypatch.setenv("PLAINASR_CACHE", str(home / "cache"))
     for name, words in commands(text):
         reference.COMMANDS[name](words)
         downloads = name == "prepare" and words[0] not in ("check", "shard")
@@ -120,6 +122,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             continue
         if name != "train" and "runs/mine" in words and not (home / "runs/mine").exists():
             shutil.copytree(trained, home / "runs/mine")
+        shutil.rmtree(cache.root(), ignore_errors=True)  # which is always safe
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go left")))
         with contextlib.redirect_stdout(io.StringIO()) as out:
             train(*shortened(words)) if name == "train" else command(name)(words)

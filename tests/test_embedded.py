@@ -19,7 +19,7 @@ import audio
 import manifest
 import prepare
 from console import UserError
-from extras.corpus import convert, embedded
+from extras.corpus import columns, convert, embedded
 from harness.corpus import open_corpus
 
 FLAGS = [*SMALL, "--warmup-steps", 1, "--decay-epochs", 9, "--augment-ramp", 1]
@@ -84,13 +84,13 @@ def test_parquet_and_python_keep_each_text_with_its_bytes(tmp_path_factory, pair
         assert [(x.text, b"" if x.problem else audio.file_bytes(x.clip)) for x in rows] == pairs
 
 
-def test_columns_go_by_their_roles_and_times_cut_only_a_path(tmp_path):
+def test_columns_go_by_their_roles_and_times_cut_only_what_is_still_whole(tmp_path):
     about = {"sentence": "hi", "client_id": 3, "begin_time": 0.25, "end_time": 0.5, "age": "teens"}
     about |= {"votes": [1, 2], "when": pa.scalar(1, pa.timestamp("s")).as_py(), "shard_id": 0}
-    inside = about | {"path": "/gone/a.mp3", "audio": {"bytes": flac(1.0)}}
+    inside = about | {"path": "/gone/a.mp3", "audio": {"bytes": flac(0.3)}}
     for path in parquet(tmp_path / "a.parquet", [inside]), embedded.stored([inside], tmp_path):
         (row,) = read(path)
-        assert (row.text, row.speaker, row.offset, row.duration) == ("hi", "3", None, 1.0)
+        assert (row.text, row.speaker, row.offset, row.duration) == ("hi", "3", None, 0.3)
         assert row.columns == {"client_id": 3, "age": "teens"}
     write_tone(tmp_path / "b" / "a.wav")
     parquet(tmp_path / "b" / "metadata.parquet", [about | {"file_name": "a.wav"}])
@@ -187,7 +187,7 @@ def test_a_changed_file_is_read_anew_and_an_old_row_never_gets_other_audio(tmp_p
     os.remove(first.path)
     assert read(path) == [corrected] and audio.file_bytes(first.clip) == flac()
     (other,) = read(parquet(path, [said("one", hz=700)]))
-    assert audio.file_bytes(other.clip) == flac(hz=700) and not os.path.exists(first.path)
+    assert audio.file_bytes(other.clip) == flac(hz=700) and audio.file_bytes(first.clip) == flac()
 
 
 def test_the_same_rows_get_the_same_files_and_other_rows_harm_none(tmp_path, monkeypatch):
@@ -216,13 +216,13 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     rng, size, count = np.random.default_rng(0), 50_000, 600
     given = [{"audio": {"bytes": rng.bytes(size)}, "text": "a"} for _ in range(count)]
     path = parquet(tmp_path / "a.parquet", given, write_batch_size=4)  # one group, of small pages
-    before, in_arrow, converted = pa.total_allocated_bytes(), [], embedded._converted
+    before, in_arrow = pa.total_allocated_bytes(), []
 
-    def watched(row, root):
+    def our_form(record, real=columns.our_form):
         in_arrow.append(pa.total_allocated_bytes() - before)
-        return converted(row, root)
+        return real(record)
 
-    monkeypatch.setattr(embedded, "_converted", watched)
+    monkeypatch.setattr(columns, "our_form", our_form)
     tracemalloc.start()
     embedded.unpacked(path)
     embedded.stored(({"audio": rng.bytes(size), "text": "a"} for _ in range(count)), tmp_path)

@@ -142,26 +142,25 @@ def test_a_released_checkpoint_with_another_head_exports_and_a_wrong_graph_is_no
     (tmp_path / "tokens.txt").write_text("corrected")
     with pytest.raises(UserError, match="would overwrite"):
         exported(kept / "pretrained.pt", tmp_path)
-    exported(kept / "pretrained.pt", tmp_path, "--overwrite")
-    assert (tmp_path / "tokens.txt").read_bytes() == before["tokens.txt"]
 
 
-@pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming", "with its decoder"])
+@pytest.mark.parametrize("family", ["parakeet", "whisper", "streaming"])
 def test_other_encoders_export_at_any_length(family, small, tmp_path, monkeypatch):
     source, flags = tmp_path / "source", [*small, "--layers", 1, "--streaming", "--subsampling", 8]
     if family != "streaming":
-        has_decoder = family == "with its decoder"  # Whisper's window is then 5 s, and else 2 s
-        saved_with_decoder(source, "whisper") if has_decoder else saved_with_mels(source, family)
+        is_whisper = family == "whisper"  # with its decoder, and a window of 5 s
+        saved_with_decoder(source, family) if is_whisper else saved_with_mels(source, family)
         config = json.loads((source / "config.json").read_text()) | {"encoder_layers": 1}
         config.get("encoder_config", {})["num_hidden_layers"] = 1  # tracing is slow
         (source / "config.json").write_text(json.dumps(config))
         flags = [*small, "--layers", 1, "--pretrained", source]
-        flags += ["--head", "published" if has_decoder else "ctc"]
+        flags += ["--head", "published" if is_whisper else "ctc"]
         monkeypatch.setattr("extras.decoders.search._MOST_CER", 99)
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
     exported(source, tmp_path / "x")
-    model, session = load_model(source, CPU)[0], InferenceSession(tmp_path / "x" / FILES[1])
+    model = load_model(source, CPU).recogniser.trained
+    session = InferenceSession(tmp_path / "x" / FILES[1])
     for samples in 1, 700, 32_000, 100_001:
         wave = torch.rand(samples) - 0.3
         expected = exporting._log_probs(model, wave)

@@ -153,7 +153,7 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     steps = 300 if head == "transducer" else 150
     train(*flags, *SEED, "--head", head, "--max-steps", steps, "--batch-seconds", 6, "--lr", 0.01,
           "--dropout", 0, "--augment", "none")  # fmt: skip
-    model, tokenizer, *_ = load_model(tmp_path / "last.pt", torch.device("cpu"))[0]
+    model, tokenizer, *_ = load_model(tmp_path / "last.pt", torch.device("cpu")).recogniser.trained
     rows, alone = rows_of(speech[1]), []
     for row in rows:
         wave = read(row["audio_filepath"])

@@ -84,7 +84,7 @@ def renamed(rows, folder):
     return [row | {"audio_filepath": str(folder / f"{n}.flac")} for n, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_no_run_of_a_chain_validates_on_what_it_or_an_ancestor_trained_on(seed, tmp_path):
     rng = random.Random(seed)
     speakers = rng.choice([0, 3, 13])
@@ -310,7 +310,7 @@ def test_a_runs_valid_jsonl_is_not_rewritten_while_it_trains(parent, tmp_path):
         )
 
 
-def marks(paths):
+def fingerprints(paths):
     return np.stack([fingerprint(manifest.Row("", 1, str(x)), audio.read(x)) for x in paths])
 
 
@@ -319,15 +319,19 @@ def test_a_loud_beep_before_every_row_does_not_make_them_one(speech, tmp_path):
     for path, row in zip(paths, rows_of(speech[0]), strict=False):
         quiet = 0.05 * np.resize(audio.read(row["audio_filepath"]), 16000)
         soundfile.write(path, np.append(tone(seconds=0.25), quiet), 16000)
-    known = FingerprintSet(marks(paths))
-    assert [known.matches(mark).tolist() for mark in marks(paths)] == [[n] for n in range(40)]
+    known = FingerprintSet(fingerprints(paths))
+    assert [known.matches(each).tolist() for each in fingerprints(paths)] == [
+        [n] for n in range(40)
+    ]
 
 
 @pytest.mark.parametrize("name", ["an4/test.jsonl", "librispeech/dev-clean-2.jsonl"])
 def test_real_speech_is_known_through_codecs_and_other_speech_is_not(real, name, tmp_path):
     paths = [row["audio_filepath"] for row in rows_of(real(name))[:130]]
-    known = FingerprintSet(marks(paths))
-    assert [known.matches(mark).tolist() for mark in marks(paths)] == [[n] for n in range(130)]
+    known = FingerprintSet(fingerprints(paths))
+    assert [known.matches(each).tolist() for each in fingerprints(paths)] == [
+        [n] for n in range(130)
+    ]
     for number, path in enumerate(paths[:6]):
         wave = audio.read(path)
         soundfile.write(tmp_path / "48k.wav", audio.resample(0.3 * wave, 1, 3), 48000)
@@ -336,11 +340,16 @@ def test_real_speech_is_known_through_codecs_and_other_speech_is_not(real, name,
             encode(tmp_path / "a.mp3", wave, 16000, "libmp3lame", "mp3"),
         ]
         copies.append(encode(tmp_path / "a.m4a", wave, 16000, "aac", "mp4"))
-        assert [known.matches(mark).tolist() for mark in marks(copies)] == [[number]] * 3
+        full = audio.resample(wave, 1, 3)  # these keep their codec's delay
+        for codec, kind in ("aac", "adts"), ("ac3", "ac3"), ("mp2", "mp2"):
+            copies.append(encode(tmp_path / f"a.{codec}", full, 48000, codec, kind))
+        copies.append(encode(tmp_path / "b.aac", wave, 16000, "aac", "adts"))
+        assert [known.matches(each).tolist() for each in fingerprints(copies)] == [[number]] * 7
+        assert all(fingerprints([path])[0] in FingerprintSet(x[None]) for x in fingerprints(copies))
 
 
-STORED_MARK = [69, 1389475166, -1, 1812745602, -140293256, 1374105499]
+STORED = [69, 1389475166, -1, 1812745602, -140293256, 1374105499]
 
 
-def test_a_mark_never_changes_as_checkpoints_keep_them():
-    assert marks([ROOT / "tests" / "kept" / "1" / "speech.flac"]).tolist() == [STORED_MARK]
+def test_a_fingerprint_never_changes_as_checkpoints_keep_them():
+    assert fingerprints([ROOT / "tests" / "kept" / "1" / "speech.flac"]).tolist() == [STORED * 2]

@@ -57,7 +57,7 @@ def padded(waves):
 
 
 def assert_parakeets_agree(source, reference, extractor, waves, scale=torch.clone):
-    output = load_model(source, CPU)[0].model.infer(*padded(waves))
+    output = load_model(source, CPU).recogniser.trained.model.infer(*padded(waves))
     for wave, log_probs, length in zip(waves, output.log_probs, output.lengths, strict=True):
         with torch.no_grad():
             logits = reference(
@@ -75,7 +75,7 @@ def test_a_padded_batch_equals_transformers_parakeet_from_several_files(tmp_path
     assert "cc0-1.0" in capsys.readouterr().err
     next(tmp_path.glob("*.safetensors")).unlink()
     with pytest.raises(UserError, match="a part of its weights"):
-        load_model(tmp_path, CPU)[0]
+        load_model(tmp_path, CPU)
 
 
 def assert_whispers_agree(source, reference, extractor, waves, atol):
@@ -158,7 +158,7 @@ def test_the_real_parakeet_equals_transformers_where_it_is_cached(read_speech):
 @pytest.mark.parametrize("family", ["parakeet", "whisper"])
 def test_rows_of_any_length_and_any_padding(tuning, tmp_path, family):
     train(*tuning(family), "--out", tmp_path, "--max-steps", 1)
-    model = load_model(tmp_path, CPU)[0].model
+    model = load_model(tmp_path, CPU).recogniser.trained.model
     model.encoder.piece_frames = 200
     waves = [torch.randn(length) for length in (100_000, 32_159, 32_160, 801, 1, 0)]
     together = model.infer(*padded(waves))
@@ -270,13 +270,13 @@ def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, speech, tmp_path,
 def test_frozen_layers_hear_a_row_once_and_forgetting_changes_nothing(
     tuning, speech, tmp_path, monkeypatch
 ):
-    calls, real = [], layered.Layered._lower
-    monkeypatch.setattr(layered.Layered, "_lower", lambda *a: calls.append(1) or real(*a))
+    calls, real = [], torch.nn.functional.conv1d  # which only the lowest layers have
+    monkeypatch.setattr(torch.nn.functional, "conv1d", lambda *a: calls.append(1) or real(*a))
     flags = ["--train", speech[1], "--valid", speech[1], *tuning("whisper")[4:], "--epochs", 4]
     flags += ["--augment", "encoder_mask"]
     train(*flags, "--out", tmp_path / "remembering")
     once = len(calls)
-    monkeypatch.setattr(layered, "_room_bytes", lambda: 0)
+    monkeypatch.setattr(layered, "room_bytes", lambda: 0)
     train(*flags, "--out", tmp_path / "forgetting")
     assert once < 0.5 * (len(calls) - once)
     assert metric(tmp_path / "remembering", "loss") == metric(tmp_path / "forgetting", "loss")

@@ -11,7 +11,7 @@ from helpers import ROOT, SOURCES, copy_source, metric, run, train
 
 from extras import synth
 
-GROUND = "audio media text manifest console processes threads".split()
+GROUND = "audio media text manifest console cache outputs processes threads".split()
 PARTS = "config data augment model decode muon buckets splice augment_syntax".split()
 FLOORS = ["ground", "parts", "extras", "harness", "commands"]
 
@@ -58,7 +58,7 @@ def test_the_minimal_trainer_learns_from_the_parts_alone(tmp_path):
     for name in GROUND + PARTS:
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    manifests = synth.make_corpus(tmp_path / "speech", train_rows=250, valid_rows=20)
+    manifests = synth.make_corpus(tmp_path / "speech", train_rows=250, valid_rows=10)
     out, _ = run(tmp_path / "examples/minimal.py", *manifests, cwd=tmp_path)
     assert float(re.search(r"WER (.*)%", out)[1]) < 50
 

@@ -127,7 +127,7 @@ def test_any_damage_gives_a_model_or_a_message(tmp_path_factory, place, cut, jun
 def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
     first = loaded(tmp_path, ARPA)
     with monkeypatch.context() as patch:
-        patch.setattr(arpa, "_build", None)
+        patch.setattr(console, "lines", None)
         assert load(tmp_path / "lm").score("") == first.score("")
     assert len(pickle.dumps(Fusion(first, Weights(1, 0)))) < 500
     assert loaded(tmp_path, ARPA.replace("-1.0\t", "-3.0\t")).score("") == -3.5
@@ -212,10 +212,13 @@ def test_fields_are_those_of_split(lines):
 
 def assert_scores_as_kenlm(path):
     reference, model = pytest.importorskip("kenlm").Model(str(path)), load(path)
-    ngrams, rng = (
-        [b" ".join(map(x.block.text, w)).decode() for x in arpa._ngrams(path) for w in x.words],
-        random.Random(0),
-    )
+    rng, lines = random.Random(0), [line.split() for _, line in console.lines(path)]
+    order, ngrams = 0, []
+    for words in filter(None, lines):
+        if words[0].endswith("-grams:"):
+            order += 1
+        elif order and len(words) > order:
+            ngrams.append(" ".join(words[1 : 1 + order]))
     for _ in range(500):
         text = " ".join(rng.choices([*ngrams, "zzz"], k=rng.randint(0, 4)))
         text = re.sub("</?s>", "", text)

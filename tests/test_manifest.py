@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audio
+import console
 import manifest
 from console import UserError
 from harness.corpus import open_corpus
@@ -44,9 +45,8 @@ def test_it_is_rebuilt_when_its_source_changes_or_a_file_is_mended(tmp_path):
 
 def test_a_build_that_was_cut_short_is_not_trusted(speech, tmp_path, monkeypatch):
     path, chunks = write_lines(tmp_path / "m.jsonl", rows_of(speech[0]) * 40), iter([1, 0])
-    real = manifest._character_counts
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(manifest, "_character_counts", lambda text: 1 / next(chunks) and real(text))
+        patch.setattr(console.ProgressBar, "update", lambda *_: 1 / next(chunks))
         open_corpus([path])
     assert len(open_corpus([path])) == 2400
 

@@ -28,8 +28,7 @@ def test_curves_are_redrawn_and_tensorboard_has_the_same_figures(small, tmp_path
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     drawn = []
-    long_ago = property(lambda _: -math.inf, lambda *_: None)
-    monkeypatch.setattr(monitor.Monitor, "_drawn", long_ago, raising=False)
+    monkeypatch.setattr(monitor, "REDRAW_SECONDS", -math.inf)
     monkeypatch.setattr(monitor, "draw_curves", lambda lines, *_: drawn.append(lines[-1]["step"]))
     for steps in 3, 6:
         train(*small, "--out", tmp_path, "--max-steps", steps, "--tensorboard")

@@ -11,6 +11,7 @@ import soundfile
 from helpers import SMALL, metric, read_lines, rows_of, tone, train, write_lines, write_tone
 
 import audio
+import console
 import prepare as prepare_module
 from commands import download, shards
 from console import UserError
@@ -78,7 +79,7 @@ def test_a_list_in_a_cell_is_never_silence(speech, tmp_path, capsys):
     (tmp_path / "m.csv").write_text("\n".join(lines))
     prepare("check", tmp_path / "m.csv", "--output", tmp_path / "clean.jsonl")
     assert "m.csv:2" in capsys.readouterr().out.partition("with no words")[2].splitlines()[1]
-    assert [row["text"] for row in read_lines(tmp_path / "clean.jsonl")] == ["go on", ""]
+    assert [row["text"] for row in read_lines(tmp_path / "clean.jsonl")] == ["go on"]
     (tmp_path / "m.csv").write_text("\n".join(lines[:2]))
     with pytest.raises(UserError, match="has no words"):
         prepare("check", tmp_path / "m.csv")
@@ -128,13 +129,13 @@ def test_shards_hold_the_same_samples_and_train_the_same(mixed, speech, tmp_path
 
 
 def test_sharding_goes_on_after_a_failure(mixed, speech, tmp_path, monkeypatch):
-    real, out = shards._write_tar, tmp_path / "shards"
+    out = tmp_path / "shards"
+
+    def replacing(path, real=console.replacing):
+        return 1 / 0 if "2.tar" in path.name else real(path)
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            shards,
-            "_write_tar",
-            lambda i, r, path: 1 / 0 if "2.tar" in path.name else real(i, r, path),
-        )
+        patch.setattr(console, "replacing", replacing)
         prepare("shard", mixed, out)
     with pytest.raises(UserError, match="not complete"):
         open_corpus([out])

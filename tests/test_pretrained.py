@@ -38,7 +38,7 @@ def tuning(speech, base):
 def assert_hears_alike(source, reference, waves, order, dtype=torch.float32, scale=torch.clone):
     extractor = transformers.Wav2Vec2FeatureExtractor.from_pretrained(source)
     batch = torch.nn.utils.rnn.pad_sequence(waves, batch_first=True, padding_value=0.3)
-    model = load_model(source, CPU)[0].model.to(dtype)
+    model = load_model(source, CPU).recogniser.trained.model.to(dtype)
     output = model.infer(batch.to(dtype), torch.tensor([len(x) for x in waves]))
     for wave, log_probs, length in zip(waves, output.log_probs, output.lengths, strict=True):
         with torch.no_grad():
@@ -75,7 +75,7 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
 
 def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
     saved_by_transformers(tmp_path, "wavlm-base")
-    model, waves = load_model(tmp_path, CPU)[0].model, torch.randn(3, 16_000)
+    model, waves = load_model(tmp_path, CPU).recogniser.trained.model, torch.randn(3, 16_000)
     lengths = torch.tensor([16_000, 6480, 0])
     whole = model.infer(waves, lengths)
     monkeypatch.setattr("extras.pretrained.wav2vec2._MOST_FRAMES", 20)
@@ -141,7 +141,7 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_cause(tmp_path, name, c
         change = json.dumps(json.loads((tmp_path / name).read_text()) | change).encode()
     (tmp_path / name).write_bytes(change) if change else (tmp_path / name).unlink()
     with pytest.raises(UserError, match=message):
-        load_model(tmp_path, CPU)[0]
+        load_model(tmp_path, CPU)
 
 
 def test_a_pickle_is_never_run(tmp_path):
@@ -149,7 +149,7 @@ def test_a_pickle_is_never_run(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     torch.save({"weight": Trap(tmp_path / "sprung")}, tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="never run"):
-        load_model(tmp_path, CPU)[0]
+        load_model(tmp_path, CPU)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -159,7 +159,7 @@ def test_no_network_is_a_clear_error_and_a_mistyped_run_is_not_sent_to_the_hub(
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="^there is no folder runs/typo here.*the network"):
-        load_model("runs/typo", CPU)[0]
+        load_model("runs/typo", CPU)
     assert capsys.readouterr().err.startswith("there is no folder runs/typo here")
     (tmp_path / "runs").mkdir()
     assert not is_published("runs/typo")
@@ -260,8 +260,8 @@ def test_a_resumed_run_has_exactly_the_same_losses_with_dropout_and_masks(tuning
 
 def test_the_blank_is_the_tokenizers_where_the_config_has_another(tmp_path):
     saved_by_transformers(tmp_path)
-    right = load_model(tmp_path, torch.device("cpu"))[0]
+    right = load_model(tmp_path, torch.device("cpu")).recogniser.trained
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"pad_token_id": 0}))
-    found = load_model(tmp_path, torch.device("cpu"))[0]
+    found = load_model(tmp_path, torch.device("cpu")).recogniser.trained
     assert found.model.head.bias.equal(right.model.head.bias) and found.tokenizer == right.tokenizer

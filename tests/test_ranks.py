@@ -56,17 +56,9 @@ def assert_same_training(out, alone):
 @pytest.mark.parametrize(("ranks", "micro_seconds", "workers"), [(1, 7, 1), (2, 3, 0), (3, 100, 2)])
 def test_any_ranks_train_the_same(flags, alone, tmp_path, ranks, micro_seconds, workers):
     _, err = run(
-        "train.py",
-        *flags,
-        "--out",
-        tmp_path,
-        "--micro-seconds",
-        micro_seconds,
-        "--workers",
-        workers,
-        ranks=ranks,
-        AS_IT_IS="1",
-    )
+        "train.py", *flags, "--out", tmp_path, "--micro-seconds", micro_seconds,
+        "--workers", workers, ranks=ranks, AS_IT_IS="1",
+    )  # fmt: skip
     assert_same_training(tmp_path, alone)
     assert all(
         len(rows) == ranks and max(rows) - min(rows) <= 1
@@ -106,16 +98,8 @@ def test_ranks_with_no_rows_still_take_part(tmp_path):
         write_lines(tmp_path / "one.jsonl", rows[8:]),
     )
     flags = [
-        *SMALL,
-        "--train",
-        paths[0],
-        "--valid",
-        paths[1],
-        "--epochs",
-        2,
-        "--batch-seconds",
-        1.5,
-    ]
+        *SMALL, "--train", paths[0], "--valid", paths[1], "--epochs", 2, "--batch-seconds", 1.5,
+    ]  # fmt: skip
     _, err = run("train.py", *flags, "--out", tmp_path, ranks=3)
     assert metric(tmp_path, "rows_by_rank") == [[1, 0, 0]] * 16
     assert "padding utterances" in err
@@ -193,6 +177,7 @@ def test_two_nodes_restart_a_killed_worker_and_finish(flags, alone, tmp_path, mo
 
 def test_ranks_that_round_differently_are_made_equal_again(small, tmp_path):
     flags = [*small, "--max-steps", 101, "--batch-seconds", 4, "--valid-every", 1000]
+    flags += ["--layers", 1, "--augment", "none", "--optimizer", "adamw", "--log-every", 100]
     out, _ = run("tests/faulty.py", *flags, "--out", tmp_path, ranks=2, FAULT="drift 0 1")
     is_equal = out.split()
     assert is_equal[99:101] == ["False", "True"]  # before steps 100 and 101

@@ -8,6 +8,7 @@ import pytest
 from helpers import decoded, read_lines, rows_of, write_lines, write_tone
 
 import decode
+import lm
 from console import UserError
 from decode import Hypothesis
 from harness import comparison, decode_command, scoring
@@ -93,11 +94,36 @@ def test_errors_are_aligned_and_counted(saying):
     assert "  HYP: the hat sat ****\n             S        D\n" in out
 
 
-def test_chinese_has_one_count_for_its_rate_and_its_interval(saying):
-    result, _ = saying([("我 用 iPhone 打 电话 给你", "我用iphone打电话给你")] * 3)
-    assert result["cer"] == 0 and result["interval"] == [0, 0]
-    result, _ = saying([("我 用 iPhone 打 电话 给你", "我用iphane打电话给你")] * 3)
-    assert result["interval"] == pytest.approx([1 / 13, 1 / 13]) and result["cer"] == 1 / 13
+@pytest.mark.parametrize("reference", ["我 用 iPhone 打 电话 给你", "我用iPhone打电话给你"])
+def test_a_han_character_and_a_latin_word_are_one_unit_each_in_any_spacing(saying, reference):
+    result, _ = saying([(reference, "我用iphone打电话给你")] * 5)
+    assert result["wer"] == result["cer"] == 0
+    result, _ = saying([(reference, "我 用iphane打电话给你")] * 5)
+    assert result["interval"] == pytest.approx([1 / 8, 1 / 8]) and result["wer"] == 1 / 8
+    result, _ = saying([("check the 电话 immediately", "check the 电 花 immediately")])
+    assert result["wer"] == 1 / 5  # where most letters are Latin
+
+
+def test_no_figure_is_given_that_would_mean_nothing(saying):
+    result, out = saying([("go left", "go left")])
+    assert result["interval"] is None and "95%" not in out
+    result, out = saying([("", "go left")] * 3)
+    assert result["wer"] is result["cer"] is None and "%" not in out and "wrote 6" in out
+    assert "least likely" in saying([("go left", "go lift")] * 20)[1]
+    assert "least likely" not in saying([("go left", "xx xxxxxxxxxxxxxxx")] * 20)[1]
+
+
+def test_an_lm_that_has_the_sentences_is_named_and_wins_no_comparison(saying, tmp_path):
+    texts = [f"go left {'up ' * n}and stop" for n in range(1, 13)]
+    for name, lines in ("seen", texts), ("other", ["stop and go up", "left and up"]):
+        (tmp_path / name).write_text("\n".join(lines))
+        lm.main(["train", str(tmp_path / name), str(tmp_path / f"{name}.arpa")])
+    saying([(text, "no") for text in texts], "--output", tmp_path / "o.jsonl")
+    for name in "seen", "other":
+        flags = ["--lm", tmp_path / f"{name}.arpa", "--lm-weight", 1, "--beam", 1]
+        _, out = saying([(text, text) for text in texts], *flags, "--against", tmp_path / "o.jsonl")
+        assert ("knows by heart, 12 of these 12" in out) == (name == "seen")
+        assert ("this system is better" in out) == (name == "other")
 
 
 def test_a_gain_is_shown_where_the_two_intervals_overlap(saying, tmp_path):

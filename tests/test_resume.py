@@ -247,16 +247,9 @@ def test_resume_from_keeps_the_optimizer_and_the_place(flags, corpus, alone, tmp
     assert metric(tmp_path / "same", "loss") == metric(alone, "loss")[22:]
     half = write_lines(tmp_path / "half.jsonl", rows_of(corpus[0])[:9])
     train(
-        *place,
-        "--out",
-        tmp_path / "half",
-        "--train",
-        half,
-        "--valid",
-        corpus[1],
-        "--precision",
-        "bf16",
-    )
+        *place, "--out", tmp_path / "half", "--train", half, "--valid", corpus[1],
+        "--precision", "bf16",
+    )  # fmt: skip
     assert metric(tmp_path / "half", "step")[0] == 23 and set(
         metric(tmp_path / "half", "epoch")
     ) == {2}
@@ -287,21 +280,9 @@ def test_init_fine_tunes_also_with_a_new_alphabet(trained, speech, tmp_path):
     new = write_lines(tmp_path / "greek.jsonl", greek)
     for name, path in ("same", speech[0]), ("new", new):
         train(
-            *SMALL[4:],
-            *SEED,
-            "--init",
-            trained,
-            "--train",
-            path,
-            "--valid",
-            path,
-            "--out",
-            tmp_path / name,
-            "--max-steps",
-            40,
-            "--augment",
-            "none",
-        )
+            *SMALL[4:], *SEED, "--init", trained, "--train", path, "--valid", path,
+            "--out", tmp_path / name, "--max-steps", 40, "--augment", "none",
+        )  # fmt: skip
         assert metric(tmp_path / name, "loss")[0] < metric(trained, "loss")[0] / 2
     decode_command.main([str(tmp_path / "new"), str(new), "--output", str(tmp_path / "said")])
     assert any("ω" in row["pred_text"] for row in read_lines(tmp_path / "said"))

@@ -10,6 +10,7 @@ import torch
 from helpers import SMALL, metric, read_lines, rows_of, step_of, train, write_lines
 
 import console
+import outputs
 from console import UserError
 from harness import checkpoint
 
@@ -87,7 +88,7 @@ def test_no_start_loses_a_trained_model(command, flags, made, tmp_path, monkeypa
     for cell in itertools.product(STATES, STATES, ("absent", "trained")):
         out = tmp_path / "-".join(cell)
         out.mkdir()
-        with console.output(out / "config.json") as file:
+        with outputs.write(out / "config.json") as file:
             file.write((other / "config.json").read_bytes())
         sources = {"last.pt": "4-last.pt", "previous.pt": "2-last.pt", "best.pt": "0-best.pt"}
         precious = {}

@@ -172,7 +172,7 @@ def test_speech_that_never_pauses_is_cut_into_lines_and_nothing_piles_up(
                 tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
                 held.append(sum(x.numel() for x in tensors))
 
-    model = load_model(streaming if streams else trained, CPU)[0]
+    model = load_model(streaming if streams else trained, CPU).recogniser.trained
     lines = "".join(live.texts(decode.Recogniser(model), pieces())).splitlines()
     assert len(lines) > 4 and held[1] - held[0] < 3 * 16_000
 
@@ -184,7 +184,9 @@ def test_ctrl_c_while_the_model_runs_keeps_the_line_so_far(trained, talk):
             if number == 35:
                 signal.raise_signal(signal.SIGINT)
 
-    said = "".join(live.texts(decode.Recogniser(load_model(trained, CPU)[0]), pieces()))
+    said = "".join(
+        live.texts(decode.Recogniser(load_model(trained, CPU).recogniser.trained), pieces())
+    )
     assert said.count("\n") == 1 and len(said) > 3
 
 

@@ -26,7 +26,7 @@ def read(tmp_path_factory):
 
 
 def texts(records):
-    return [record["text"] for _, record in records]
+    return [record["text"] or "" for _, record in records]
 
 
 @pytest.mark.parametrize(

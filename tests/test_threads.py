@@ -14,8 +14,10 @@ pytestmark = pytest.mark.skipif(
 )
 # It prints how often a thread went to sleep for each operation, after a second on crowded cores.
 PROGRAM = """
-import resource, time, torch, threads
+import resource, subprocess, sys, time, torch, threads
 x = torch.ones(1 << 17)
+spin = "import time\\nwhile time.process_time() < 9: pass"
+other = subprocess.Popen([sys.executable, "-c", spin])
 with threads.sharing_cores():
     x.sum()
     ending = time.monotonic() + 1.5
@@ -25,6 +27,7 @@ with threads.sharing_cores():
     for _ in range(100):
         x.sum(), sum(range(3000))
     print((resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before) / 100)
+other.kill()
 """
 
 
@@ -33,15 +36,9 @@ def test_on_busy_cores_threads_sleep_unless_the_user_has_chosen(chosen, sleeps):
     def on_two_cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
-    options = {"cwd": ROOT, "preexec_fn": on_two_cores}
     environment = os.environ | {"OMP_NUM_THREADS": "2"} | chosen
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], **options) as other:
-        try:
-            out = subprocess.check_output(
-                [sys.executable, "-c", PROGRAM], env=environment, **options
-            )
-        finally:
-            other.kill()
+    words = [sys.executable, "-c", PROGRAM]
+    out = subprocess.check_output(words, env=environment, cwd=ROOT, preexec_fn=on_two_cores)
     assert (float(out) > 0.6) == sleeps, out
 
 

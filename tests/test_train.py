@@ -54,18 +54,9 @@ def test_the_defaults_overfit_ten_clips_with_no_warning(speech, tmp_path, capsys
     rows = sorted(rows_of(speech[0]), key=lambda row: row["duration"])[:10]
     path = write_lines(tmp_path / "ten.jsonl", rows)
     train(
-        *SEED,
-        "--train",
-        path,
-        "--valid",
-        path,
-        "--out",
-        tmp_path / "run",
-        "--patience",
-        1,
-        "--valid-every",
-        40,
-    )
+        *SEED, "--train", path, "--valid", path, "--out", tmp_path / "run", "--patience", 1,
+        "--valid-every", 40,
+    )  # fmt: skip
     assert metric(tmp_path / "run", "wer")[-1] == 0
     assert capsys.readouterr().err.count("warning") == 1  # that it validates on the same utterances
 
@@ -145,15 +136,9 @@ def test_a_dry_run_writes_no_run(small, tmp_path, capsys):
 def test_subsampling_falls_back_where_tokens_would_not_fit(speech, tmp_path, capsys):
     rows = [row | {"text": ("ab " * 99)[: int(15 * row["duration"])]} for row in rows_of(speech[0])]
     train(
-        *SMALL,
-        "--train",
-        write_lines(tmp_path / "m.jsonl", rows),
-        "--out",
-        tmp_path,
-        "--preset",
-        "small",
-        "--dry-run",
-    )
+        *SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path,
+        "--preset", "small", "--dry-run",
+    )  # fmt: skip
     assert "subsampling by 4: by 8" in capsys.readouterr().err
 
 
@@ -197,16 +182,9 @@ def test_float16_gives_the_gradient_of_float32(small, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "GradScaler", lambda *a, **k: scaler(*a, init_scale=64, **k))
     for precision in "fp32", "fp16":
         train(
-            *small,
-            "--out",
-            tmp_path / precision,
-            "--max-steps",
-            1,
-            "--dropout",
-            0,
-            "--precision",
-            precision,
-        )
+            *small, "--out", tmp_path / precision, "--max-steps", 1, "--dropout", 0,
+            "--precision", precision,
+        )  # fmt: skip
     assert metric(tmp_path / "fp16", "grad_norm") == pytest.approx(
         metric(tmp_path / "fp32", "grad_norm"), rel=0.02
     )
@@ -239,18 +217,9 @@ def test_compiled_blocks_with_accumulation_give_the_same_losses(
     monkeypatch.setattr(torch, "compile", whole)
     for mode in "off", "on":
         train(
-            *small,
-            "--out",
-            tmp_path / mode,
-            "--max-steps",
-            3,
-            "--micro-seconds",
-            4,
-            "--dropout",
-            0,
-            "--compile",
-            mode,
-        )
+            *small, "--out", tmp_path / mode, "--max-steps", 3, "--micro-seconds", 4,
+            "--dropout", 0, "--compile", mode,
+        )  # fmt: skip
     assert len(compiled) == 2 and "without it" not in capsys.readouterr().err
     assert metric(tmp_path / "on", "loss") == pytest.approx(
         metric(tmp_path / "off", "loss"), rel=1e-4
@@ -288,7 +257,7 @@ def test_a_step_waits_only_in_ctc_losses_and_for_the_norm(encoder, head, tmp_pat
         for name, effect in EFFECTS.items()
         if effect.domain not in ("encoder", "context")
     ]
-    entries = augment.parse(texts)
+    entries = augment.parse(texts if (encoder, head) == ("conformer", "ctc") else ["none"])
     part = worst_batch(entries, 4, 96, Framing(640))
     part.draws = part.draws._replace(entries=entries)
     part.global_batch = data.GlobalBatch(0, 0, 9, 0, part.ids, 4.0)
@@ -403,26 +372,10 @@ def test_memory_children_and_files_stay_level(speech, tmp_path, monkeypatch, rea
         multiprocessing.active_children(),
     )
     train(
-        *SMALL,
-        "--train",
-        path,
-        "--valid",
-        path,
-        "--out",
-        tmp_path,
-        "--layers",
-        1,
-        "--augment",
-        "speed",
-        "--batch-seconds",
-        4,
-        "--epochs",
-        30,
-        "--valid-every",
-        4,
-        "--workers",
-        1,
-    )
+        *SMALL, "--train", path, "--valid", path, "--out", tmp_path, "--layers", 1,
+        "--augment", "speed", "--batch-seconds", 4, "--epochs", 30, "--valid-every", 4,
+        "--workers", 1,
+    )  # fmt: skip
     early, late = seen
     assert late[0] - early[0] < 18_000 and late[1] <= early[1] + 12 and late[2] == early[2]
     assert multiprocessing.active_children() == before

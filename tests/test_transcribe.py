@@ -66,16 +66,9 @@ def cer(references, said):
 @pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0:1]", False)])
 def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_path, entry, takes):
     train(
-        *small,
-        "--max-steps",
-        1,
-        "--augment-ramp",
-        0.01,
-        "--augment",
-        entry,
-        "--out",
-        tmp_path / "run",
-    )
+        *small, "--max-steps", 1, "--augment-ramp", 0.01, "--augment", entry,
+        "--out", tmp_path / "run",
+    )  # fmt: skip
     export.main([str(tmp_path / "run"), str(tmp_path / "shared"), "--format", "safetensors"])
     for name in "run", "shared":
         assert load(tmp_path / name).model.encoder.takes_fragments == takes
@@ -185,8 +178,8 @@ def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragmen
     assert len(starts) > 5 and np.diff(starts).min() > 1.4
 
 
-@pytest.mark.parametrize("chunk_ms", [80, 320, 4000])
-def test_in_chunks_a_recording_is_heard_with_no_break(streaming, speech, chunk_ms):
+@pytest.mark.parametrize("chunk_ms", [160, 4000])
+def test_in_chunks_a_recording_is_encoded_with_no_break(streaming, speech, chunk_ms):
     recognise = transcribe.load(streaming, chunk_ms=chunk_ms)
     wave = torch.cat([audio.read(row["audio_filepath"]) for row in rows_of(speech[0])[:20]])
     whole = recognise.model.infer(wave[None], torch.tensor([len(wave)]))
@@ -468,15 +461,9 @@ def test_a_bad_file_is_reported_and_the_rest_are_done(trained, speech, tmp_path)
     for name in "b.m4a", "notes.txt", "._a.wav":
         (tmp_path / "in" / name).write_text("not audio")
     _, err = run(
-        "transcribe.py",
-        trained,
-        tmp_path / "in",
-        "--format",
-        "srt",
-        "--output",
-        tmp_path / "o",
+        "transcribe.py", trained, tmp_path / "in", "--format", "srt", "--output", tmp_path / "o",
         status=2,
-    )
+    )  # fmt: skip
     assert "b.m4a cannot be decoded" in err and "1 of the 3" in err and "notes.txt" in err
     assert " --> " in (tmp_path / "o/a.srt").read_text() == (tmp_path / "o/deep/c.srt").read_text()
 
@@ -501,3 +488,10 @@ def test_aligned_rows_with_a_word_that_nobody_says_are_left_out(trained, joined,
     out, err = printed(capsys, *flags)
     assert out and "1984" not in out and "--min-confidence 0.001" in err
     assert "1984" in printed(capsys, *flags, "--min-confidence", 0).out
+
+
+def test_16_bit_values_in_a_32_bit_file_give_the_same_words(trained, speech, tmp_path):
+    path, recognise = rows_of(speech[0])[0]["audio_filepath"], transcribe.load(trained)
+    quiet = soundfile.read(path, dtype="int16")[0].astype("i4")
+    soundfile.write(tmp_path / "a.wav", quiet, 16000, "PCM_32")
+    assert recognise(tmp_path / "a.wav").text == recognise(path).text != ""

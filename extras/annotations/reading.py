@@ -3,7 +3,7 @@
 import html
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -43,6 +43,7 @@ class Annotation(NamedTuple):
     stretches: list[Stretch]
     tiers: tuple[str, ...] = ()  # the participant of each, filled or not, or "" if it has none
     media: tuple[tuple[str, float], ...] = ()  # each path that it names, and where its time 0 is
+    removed: tuple[str, ...] = ()  # from the text, as nobody says it
 
 
 def _elan_tier(eaf: Any, name: str) -> Iterator[Stretch]:
@@ -105,15 +106,34 @@ def _praat(path: Path) -> Annotation:
 
 
 def _spoken(cues: list[Stretch]) -> Annotation:
-    """Without sounds in parentheses, and names before a colon: in capitals, or on most cues."""
-    texts = [_SOUND.sub("", cue.text) for cue in cues]
+    """Without sounds in parentheses, and speakers' names before a colon."""
+    removed: list[str] = []
+
+    def without_sound(found: Any) -> str:
+        before, after = found.string[: found.start()], found.string[found.end() :]
+        is_within = regex.search(r"[\w,，]\s*$", before) and regex.match(r"\s*[\w,.;?!，。]", after)
+        if is_within and not found[0].isupper() and found[0][0] != "*":
+            return found[0]
+        removed.append(found[0])
+        return ""
+
+    texts = [_SOUND.sub(without_sound, cue.text) for cue in cues]
+    names = Counter(name[1] for text in texts for name in _SPEAKER.finditer(text))
     is_named = 2 * sum(bool(_SPEAKER.match(text)) for text in texts) > max(len(cues), 2)
+
+    def without_name(found: Any) -> str:
+        """It is a speaker's where most cues have one, or if in capitals and not of the sentence."""
+        goes_on = regex.fullmatch(r"(?s)\s*\p{Ll}.*[.?!]\W*", found.string[found.end() :])
+        if is_named or (found[1].isupper() and (names[found[1]] > 1 or not goes_on)):
+            removed.append(found[0])
+            return ""
+        return found[0]
+
     for place, text in enumerate(texts):
-        text = _SPEAKER.sub(lambda name: "" if is_named or name[1].isupper() else name[0], text)
-        if text != cues[place].text:
+        if (text := _SPEAKER.sub(without_name, text)) != cues[place].text:
             words = " ".join(text.split()) if re.search(r"\w", text) else ""
             cues[place] = cues[place]._replace(text=words)
-    return Annotation(cues)
+    return Annotation(cues, removed=tuple(removed))
 
 
 def _unrolled(cues: list[Stretch]) -> list[Stretch]:
@@ -175,7 +195,6 @@ def _stm(path: Path) -> Annotation:
             )
         recording, channel, speaker, start, end, text = match.groups("")
         channels[recording].add(channel)
-        text = re.sub(r"(?i)ignore_time_segment_in_scoring", "", text)
         text = re.sub(r"\{ *([^{}/]*?) */[^{}]*\}", r"\1", text)  # the first of { um / uh / @ }
         found.append((channel, Stretch(speaker, float(start), float(end), text, number, recording)))
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import audio
 from console import UserError, escaped
 from extras.annotations import reading, tiers
 from extras.corpus import columns
@@ -87,6 +88,7 @@ def _records(
         yield 1, {"path": recordings[""][0], "plainasr_problem": problem}
 
     overlapped = tiers.overlapped(stretches)
+    channel_count = lru_cache(audio.channel_count)
     for stretch in stretches:
         sound, origin = recordings[stretch.recording]
         record: dict[str, Any] = {"path": sound, "text": stretch.text, "speaker": stretch.tier}
@@ -96,7 +98,7 @@ def _records(
             record |= {"start": round(origin + stretch.start, 6), "end": origin + stretch.end}
         if stretch.channel is not None:  # in STM, a call's side B may be a file of its own
             is_alone = stretch.recording and len(channels[stretch.recording]) == 1
-            is_own_file = stretch.channel and is_alone and columns.channel_count(sound) == 1
+            is_own_file = stretch.channel and is_alone and channel_count(audio.Clip(sound)) == 1
             record["channel"] = 0 if is_own_file else stretch.channel
         yield stretch.line, record | ({"overlapped": True} if stretch in overlapped else {})
 
@@ -107,13 +109,15 @@ def rows(
     """Of several files, which must not be two accounts of one recording. `names` are of tiers."""
     unseen, overlapped = set(names), 0
     sources: dict[str, str] = {}
+    removed: list[tuple[Path, str]] = []
     for path in paths:
         annotation = reading.read(path)
+        removed += ((path, each) for each in annotation.removed)
         for tier in {each.tier for each in annotation.stretches}:
             unseen -= {x for x in unseen if not annotation.tiers or tiers.is_named(tier, x)}
         for line, record in _records(path, annotation, data_root, names):
             row = columns.to_row(str(path), line, record)
-            if (other := sources.setdefault(row.path, row.source)) != row.source:
+            if row.path and (other := sources.setdefault(row.path, row.source)) != row.source:
                 raise rivalry(row.path, other, row.source)
             overlapped += "overlapped" in record
             yield row
@@ -125,6 +129,12 @@ def rows(
         )
     if paths and unseen:
         notes.append(f"warning: no file with {paths[0]} has text on a tier called {min(unseen)}.")
+    if removed:
+        path, example = removed[0]
+        notes.append(
+            f"subtitles: {len(removed):,} sounds and speakers' names are left out of the text, "
+            f"such as {example[:40]!r} in {escaped(path)}."
+        )
     if overlapped:
         notes.append(
             f"overlap: in {overlapped:,} utterances another speaker talks too. They are kept."

@@ -36,6 +36,7 @@ NAMES = {
     "channel": "channel",
     "split": "split subset partition set",
 }
+_ALIKE = "text sentence transcript transcription".split()  # none is surer than another
 _UNIT = re.compile(r"(_in)?_(?:(ms|msec|milliseconds)|s|secs?|seconds|(hh_mm_)?ss_ms(ec)?)$")
 _MISSING = (None, "", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _TICKS_A_SECOND = (1, 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
@@ -68,6 +69,23 @@ def _others(names: tuple[str, ...]) -> list[str]:
     """The user's own columns. The speaker's and the split's are too, for a report to go by."""
     taken = {name for role, name in roles(names).items() if role not in ("speaker", "split")}
     return [name for name in names if name.strip() and name not in taken]
+
+
+@lru_cache(maxsize=256)
+def _transcripts(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.strip().lower() in _ALIKE]
+
+
+def _text_problem(record: dict[str, Any]) -> str:
+    """Why the column that plays `text` may not be the transcript."""
+    if not (name := roles(tuple(record)).get("text")):
+        return ""
+    for other in _transcripts(tuple(record)):
+        if record[other] and str(record[other]).strip() != str(record[name] or "").strip():
+            return f"has two transcripts, in `{name}` and `{other}`. Rename the one not wanted"
+    if name.lower() == "label" and re.fullmatch(r"-?\d+", str(record[name]).strip()):
+        return f"has a class's number in `{name}`. Give its words in a column `text`"
+    return ""
 
 
 def number(value: Any) -> float:
@@ -132,6 +150,8 @@ def our_form(record: dict[str, Any], root: str = "") -> dict[str, Any]:
     ours |= {role: values[role] for role in ("speaker", "channel", "split") if role in values}
     ours["audio_filepath"] = path
     ours["text"] = str(text) if type(text) in (int, float) and text == text else text
+    if problem := _text_problem(record):
+        ours["plainasr_problem"] = ours.get("plainasr_problem") or problem
     try:
         return ours | _times(values, os.path.join(root, str(path)) if is_nested else "")
     except (ValueError, audio.BadAudio) as error:
@@ -142,13 +162,3 @@ def to_row(source: str, line: int, record: Record, root: str = "") -> manifest.R
     if isinstance(record, str):
         return manifest.Row(source, line, problem=record)
     return manifest.to_row(source, line, our_form(record, root), root)
-
-
-@lru_cache(maxsize=256)
-def channel_count(path: str) -> int:
-    """0 for a file that cannot be read, which its rows will say."""
-    try:
-        with audio.open_audio(audio.Clip(path)) as file:
-            return file.channels
-    except audio.BadAudio:
-        return 0

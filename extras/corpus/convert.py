@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import manifest
 from console import UserError
-from extras.corpus import annotated, embedded, folders, kaldi, listed, tars, transcripts
+from extras.corpus import annotated, embedded, folders, kaldi, listed, parts, tars, transcripts
 from extras.corpus.columns import AUDIO_NAME
 from manifest import Row
 
@@ -23,6 +23,7 @@ SHARD_INFO = "shards.json"
 # A folder that has a file of one of these names is that file's corpus, whatever else lists rows.
 _OWN_NAMES = "wav.scp manifest.jsonl tarred_audio_manifest.json metadata.csv metadata.jsonl".split()
 _MANIFESTS = "*.[ct]sv *.json *.list *.jsonl *.jsonl.gz */wav.scp */metadata.csv */metadata.jsonl"
+_MANIFESTS += " transcript/*.txt"
 _RUN_FILES = re.compile(r"config\.json|(metrics|skipped|held_out|valid(-earlier.*)?)\.jsonl")
 
 
@@ -69,7 +70,9 @@ def _file(path: Path) -> _Reading:
         return _Reading("annotation", [path])
     if name.endswith(".tsv") and path.with_suffix(".wrd").exists():
         return _Reading("fairseq", [path])
-    return _Reading("kaldi" if name == "wav.scp" else "mls" if _is_mls(path) else "listed", [path])
+    if name in ("wav.scp", "text") and path.with_name("wav.scp").exists():
+        return _Reading("kaldi", [path])
+    return _Reading("mls" if _is_mls(path) else "listed", [path])
 
 
 def has_transcripts(path: Path) -> bool:
@@ -95,15 +98,17 @@ def _possible(folder: Path) -> dict[str, _Reading]:
         is_written = _RUN_FILES.fullmatch(path.name) and (folder / "config.json").exists()
         return not (is_written or path.name.startswith(".") or folders.is_run(path))
 
-    parts = (x for x in folder.iterdir() if x.suffix in (".tar", ".jsonl") or x.is_dir())
-    folders.refuse_splits(folder, (each.name for each in parts if is_wanted(each)))
+    inside = (x for x in folder.iterdir() if x.suffix in (".tar", ".jsonl") or x.is_dir())
+    folders.refuse_splits(folder, (each.name for each in inside if is_wanted(each)))
     files = sorted(filter(is_wanted, chain(*map(folder.glob, _MANIFESTS.split()))))
     found |= {str(each.relative_to(folder)): _file(each) for each in filter(has_transcripts, files)}
     if archives := _in_number_order(folder.glob("*.tar")):
+        parts.refuse_gaps(archives)
         found[f"tars such as {archives[0].name}"] = _Reading("tars", archives)
     parquets = _in_number_order(folders.parquets(folder))
     if any(map(embedded.has_transcripts, parquets)):
-        embedded.refuse_splits(folder, parquets)
+        parts.refuse_splits(folder, parquets)
+        parts.refuse_gaps(parquets)
         name = f"Parquet such as {parquets[0].relative_to(folder)}"
         return found | {name: _Reading("parquet", parquets)}
     if files and not found:  # a list of noises, or a table that will say what is wrong with it
@@ -114,6 +119,12 @@ def _possible(folder: Path) -> dict[str, _Reading]:
 
 
 def _readings(path: Path) -> list[_Reading]:
+    is_saved = (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow"))
+    if is_saved or path.suffix == ".arrow":
+        raise UserError(
+            f"{path} is from save_to_disk, which is not read. Write one split with its "
+            'to_parquet("train.parquet"), or give it to train(config, rows).'
+        )
     if not path.is_dir():
         return [_file(path)]
     if (path / SHARD_INFO).exists():
@@ -146,7 +157,7 @@ def sources(path: Path, data_root: str | None = None) -> Iterator[str | Path]:
         elif kind == "parquet":  # what was deleted from the cache comes back here
             yield from map(embedded.unpacked, paths)
         elif kind == "kaldi":
-            yield from map(first.with_name, kaldi.NAMES)
+            yield from kaldi.files(first.parent)
         elif kind in ("annotation", "fairseq"):  # and its recording, or its .wrd
             names = sorted(os.listdir(first.parent))
             yield from (first.with_name(x) for x in names if x.startswith(Path(first.stem).stem))

@@ -8,9 +8,8 @@ import hashlib
 import io
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -18,15 +17,16 @@ from typing import Any
 import numpy as np
 import soundfile
 
+import audio
+import cache
 import console
 import manifest
 from console import ProgressBar, UserError, say
 from extras.corpus import columns
 from processes import RANK
 
-_SHARD_NUMBER = re.compile(r"(\d+-of-\d+[^/\\]*|\d+)(?=\.parquet$)", re.I)
 _FORMS = "Give a dict whose `audio` is a path, or has `bytes`, or `array` and `sampling_rate`"
-_OF_THE_WHOLE_RECORDING = ("offset", "duration", "channel", "plainasr_problem")
+_SLACK_SECONDS = 2  # that a clip may have been given when it was cut out
 
 
 def _encoded(array: Any, rate: Any) -> bytes:
@@ -54,10 +54,32 @@ def _path_or_file(sound: Any) -> str | bytes:
     return _encoded(sound["array"], sound["sampling_rate"])
 
 
-def _audio_column(names: Iterable[str]) -> str:
-    """Hugging Face often has a `path` or a `file` too, which is on someone else's disk."""
-    names = tuple(names)
-    return "audio" if "audio" in names else columns.roles(names).get("path", "audio")
+def _audio_column(names: Iterable[str], embedded: list[str]) -> str:
+    """One with audio inside, if any. Beside it there is often a `path`, on someone else's disk."""
+    names = tuple(embedded or names)
+    if "audio" in names or len(embedded) > 1:
+        return "audio"
+    return names[0] if embedded else columns.roles(names).get("path", "audio")
+
+
+def _is_embedded(value: Any) -> bool:
+    return isinstance(value, Mapping) and not value.keys().isdisjoint({"bytes", "array"})
+
+
+def _within(record: dict[str, Any], clip: bytes) -> dict[str, Any]:
+    """Without the times and the channel that only say where this clip was cut from."""
+    offset, duration = record.pop("offset", None), record.pop("duration", None)
+    if record.get("channel") is None and (offset is None or not duration):
+        return record
+    with suppress(audio.BadAudio), audio.open_audio(io.BytesIO(clip)) as file:
+        seconds = file.frames / file.samplerate
+        if file.channels == 1:
+            record.pop("channel", None)
+        if offset is not None and duration:
+            fits = offset + duration < seconds + 0.02
+            if fits or abs(seconds - duration) > _SLACK_SECONDS:
+                record |= {"offset": offset, "duration": duration}
+    return record
 
 
 def _converted(row: Any, root: str) -> tuple[dict[str, Any], bytes]:
@@ -65,34 +87,37 @@ def _converted(row: Any, root: str) -> tuple[dict[str, Any], bytes]:
     if not isinstance(row, Mapping):
         return {"text": None, "plainasr_problem": f"is a {type(row).__name__}. {_FORMS}"}, b"\0"
     row = {str(name): x.item() if getattr(x, "ndim", 1) == 0 else x for name, x in row.items()}
-    sound = row.pop(_audio_column(row), None)
+    sound = row.pop(_audio_column(row, [name for name in row if _is_embedded(row[name])]), None)
     row.pop("shard_id", None)  # which would make the manifest look like one of NeMo's tarred sets
     record = columns.our_form({k: x for k, x in row.items() if isinstance(x, str | int | float)})
     del record["audio_filepath"]
-    if not isinstance(sound, str | os.PathLike):  # it has been cut out already
-        record = {name: x for name, x in record.items() if name not in _OF_THE_WHOLE_RECORDING}
     try:
         found = _path_or_file(sound)
     except Exception as error:  # a decoder may raise anything
         problem = f"has unusable audio ({type(error).__name__}: {str(error)[:200]}). {_FORMS}"
         return record | {"plainasr_problem": problem}, b"\0"
     if isinstance(found, bytes):
-        return record, found
+        return _within(record, found), found
     return record | {"audio_filepath": os.path.join(root, found)}, b""
 
 
 def _store(rows: Iterable[Any], folder: Path, root: str, writes: bool = True) -> Path:
     """Gives the manifest, whose relative paths have `root` put before them."""
     of_clips, of_records, size = hashlib.sha256(), hashlib.sha256(), 0
+    recordings: dict[bytes, int] = {}  # where each lies, as all its stretches bring a copy
     unnamed = folder / "unnamed.clips"
     with TemporaryFile(dir=folder) as records, ProgressBar(None, 0, "storing", " rows") as bar:
         with console.replacing(unnamed) if writes else open(os.devnull, "wb") as file:
             for row in rows:
                 record, clip = _converted(row, root)
+                start = size
+                if clip and "offset" in record:
+                    start = recordings.setdefault(hashlib.sha256(clip).digest(), size)
                 if clip:
-                    record |= {"byte_offset": size, "byte_size": len(clip)}
-                size += file.write(clip)
-                of_clips.update(clip)
+                    record |= {"byte_offset": start, "byte_size": len(clip)}
+                if start == size:
+                    size += file.write(clip)
+                    of_clips.update(clip)
                 records.write(line := manifest.line(record))
                 of_records.update(line)
                 bar.update()
@@ -103,7 +128,7 @@ def _store(rows: Iterable[Any], folder: Path, root: str, writes: bool = True) ->
             records.seek(0)
             with console.replacing(listing) as file:
                 for line in records:
-                    file.write(manifest.line({"audio_filepath": str(clips)} | json.loads(line)))
+                    file.write(manifest.line({"audio_filepath": clips.name} | json.loads(line)))
     return listing
 
 
@@ -116,7 +141,7 @@ def stored(rows: Iterable[Any], out: str | Path | None) -> str:
             f"the rows are a {type(rows).__name__}. Give an iterable of dicts, such as one split: "
             "dataset['train']. A corpus on disk goes in Config(train=...)."
         )
-    folder = Path(os.path.abspath(console.expanded(out)), "rows")
+    folder = Path(os.path.abspath(console.expanded(out)), manifest.ROWS)
     folder.mkdir(parents=True, exist_ok=True)
     writes = RANK == 0  # the others only work out the name, and later wait for this one
     with console.locked(folder / ".lock") if writes else nullcontext():
@@ -142,9 +167,27 @@ def _opened(path: Path) -> Iterator[Any]:
             ) from None
 
 
+def _sound_column(schema: Any) -> str:
+    from pyarrow import types
+
+    def has_bytes(kind: Any) -> bool:
+        return types.is_struct(kind) and not {"bytes", "array"}.isdisjoint(x.name for x in kind)
+
+    return _audio_column(schema.names, [each.name for each in schema if has_bytes(each.type)])
+
+
 def has_transcripts(path: Path) -> bool:
     with _opened(path) as table:
-        return {"path", "text"} <= columns.roles(tuple(table.schema_arrow.names)).keys()
+        names = table.schema_arrow.names
+        return _sound_column(table.schema_arrow) in names and "text" in columns.roles(tuple(names))
+
+
+def _class_names(schema: Any, column: str) -> dict[int, str]:
+    """What Hugging Face has noted of a column of class numbers."""
+    with suppress(ValueError, TypeError, LookupError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return dict(enumerate(features[column]["names"]))
+    return {}
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -157,28 +200,31 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
                 f"{path} has the columns {', '.join(schema.names)}. Call the one with the sound "
                 "`audio`, and the one with the transcript `text`."
             )
+        sound, text = _sound_column(schema), columns.roles(tuple(schema.names))["text"]
         plain = [x.name for x in schema if not (is_nested(x.type) or is_temporal(x.type))]
-        wanted = list(dict.fromkeys([*plain, _audio_column(schema.names)]))
+        wanted, classes = list(dict.fromkeys([*plain, sound])), _class_names(schema, text)
         for batch in table.iter_batches(8, columns=wanted, use_threads=False):
-            yield from batch.to_pylist()
+            for row in batch.to_pylist():
+                row["audio"] = row.pop(sound)
+                yield row | {text: classes.get(row[text])} if classes else row
 
 
 def unpacked(path: Path) -> Path:
     """The manifest of one Parquet file, in the cache."""
+    real = path.resolve()
+    # A new unpacking adds to this folder, as a live run may be reading an earlier one.
+    home = cache.place(["parquet", str(real)])
 
-    def stamp(folder: Path) -> str:
-        files = [path.resolve(), *folder.glob("*.clips"), *folder.glob("*.jsonl")]
-        return f"{manifest.VERSION} {console.stamp(map(os.path.realpath, files))}"
+    def build(folder: Path, notes: list[str]) -> None:
+        say(f"unpacking {path} into {home}")
+        home.mkdir(exist_ok=True)
+        (folder / "name").write_text(_store(_parquet_rows(path), home, "").name)
 
-    def build(folder: Path) -> None:
-        say(f"unpacking {path} into {folder}")
-        _store(_parquet_rows(path), folder.absolute(), "")
-        (folder / "stamp").write_text(stamp(folder))
+    def files(folder: Path) -> list[Path]:
+        name = (folder / "name").read_text()
+        return [home / name, home / f"{name.partition('-')[0]}.clips"]
 
-    def is_current(folder: Path) -> bool:
-        return (folder / "stamp").read_text() == stamp(folder)
-
-    return next(console.cached(["parquet", str(path.resolve())], is_current, build).glob("*.jsonl"))
+    return files(cache.stored(["unpacked", manifest.VERSION, str(real)], [real], build, files))[0]
 
 
 def rows(paths: list[Path], data_root: str | None) -> Iterator[manifest.Row]:
@@ -186,13 +232,3 @@ def rows(paths: list[Path], data_root: str | None) -> Iterator[manifest.Row]:
     for path in paths:
         for row in manifest.json_rows(unpacked(path), data_root or str(path.parent)):
             yield row._replace(source=str(path))
-
-
-def refuse_splits(folder: Path, paths: list[Path]) -> None:
-    """The shards of one split have paths that differ only in the number at their end."""
-    splits = sorted({_SHARD_NUMBER.sub("*", str(path.relative_to(folder))) for path in paths})
-    if len(splits) > 1:
-        raise UserError(
-            f"{folder} holds several splits: {', '.join(splits[:12])}. Give the one that you mean, "
-            "by its files or in a folder of its own."
-        )

@@ -72,7 +72,7 @@ def first_transcript(folder: Path) -> str | None:
 
 
 def _row(source: str, line: int, sound: str, text: str, speaker: str = "") -> Row:
-    record = {"audio_filepath": sound, "text": text, "speaker": speaker}
+    record = {"audio_filepath": sound, "text": text or None, "speaker": speaker}
     return manifest.to_row(source, line, record, "")
 
 

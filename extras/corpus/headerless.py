@@ -10,6 +10,7 @@ from extras.corpus.columns import AUDIO_NAME, number
 LJ_SPEECH = ["path", "", "text"]  # a name, the text as printed, and with its numbers spelt out
 _FLEURS = ["id", "path", "raw_text", "text", "", "", "gender"]
 _LABEL = re.compile(r"[!-~]{0,40}")  # such as a name, and not a sentence that has no spaces
+_ID = re.compile(r"(?=.*\d)(?=.*[^\d.])[\w./-]{3,}", re.A)  # with a digit, yet no number
 _CODE = re.compile(r"(?=.*\d)[!-~]{1,40}|\S+\.(txt|lab|wrd|npy|pt|json|textgrid)", re.I)
 
 
@@ -25,6 +26,19 @@ def _mostly(answers: Iterable[object], share: float = 0.5) -> bool:
 def _is_speech(column: Sequence[str]) -> bool:
     """Not numbers, times, codes or the names of files."""
     return not _mostly(_CODE.fullmatch(cell) or names_audio([cell]) for cell in column if cell)
+
+
+def is_keyed(lines: list[str]) -> bool:
+    """Is each line an ID, a space and words, as in Kaldi's `text`?"""
+    rows = [[*line.split(maxsplit=2), ""] for line in lines]
+    keys, seconds = [row[0] for row in rows], [row[1] for row in rows]
+    return (
+        len(set(keys)) == len(keys) > 1
+        and all(map(_ID.fullmatch, keys))
+        and not _mostly(("\t" in line or "|" in line for line in lines), 0.1)
+        and not _mostly(re.match("[,;]", word) for word in seconds)
+        and _is_speech(seconds)
+    )
 
 
 def _of_three(columns: list[tuple[str, ...]], delimiter: str) -> list[str]:

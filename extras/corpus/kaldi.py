@@ -4,17 +4,26 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import audio
 import console
 import manifest
 from console import UserError
 from extras.corpus import columns
 from manifest import Row
 
-NAMES = ("wav.scp", "text", "segments", "utt2dur", "utt2spk")
+_COLUMN_FILE = re.compile(r"(utt|spk)2(?!(?:utt|spk|dur|num_frames)$)([a-z_]+)")  # as spk2gender
+
+
+def files(folder: Path) -> list[Path]:
+    names = ["wav.scp", "text", "segments", "utt2dur", "utt2spk"]
+    return [
+        folder / x for x in [*names, *sorted(filter(_COLUMN_FILE.fullmatch, os.listdir(folder)))]
+    ]
 
 
 def keyed(path: Path | str) -> Iterator[tuple[int, str, str]]:
@@ -47,7 +56,7 @@ class _Lookup:
 def _segments(folder: Path, root: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
     """Each line has an ID, a recording, a start, an end, and perhaps a channel."""
     paths = {key: path for _, key, path in keyed(folder / "wav.scp")}
-    channels = defaultdict(set)
+    channels, channel_count = defaultdict(set), lru_cache(audio.channel_count)
     for words in (value.split() for _, _, value in keyed(folder / "segments")):
         if len(words) > 3 and words[3].isdecimal():
             channels[words[0]].add(int(words[3]))
@@ -57,9 +66,11 @@ def _segments(folder: Path, root: str) -> Iterator[tuple[int, str, dict[str, Any
         record["end"] = None if re.fullmatch(r"-1(\.0*)?", end) else end
         record["plainasr_problem"] = "" if recording in paths else "is not in wav.scp. Add it"
         if channel.isdecimal():  # from 0 in Kaldi, but many recipes count from 1
-            count = columns.channel_count(os.path.join(root, record["path"]))
+            count = channel_count(audio.Clip(os.path.join(root, record["path"])))
             is_from_one = min(channels[recording]) > 0 and max(channels[recording]) == count
             record["channel"] = int(channel) - is_from_one
+        elif channel != "?":
+            record["channel"] = channel
         yield number, key, record
 
 
@@ -73,8 +84,18 @@ def rows(folder: Path, data_root: str | None) -> Iterator[Row]:
     else:
         lines = keyed(source := folder / "wav.scp")
         records = ((n, key, {"path": x, "duration": durations.take(key)}) for n, key, x in lines)
+    of_utterances, of_speakers = {}, {}
+    for path in files(folder):
+        if (found := _COLUMN_FILE.fullmatch(path.name)) and found[1] == "utt":
+            of_utterances[found[2]] = _Lookup(path)
+        elif found:
+            of_speakers[found[2]] = {speaker: value for _, speaker, value in keyed(path)}
     for number, key, record in records:
-        record |= {"text": texts.take(key), "speaker": speakers.take(key)}
+        speaker = speakers.take(key)
+        more = {name: values.get(speaker or "") for name, values in of_speakers.items()}
+        more |= {name: values.take(key) for name, values in of_utterances.items()}
+        record = {name: value for name, value in more.items() if value} | record
+        record |= {"text": texts.take(key) or None, "speaker": speaker}
         if record["path"].endswith("|"):
             problem = (
                 f"is a command ({record['path']:.60}), and commands are never run. Put the audio "
@@ -102,5 +123,5 @@ def fairseq(path: Path, data_root: str | None) -> Iterator[Row]:
     root = os.path.join(path.parent, data_root or listed[0][1])
     root = os.path.join(root if os.path.isdir(root) else path.parent, "")
     for (number, line), text in zip(listed[1:], texts, strict=True):
-        record = {"audio_filepath": line.partition("\t")[0], "text": text}
+        record = {"audio_filepath": line.partition("\t")[0], "text": text or None}
         yield manifest.to_row(str(path), number, record, root)

@@ -1,5 +1,6 @@
 """A manifest of another toolkit into rows: where its audio lies. Nothing in it is ever run."""
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -16,8 +17,8 @@ from extras.corpus.columns import AUDIO_NAME, SPLIT_NAME, Record
 from manifest import Row
 
 
-def _from_cut(cut: dict[str, Any]) -> list[Record]:
-    """A Lhotse cut, as one record for each of its supervisions."""
+def _from_cut(cut: dict[str, Any], seen: set[int]) -> list[Record]:
+    """A Lhotse cut, as a record for each supervision that no earlier cut has listed too."""
     try:
         recording, channel = cut["recording"], cut.get("channel", [])
         sources = recording["sources"]
@@ -29,10 +30,8 @@ def _from_cut(cut: dict[str, Any]) -> list[Record]:
             problem = "is a perturbed cut. Use the plain cuts, as training perturbs them itself"
         records: list[Record] = []
         for supervision in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
-            start, duration = (
-                float(cut["start"]) + float(supervision["start"]),
-                float(supervision["duration"]),
-            )
+            start = float(cut["start"]) + float(supervision["start"])
+            duration = float(supervision["duration"])
             whole = start == 0 and abs(duration - float(recording["duration"])) < 0.01
             record = {"path": source["source"][:4096], "duration": duration}
             record |= {"text": supervision.get("text"), "speaker": supervision.get("speaker")}
@@ -40,7 +39,11 @@ def _from_cut(cut: dict[str, Any]) -> list[Record]:
             channels = np.ravel(supervision.get("channel", channel)).tolist()
             if len(source["channels"]) > 1 and len(channels) == 1:
                 record["channel"] = source["channels"].index(channels[0])
-            records.append(record)
+            key = hash((record["path"], str(supervision.get("id")), round(start, 2), str(channels)))
+            if whole or key not in seen:
+                records.append(record)
+            if not (whole or problem):
+                seen.add(key)
         return records
     except (LookupError, TypeError, ValueError, AttributeError):
         return ["is not a Lhotse cut of one recording. Save its audio as a file"]
@@ -80,10 +83,10 @@ def sources(manifests: list[Path], data_root: str | None) -> list[str | Path]:
     return [*manifests, *late, *_tars(manifests, root)]
 
 
-def _by_id(rows: Iterator[Row], root: str) -> Iterator[Row]:
-    """A name with no suffix is that of a recording anywhere below `root`."""
+def _by_id(rows: Iterator[Row], root: str, below: str) -> Iterator[Row]:
+    """A name with no suffix is that of a recording anywhere `below`, such as in SPLIT/SPEAKER/."""
     found = defaultdict(list)
-    for parent, _, names in sorted(os.walk(root)):
+    for parent, _, names in sorted(os.walk(below)):
         for name in sorted(filter(AUDIO_NAME.search, names)):
             found[os.path.splitext(name)[0]].append(os.path.join(parent, name))
     for row in rows:
@@ -91,18 +94,31 @@ def _by_id(rows: Iterator[Row], root: str) -> Iterator[Row]:
         if others and not os.path.exists(path := row.path + ".wav"):
             problem = f"may be any of {len(others) + 1} files, such as {others[0]}. Give its path"
             row = row._replace(problem=problem)
+        folders = Path(path.removeprefix(below)).parts[:-1] if path.startswith(below) else ()
+        if folders and (split := SPLIT_NAME.match(folders[0])):
+            row = row._replace(
+                columns_json=json.dumps({"split": split[1].lower()} | row.columns),
+                speaker=row.speaker or (folders[1] if len(folders) == 2 else ""),
+            )
         yield row._replace(path=path)
+
+
+def _id_folder(root: str) -> str:
+    """AISHELL keeps its list in transcript/, beside wav/."""
+    beside = os.path.join(Path(root).parent, "wav", "")
+    return beside if Path(root).name == "transcript" and os.path.isdir(beside) else root
 
 
 def _rows(path: Path, root: str) -> Iterator[Row]:
     names = {name for record in _head(path) for name in record}
     is_ours = tables.is_json(path) and {"audio_filepath", "text"} <= names
     is_metadata, source = path.name.startswith("metadata."), str(path)
+    seen: set[int] = set()
     for line, record in tables.records(path):
         if isinstance(record, str):
             yield Row(source, line, problem=record)
         elif "supervisions" in record:
-            yield from (columns.to_row(source, line, each, root) for each in _from_cut(record))
+            yield from (columns.to_row(source, line, x, root) for x in _from_cut(record, seen))
         else:
             record.pop("shard_id", None)
             record = record if is_ours else columns.our_form(record, root)
@@ -127,7 +143,7 @@ def rows(manifests: list[Path], data_root: str | None) -> Iterator[Row]:
     suffix = "" if any(map(AUDIO_NAME.search, names)) else ".wav"
     for folder in _audio_folders(manifests[0], root):
         if any(os.path.exists(folder + name.removeprefix(root) + suffix) for name in names):
-            return _by_id(read(folder), folder) if suffix else read(folder)
+            return _by_id(read(folder), folder, folder) if suffix else read(folder)
     if archives := _tars(manifests, root):
         return tars.located(read(root), archives)
-    return _by_id(read(root), root) if suffix else read(root)
+    return _by_id(read(root), root, _id_folder(root)) if suffix else read(root)

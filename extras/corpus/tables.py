@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
 from pathlib import Path
+from typing import Any
 
 import console
 import manifest
@@ -148,12 +149,18 @@ def _table(path: Path) -> Iterator[tuple[int, Record]]:
             remedy = f"Quote a cell that holds {delimiter!r}" if surplus else "Complete it"
             yield number, f"has {len(cells)} cells for {len(names)} columns. {remedy}"
             continue
-        record = dict(zip(names, map(str.strip, cells), strict=False))
+        record: dict[str, Any] = dict(zip(names, map(str.strip, cells), strict=False))
         if text_name and re.fullmatch(r"\S+\.(txt|lab)", record[text_name]):
             record["plainasr_problem"] = "has a file's name for its transcript. Put the words"
         if re.match(r"""\[?\{["']\w+["']:""", record.get(text_name, "")):  # as Label Studio's
             record["plainasr_problem"] = "has JSON for its transcript. Put the words"
-        yield number, record
+        yield number, record | ({text_name: record[text_name] or None} if text_name else {})
+
+
+def _keyed(path: Path) -> Iterator[tuple[int, Record]]:
+    for number, line in console.lines(path):
+        if words := line.split(maxsplit=1):
+            yield number, {"path": words[0], "text": "".join(words[1:]).strip() or None}
 
 
 def is_json(path: Path) -> bool:
@@ -163,9 +170,9 @@ def is_json(path: Path) -> bool:
 
 def records(path: Path) -> Iterator[tuple[int, Record]]:
     """Each row of a manifest with its line number, whatever the file is called."""
-    if not is_json(path):
-        return _table(path)
     head = [line for _, line in islice(console.lines(path), _HEAD_LINES) if line.strip()]
+    if not is_json(path):
+        return _keyed(path) if headerless.is_keyed(head) else _table(path)
     whole = (manifest.parsed(line) for line in head if line.startswith("{") or line is head[0])
     is_lines = any(
         isinstance(row, dict) and (roles(tuple(row)) or "supervisions" in row) for row in whole

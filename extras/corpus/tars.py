@@ -57,17 +57,26 @@ def _scans(paths: list[Path]) -> Iterator[tuple[list[Member], bool]]:
 
 
 def _sample(name: str, members: list[Member]) -> dict[str, Any]:
+    """A record of our own form."""
     record: dict[str, Any] = {}
+    text, problem = None, ""
     try:
         for member in sorted(members, key=lambda member: member.name.endswith(".txt")):
             content = member.content.decode(json.detect_encoding(member.content))
             if member.name.endswith(".txt"):
-                record["text"] = content.strip()
+                text = content.strip()
             elif content and isinstance(fields := manifest.parsed(content), dict):
-                fields = columns.by_role(fields)
-                record |= {k: fields[k] for k in ("text", "duration", "speaker") if k in fields}
+                record |= fields
     except UnicodeDecodeError:
-        record["plainasr_problem"] = f"has {name}'s text in a legacy code page. Save it as UTF-8"
+        problem = f"has {name}'s text in a legacy code page. Save it as UTF-8"
+    if record or problem or text is not None:
+        duration = columns.by_role(record).get("duration")
+        record = columns.our_form(record)
+        if text is not None:
+            record |= {"text": text, "plainasr_problem": ""}
+        # The member is the utterance, so any times and channel are of where it was cut from.
+        record |= {"offset": None, "channel": None, "duration": duration}
+        record["plainasr_problem"] = problem or record.get("plainasr_problem")
     if sound := next((member for member in members if AUDIO_NAME.search(member.name)), None):
         return record | {"byte_offset": sound.offset, "byte_size": sound.size or 1}
     return record and record | {"plainasr_problem": f"has no audio for {name}. Add it"}
@@ -82,7 +91,7 @@ def webdataset(paths: list[Path]) -> Iterator[Row]:
             samples[re.sub(r"\.(audio|text|transcript|meta|metadata)$", "", stem)].append(member)
         for number, (name, sample) in enumerate(samples.items(), 1):
             if record := _sample(name, sample):
-                yield columns.to_row(tar, number, record | {"path": tar})
+                yield manifest.to_row(tar, number, record | {"audio_filepath": tar}, "")
         if not is_whole:
             problem = "is cut short, or is not a plain tar. Copy it again, or decompress it"
             yield Row(tar, len(samples) + 1, tar, problem=problem)

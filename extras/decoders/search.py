@@ -1,7 +1,6 @@
 """Text from a published decoder, and the choice between it and the CTC head."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,7 +12,6 @@ from decode import Errors, Hypothesis, Recogniser, Trained
 from extras.decoders.vocabulary import DecodedToken, vocabulary
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from model import Output
-from text import is_unspaced
 
 _MOST_CER = 0.5  # a worse CTC head has not yet learnt, and cannot tell where a word is
 
@@ -29,7 +27,7 @@ class Published(Recogniser):
     @property
     def has_times(self) -> bool:
         model: Any = self.model
-        return model.decoder.has_times or _has_learnt_ctc(self.trained)
+        return model.decoder.has_times or has_learnt_ctc(self.trained)
 
     def decoded(self, output: Output) -> list[list[DecodedToken]]:
         model: Any = self.model
@@ -62,7 +60,7 @@ class Published(Recogniser):
         return words
 
 
-def _has_learnt_ctc(trained: Trained) -> bool:
+def has_learnt_ctc(trained: Trained) -> bool:
     model: Any = trained.model
     return trained.head != "published" or bool(model.ctc_cer < _MOST_CER)
 
@@ -74,7 +72,7 @@ def require_ctc(trained: Trained, what: str, learnt: bool = True) -> None:
             f"{what} needs a CTC head, and this model has only a decoder. Fine-tuning adds one "
             "(train.py --pretrained), and nvidia/parakeet-ctc-0.6b has its own."
         )
-    if learnt and not _has_learnt_ctc(trained):
+    if learnt and not has_learnt_ctc(trained):
         raise UserError(
             f"{what} needs a CTC head that has learnt, and this one had {model.ctc_cer:.0%} CER in "
             "validation. Try the run's last.pt, or train for longer."
@@ -115,11 +113,10 @@ def better_head(of_decoder: list[Any], trained: Trained) -> list[Any]:
     for each in of_decoder:
         errors = decode.count_errors([each.reference], [each.hypotheses[1].text])
         of_ctc.append(each._replace(hypotheses=each.hypotheses[1:], errors=errors))
-    by_character = is_unspaced(Counter("".join(each.reference for each in of_ctc)))
     ctc = sum((each.errors for each in of_ctc), Errors())
     decoder = sum((each.errors for each in of_decoder), Errors())
-    model.ctc_error.fill_(ctc.rate(by_character))
-    model.decoder_error.fill_(decoder.rate(by_character))
+    model.ctc_error.fill_(ctc.wer)
+    model.decoder_error.fill_(decoder.wer)
     model.ctc_cer.fill_(ctc.cer)
-    say(f"heads    the decoder: {decoder.shown(by_character)}. CTC: {ctc.shown(by_character)}")
+    say(f"heads    the decoder: {decoder}. CTC: {ctc}")
     return of_ctc if model.ctc_error < model.decoder_error else of_decoder

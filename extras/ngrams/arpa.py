@@ -9,14 +9,16 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import cache
 import console
-from console import ProgressBar, UserError, warn
+from console import ProgressBar, UserError
 from extras.ngrams import fields
 from extras.ngrams.fields import Fields
 from text import Normalizer, split_words
@@ -118,7 +120,7 @@ def _stretches(path: Path, header_lines: int) -> Iterator[tuple[int, Fields, ran
                 yield number, block, range(start, end)
 
 
-def _ngrams(path: Path) -> Iterator[_Ngrams]:
+def _ngrams(path: Path, notes: list[str]) -> Iterator[_Ngrams]:
     (promised, header_lines), order, ended = _header(path), 1, False
     found = dict.fromkeys(promised, 0) | {1: 0}
     with ProgressBar(sum(promised.values()), name="reading the LM", unit=" n-grams") as bar:
@@ -144,14 +146,15 @@ def _ngrams(path: Path) -> Iterator[_Ngrams]:
     if not found[1] or (not ended and found != promised):
         raise UserError(f"{path} ends before its last n-grams. Copy it again.")
     if found != promised:
-        warn(f"{path} has {sum(found.values()):,} n-grams, which is not what its header says.")
+        count = sum(found.values())
+        notes.append(f"warning: {path} has {count:,} n-grams, which is not what its header says.")
 
 
-def _build(path: Path, folder: Path, stamp: str) -> None:
+def _build(path: Path, folder: Path, notes: list[str]) -> None:
     keys, values, order = array("Q"), array("f"), 1
     lexicon: dict[bytes, tuple[float, int]] = {}  # the likeliest word for each normalised spelling
     normalize, has_other_forms = Normalizer(), False  # such as capitals
-    for block, words, log10s, backoffs in _ngrams(path):
+    for block, words, log10s, backoffs in _ngrams(path, notes):
         keys.frombytes(ngram_hash(block.hashes[words].T).tobytes())
         values.frombytes(np.stack([log10s, backoffs], 1).astype("f4").tobytes())
         order = max(order, words.shape[1])
@@ -188,17 +191,12 @@ def _build(path: Path, folder: Path, stamp: str) -> None:
     several = sum(len(split_words(each.decode())) > 1 for each in spellings if not each.isascii())
     meta = {"order": order, "shift": shift, "by_character": several <= len(spellings) / 20}
     (folder / "meta.json").write_text(json.dumps(meta | {"has_other_forms": has_other_forms}))
-    (folder / "stamp").write_text(stamp)
 
 
 def cached(path: Path) -> tuple[Path, str]:
     """The folder of this file's arrays, which are made on first use, and the file's stamp."""
     if not path.is_file():
         raise UserError(f"there is no file {path}. Give an ARPA file, or make one: lm.py train")
-    stamp = console.stamp([path.resolve()])
-    folder = console.cached(
-        ["arpa", _VERSION, str(path.resolve())],
-        is_current=lambda folder: (folder / "stamp").read_text() == stamp,
-        build=lambda folder: _build(path, folder, stamp),
-    )
-    return folder, stamp
+    real = path.resolve()
+    folder = cache.stored(["arpa", _VERSION, str(real)], [real], partial(_build, path))
+    return folder, cache.stamp([real])

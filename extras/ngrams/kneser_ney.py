@@ -4,22 +4,21 @@ An n-gram is a number, with two links to the order below: its context (all but i
 its suffix (all but its first). Counting is then `np.unique`, and smoothing is `np.bincount`.
 """
 
-import gzip
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-import console
+import outputs
 from console import ProgressBar, UserError
 from extras.ngrams.arpa import END, START, UNKNOWN
 from text import split_words
 
 _MARKERS = (START, END, UNKNOWN)  # the first three words
-_MOST_WORDS = 100_000_000  # about 100 bytes of memory each
+_MOST_WORDS = 100_000_000
+_BYTES = 45  # of memory for each word, times the order
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
 
 
@@ -113,13 +112,15 @@ def train(source: Path, sentences: Iterable[str], output: Path, highest: int) ->
             )
     if not text:
         raise UserError(f"{source} has no words. Give a sentence on each line, or a manifest.")
-    orders = _count(np.frombuffer(text, np.intc), len(numbers), highest)
-    with (
-        console.output(output) as file,
-        gzip.GzipFile("", "wb", 6, file) if output.suffix == ".gz" else nullcontext(file) as sink,
-        ProgressBar(None, name="writing", unit="B") as bar,
-    ):
-        for lines in _arpa_lines(orders, list(numbers)):
-            bar.update(sink.write(lines.encode()))
+    try:
+        orders = _count(np.frombuffer(text, np.intc), len(numbers), highest)
+        with outputs.write(output) as file, ProgressBar(None, name="writing", unit="B") as bar:
+            for lines in _arpa_lines(orders, list(numbers)):
+                bar.update(file.write(lines.encode()))
+    except MemoryError:
+        raise UserError(
+            f"the memory ran out. At --order {highest}, the {len(text):,} words of {source} take "
+            f"up to {len(text) * highest * _BYTES / 1e9:,.1f} GB. Lower it, or use a part."
+        ) from None
     sizes = ", ".join(f"{len(order.words):,} {n}-grams" for n, order in enumerate(orders, 1))
     print(f"{output}: {sizes}, from {text.count(0):,} sentences")

@@ -15,11 +15,10 @@ import torch
 import audio
 import manifest
 from config import BONUS_PER_WEIGHT
-from console import UserError, say, warn
+from console import UserError, say
 from decode import Recogniser, count_errors
 from extras.ngrams.fusion import LanguageModel, Weights
 from manifest import Selection
-from text import is_unspaced
 
 VERSION = 2  # of the search, whose results are kept
 _WEIGHTS = (0.15, 0.3, 0.5, 0.75, 1, 1.5, 2, 0)  # none at all only if that is better
@@ -54,15 +53,25 @@ def some_of(rows: Selection, hours: float) -> Selection:
     return Selection(rows.index, rows.ids[:: max(1, math.ceil(rows.hours / hours))])
 
 
-def tune(recogniser: Recogniser, valid: Path, lm: LanguageModel, lexicon: str | None) -> Weights:
+def utterances(valid: Path) -> Selection:
+    """Those of a run's validation set on which it is tuned unasked."""
+    return some_of(manifest.load(valid), _UNASKED_HOURS)
+
+
+def tune(
+    recogniser: Recogniser, rows: Selection, lm: LanguageModel, lexicon: str | None,
+    notes: list[str],
+) -> Weights:  # fmt: skip
     """In this process alone, as `load` must not need other ranks to call it too."""
-    rows = some_of(manifest.load(valid), _UNASKED_HOURS)
-    normalize, outputs, texts, unread = recogniser.tokenizer.normalize, [], [], []
+    normalize, valid = recogniser.tokenizer.normalize, rows.index.sources[0]
+    outputs, texts, unread = [], [], []
     if 2 * sum(lm.has_seen(normalize(row.text)) for row in rows) > len(rows.ids):
         raise UserError(f"the LM has seen most sentences of {valid}.")
     say(f"finding the LM's weights on {len(rows.ids):,} of the run's validation utterances, once")
     for row in rows:
         try:
+            if row.problem:
+                raise audio.BadAudio(row.problem)
             wave = audio.read(row.clip)
         except audio.BadAudio as error:
             unread.append(row.named(str(error)))
@@ -72,11 +81,12 @@ def tune(recogniser: Recogniser, valid: Path, lm: LanguageModel, lexicon: str | 
     if not outputs:
         raise UserError(f"the audio of {valid} cannot be read.")
     if unread:
-        warn(f"{len(unread):,} of those are passed over, such as {unread[0]}.")
+        count = f"{len(unread):,} of the {len(rows.ids):,} utterances"
+        notes.append(f"warning: the LM's weights were found without {count}, such as {unread[0]}.")
 
     def error_rate(weights: Weights) -> float:
         search = weighted(recogniser, weights).search
         hypotheses = [next(search(each))[0].text for each in outputs]
-        return count_errors(texts, hypotheses).rate(is_unspaced(rows.index.characters))
+        return count_errors(texts, hypotheses).wer
 
     return lowest(error_rate, lexicon)

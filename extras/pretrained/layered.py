@@ -49,7 +49,7 @@ def power(padded: Tensor, window: Tensor, fft_samples: int) -> Tensor:
     return spectra.real.square() + spectra.imag.square()
 
 
-def _room_bytes() -> int:
+def room_bytes() -> int:
     """A third of the memory that this job may use, shared among its ranks."""
     has_size = hasattr(os, "sysconf")
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_size else 8 << 30
@@ -100,7 +100,7 @@ class Layered(AnyEncoder):
             for module in *self.subsampling_modules, *self.layers[: self._first_trained]:
                 freeze(module)
             if remember:
-                self._memory, self._room = {}, _room_bytes()
+                self._memory, self._room = {}, room_bytes()
 
     def features(
         self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment

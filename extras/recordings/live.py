@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import media
 from audio import SAMPLE_RATE
 from console import UserError, printable, say
 from decode import Recogniser
@@ -25,13 +26,12 @@ _USUAL_CHUNK_MS = 320
 _LEAD_SAMPLES = SAMPLE_RATE // 2  # of a pause, kept before the sound that ends it
 _PAUSE_SECONDS = 1.0  # with no token, which ends a line even where it is never quiet
 _LINE_SECONDS = 20  # after which a line ends with its word
-_FILE_SIGNS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
 
 
 def blocks(source: BinaryIO) -> Iterator[Tensor]:
     """From 16-bit samples, until they end or Ctrl-C is pressed."""
-    raw = b"" if source.isatty() else source.read(2 * _BLOCK_SAMPLES)
-    if source.isatty() or raw.startswith(_FILE_SIGNS) or raw[4:8] == b"ftyp":
+    raw = b"" if source.isatty() else source.read(8 * _BLOCK_SAMPLES)
+    if source.isatty() or media.is_a_file(raw):
         raise UserError(
             "- takes bare samples from a pipe, with no header. Give a file by its name, or write: "
             "ffmpeg -loglevel error -i SOURCE -f s16le -ac 1 -ar 16000 - | transcribe.py RUN -"

@@ -30,6 +30,8 @@ def transcribed(
     that one.
     """
     source: str | BinaryIO
+    if isinstance(sound, io.BufferedReader) and os.path.isfile(str(sound.name)):
+        sound = sound.name  # which is then read as a stream
     if isinstance(sound, str | os.PathLike):
         name, source = escaped(os.fspath(sound)), os.fspath(sound)
     elif isinstance(sound, bytes | bytearray | memoryview) or hasattr(sound, "read"):
@@ -56,8 +58,10 @@ def _from_array(samples: Any, rate: int | None, channel: int | None) -> Tensor:
         middle = np.iinfo(samples.dtype).max // 2 + 1 if samples.dtype.kind == "u" else 0
         samples, narrow = samples.astype("f4") - float(middle), samples.itemsize == 1
         samples /= 128 if narrow else max(32768, np.abs(samples).max(initial=0))
-    if not np.isfinite(samples).all():
-        raise UserError("some samples are not numbers. Replace them with 0.")
+    try:
+        audio.check_samples(samples)
+    except audio.BadAudio:
+        raise UserError("some samples are not numbers, or are huge. Replace them with 0.") from None
     samples = samples[:, None] if samples.ndim == 1 else samples
     if 0 < len(samples) < samples.shape[1] > 32 or not samples.shape[1]:  # as torchaudio has them
         samples = samples.T

@@ -32,7 +32,7 @@ def still_spans(wave: Tensor) -> np.ndarray:
         return np.array([blocks == 0 or not wave.any()])  # and no word fits in under a block
     cut = wave[: blocks * _BLOCK_SAMPLES].view(blocks, -1) * torch.hann_window(_BLOCK_SAMPLES)
     power = torch.fft.rfft(cut).abs().square()
-    floor = 1e-7 * power.mean(1, keepdim=True) + 1e-9  # above rounding, and what a hum leaks
+    floor = 1e-7 * power.mean(1, keepdim=True) + 1e-20  # above rounding, and what a hum leaks
     spans = (power[:, _SPEECH_BINS] + floor).unfold(0, min(blocks, _SPAN_BLOCKS), 1)
     # Each bin counts against its own mean, so no steady noise can drown the bins that vary.
     bands = (spans / spans.mean(2, keepdim=True)).unflatten(1, (8, -1)).mean(2)

@@ -21,8 +21,6 @@ import prepare  # noqa: E402
 from extras import synth  # noqa: E402
 from harness.migrations import FORMAT  # noqa: E402
 
-# noqa: E402
-
 
 def keep(run: Path, target: Path) -> None:
     shutil.copy(run / "best.pt", target)
