@@ -362,8 +362,7 @@ class Draws(NamedTuple):
     entries: list[Entry]
     keys: ndarray  # (B,), from `hash_keys`
     clock: float
-    # (B,) in percent, for each entry that changes length. An entry's slot is its place in the list.
-    speeds: dict[int, ndarray]
+    speeds: dict[int, ndarray]  # (B,) in percent, by the slot of each entry that changes length
     view: int = 0  # another number gives other masks on the features, of the very same audio
 
     def select(self, share: slice) -> "Draws":

@@ -82,7 +82,7 @@ class Entry:
 
     name: str
     effect: Effect
-    slot: int  # its place in the list, which gives it draws of its own
+    slot: int  # gives it draws of its own, which no other entry's presence changes
     domain: str
     values: dict[str, Value]
     source: str = ""  # of noises or room responses, for the effects that need one
@@ -96,10 +96,10 @@ def parse_entries(
         if len(texts) > 1:
             raise UserError("--augment none turns everything off. Give it alone, or leave it out.")
         return []
-    entries = []
-    for slot, text in enumerate(texts):
+    entries: list[Entry] = []
+    for text in texts:
         try:
-            entries.append(entry := _parse_entry(text, slot, effects))
+            entries.append(entry := _parse_entry(text, entries, effects))
             if entry.domain != "workers" and entry.domain not in domains:
                 remedy = "Add domain=signal" if entry.effect.movable else "Leave it out"
                 remedy = _NEEDS.get(entry.domain, remedy)
@@ -109,7 +109,7 @@ def parse_entries(
     return sorted(entries, key=lambda entry: DOMAINS.index(entry.domain))
 
 
-def _parse_entry(text: str, slot: int, effects: Mapping[str, Effect]) -> Entry:
+def _parse_entry(text: str, earlier: list[Entry], effects: Mapping[str, Effect]) -> Entry:
     match = re.fullmatch(r"\s*(?P<name>\w+)\s*(\[(?P<inside>[^][]*)\])?\s*", text)
     if not match:
         raise UserError("write name or name[key=value,...], each entry as an argument of its own.")
@@ -143,6 +143,7 @@ def _parse_entry(text: str, slot: int, effects: Mapping[str, Effect]) -> Entry:
         for word, parameter in parameters.items()
     }
     domain = given.get("domain", effect.domain)
+    slot = list(effects).index(name) + 1000 * sum(each.name == name for each in earlier)
     return Entry(name, effect, slot, domain, values, given.get("source", ""))
 
 

@@ -3,6 +3,7 @@
 Try: python compare.py runs/base-* runs/wide-* --plot runs.png
 """
 
+import json
 from argparse import Namespace
 
 import outputs
@@ -17,6 +18,7 @@ def flags(argv: list[str]) -> Namespace:
     add("runs", nargs="+", type=expanded, help="run folders. The first is the baseline")
     about = "draw their curves and scores, as a PNG"
     add("--plot", type=outputs.of_format(".png"), metavar="FILE", help=about)
+    add("--json", action="store_true", help="print the table as one JSON object")
     add_overwrite(parser)
     return parser.read(argv)
 
@@ -27,7 +29,10 @@ def main(argv: list[str]) -> None:
     from commands import compare_runs
 
     groups = compare_runs.grouped([compare_runs.read(folder) for folder in args.runs])
-    print(*compare_runs.table(groups), sep="\n")
+    if args.json:
+        print(json.dumps(compare_runs.as_json(groups)))
+    else:
+        print(*compare_runs.table(groups), sep="\n")
     if args.plot:
         compare_runs.draw(groups, args.plot)
 

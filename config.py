@@ -64,6 +64,9 @@ class Config:
     # The corpus. It is known by its content, so its paths are free to change.
     train: tuple[str, ...] = setting(
         (), "Manifests or folders to train on. Without any, the demo runs.", free=True)
+    train_weights: tuple[float, ...] = setting(
+        (), "How many times an epoch passes over each of --train. 0.5 is another half each time. "
+        "By default, once.", above=0, below=1000)
     valid: tuple[str, ...] = setting(
         (), "Manifests or folders to validate on. By default, a part of --train.", free=True)
     out: str | None = setting(
@@ -165,6 +168,15 @@ class Config:
         None, "Steps over which the learning rate rises to its peak.", least=0)
     decay_epochs: float | None = setting(
         None, "The epoch by which the learning rate has fallen. By default, the last.", above=0)
+    weight_decay: float = setting(
+        0.1, "How fast the matrices shrink towards 0, for each unit of the learning rate.", least=0)
+    max_grad_norm: float = setting(
+        5.0, "A longer gradient is clipped to this length.", above=0)
+    ctc_weight: float = setting(
+        0.5, "CTC's share of the loss, beside a second decoder.", above=0, below=1)
+    label_smoothing: float = setting(
+        0.1, "The share of an attention decoder's target that is spread over all the tokens.",
+        least=0, below=1)
     intermediate_weight: float = setting(
         0.3, "The share of the CTC loss that is taken at the middle block. 0 is plain CTC.",
         least=0, below=1)
@@ -179,7 +191,7 @@ class Config:
         "the whole run, and for a new model at least 600 steps.", above=0)
     splice: float | None = setting(
         None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
-        "into a new sentence. By default 0.5 for under 10 hours, but 0 with a second decoder, "
+        "into a new sentence. By default 0.5 for under 10 hours, but 0 with "
         "--augment none, --init, --streaming or --pretrained.", least=0, below=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
@@ -292,7 +304,7 @@ def choose_model_size(config: Config, hours: float, characters: int) -> Config:
         layers, width = config.layers or 0, config.width or 0
         if layers <= PRESETS["little"].layers and width <= PRESETS["little"].width:
             config = _fill_defaults(config, dropout=0.0)  # on top of augmentation, it cost accuracy
-        is_plain = config.head in (None, "ctc") and not (config.init or config.streaming)
+        is_plain = not (config.init or config.streaming)
         is_spliced = is_plain and hours < 10 and "none" not in config.augment
         config = _fill_defaults(config, splice=0.5 if is_spliced else 0.0)
         lr = 7e-3 * 96 / max(width, 96)  # 0.0053 for tiny, 0.0013 for large
@@ -380,11 +392,16 @@ def value_type(setting: Field) -> Any:
 
 def check_value(setting: Field, value: Any) -> Any:
     """From a flag's text or a file's value to the field's type, within its limits."""
-    name, kind, rules = flag(setting.name), value_type(setting), setting.metadata
     if value is None:
         return setting.default
     if isinstance(setting.default, tuple):
-        return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_check_one(setting, str(each)) for each in values)
+    return _check_one(setting, value)
+
+
+def _check_one(setting: Field, value: Any) -> Any:
+    name, kind, rules = flag(setting.name), value_type(setting), setting.metadata
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     try:

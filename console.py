@@ -63,7 +63,7 @@ def _as_typed(message: str) -> str:
 
 
 def _is_first_rank() -> bool:
-    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+    return "MASTER_ADDR" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
@@ -171,6 +171,10 @@ def command(main: Callable[[list[str]], object]) -> None:
             time.sleep(3)  # if the first rank fails too, torchrun ends this one: one message
         message = f"this {needs(error)}." if isinstance(error, ModuleNotFoundError) else error
         print(printable(_as_typed(f"error: {message}")), file=sys.stderr)
+        if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
+            for stream in sys.stdout, sys.stderr:
+                stream.flush()
+            os._exit(2)  # Python's own ending would abort, in the threads that talk to other ranks
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -52,6 +52,7 @@ from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
 READS_IN_FLIGHT = 16  # threads, as a network disk answers each read slowly
 _MOST_BUCKETS = 32
 _JOINED_SECONDS = 8  # the most for a joined pair: a longer utterance has sentences enough
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _NEIGHBOURS = 8  # a partner is one of so many that follow, so it is likely the same speaker's
 
 
@@ -133,24 +134,42 @@ class BucketSampler:
     """Global batches of about `batch_seconds`, each of utterances that are alike in length."""
 
     def __init__(
-        self, train: Selection, batch_seconds: float, entries: Sequence[Entry] = (), seed: int = 0
-    ) -> None:
+        self, train: Selection, batch_seconds: float, entries: Sequence[Entry] = (), seed: int = 0,
+        weights: Sequence[float] = (),
+    ) -> None:  # fmt: skip
+        """`weights` has, for each manifest, how many times an epoch passes over it."""
+        self._weights = np.array(weights, np.float32)[train.manifests] if weights else None
         self.index, self.ids, self.entries, self.seed = train.index, train.ids, list(entries), seed
         self.ramp_epochs = math.inf  # over which the augmentation's clock goes from 0 to 1
         self._joins = [entry for entry in entries if entry.name == "join"]
         self._latest: tuple[int, Epoch] | None = None
-        self.boundaries = self._choose_boundaries(batch_seconds)
-        self.batch_sizes = buckets.batch_sizes(self.boundaries, batch_seconds, len(self.ids))
+        ids = self.epoch_ids(0)
+        self.boundaries = self._choose_boundaries(ids, batch_seconds)
+        self.batch_sizes = buckets.batch_sizes(self.boundaries, batch_seconds, len(ids))
 
-    def _choose_boundaries(self, batch_seconds: float) -> np.ndarray:
+    def epoch_ids(self, epoch: int) -> np.ndarray:
+        """All that an epoch passes over.
+
+        A second pass adds the index's size to an id, so that its augmentation is drawn anew. At a
+        weight of 0.5, utterances take turns: each has its own start in a count that rises by 0.5.
+        """
+        if self._weights is None:
+            return self.ids
+        counts = np.arange(len(self.ids)) * _GOLDEN_RATIO  # which spreads the fractions evenly
+        counts += np.float64(epoch) * self._weights
+        passes = (counts % 1 + self._weights).astype(np.int16)
+        size = len(self.index)
+        return np.concatenate([self.ids[passes > n] + n * size for n in range(passes.max())])
+
+    def _choose_boundaries(self, ids: np.ndarray, batch_seconds: float) -> np.ndarray:
         # The buckets must suit the lengths at both ends of the run, as augmentation may change.
-        sample = self.ids[:: 1 + len(self.ids) // 100_000]
+        sample = ids[:: 1 + len(ids) // 100_000]
         at_start, at_end = self.frames(sample, 0, clock=0), self.frames(sample, 1, clock=1)
         durations = self.index.records["duration"][self.ids]
         joined = min(2 * durations.max(), _JOINED_SECONDS) if self._joins else 0
         most_samples = round(max(durations.max(), joined) * SAMPLE_RATE)
         longest = augment.most_frames(self.entries, most_samples)
-        epoch_steps = durations.sum() / batch_seconds
+        epoch_steps = np.average(durations, weights=self._weights) * len(ids) / batch_seconds
         most_buckets = min(_MOST_BUCKETS, int(epoch_steps / 4))
         return buckets.choose_boundaries(np.concatenate([at_start, at_end]), longest, most_buckets)
 
@@ -180,21 +199,21 @@ class BucketSampler:
     def _shuffle(self, epoch: int) -> Epoch:
         """Shuffle the utterances within each bucket, cut them into batches, and shuffle those."""
         rng = np.random.default_rng([self.seed, epoch])
-        bucket_of_id = self._assign_buckets(epoch)
+        ids = self.epoch_ids(epoch)
+        bucket_of_id = self._assign_buckets(ids, epoch)
         by_bucket = [
-            rng.permutation(self.ids[bucket_of_id == bucket])
-            for bucket in range(len(self.boundaries))
+            rng.permutation(ids[bucket_of_id == bucket]) for bucket in range(len(self.boundaries))
         ]
-        counts = [len(ids) for ids in by_bucket]
+        counts = [len(each) for each in by_bucket]
         starts, sizes, bucket_of_step = buckets.cut(counts, self.boundaries, self.batch_sizes)
         turns = rng.permutation(len(starts))
         return Epoch(np.concatenate(by_bucket), starts[turns], sizes[turns], bucket_of_step[turns])
 
-    def _assign_buckets(self, epoch: int) -> np.ndarray:
+    def _assign_buckets(self, ids: np.ndarray, epoch: int) -> np.ndarray:
         """For each utterance, the first bucket that is long enough."""
         assigned = []
-        for ids in np.array_split(self.ids, 1 + len(self.ids) // 32_768):  # in the CPU's cache
-            frames = self.frames(ids, epoch, self.clock(epoch))
+        for some in np.array_split(ids, 1 + len(ids) // 32_768):  # which fit in the CPU's cache
+            frames = self.frames(some, epoch, self.clock(epoch))
             assigned.append(self.boundaries.searchsorted(frames).astype(np.uint8))
         return np.concatenate(assigned)
 
@@ -215,7 +234,7 @@ class BucketSampler:
 
         def with_partner(column: str) -> np.ndarray:
             values = self.index.records[column]
-            return values[ids] + np.where(partners < 0, 0.0, values[partners])
+            return values[ids % len(values)] + np.where(partners < 0, 0.0, values[partners])
 
         seconds = with_partner("duration")
         characters_a_second = with_partner("characters") / seconds
@@ -227,6 +246,7 @@ class BucketSampler:
         if not self._joins:
             return np.full(len(ids), -1)
         keys = augment.hash_keys(self.seed, epoch, ids)
+        ids = ids % len(self.index)
         ahead = 1 + (keys % _NEIGHBOURS).astype(int)
         others = self.ids.take(self.ids.searchsorted(ids) + ahead, mode="wrap")
         durations = self.index.records["duration"]
@@ -367,7 +387,7 @@ class TrainingSet(Dataset):
         boundary = int(sampler.boundaries[global_batch.bucket])
         count, size = self.accumulation(global_batch.bucket)
         missing = count * size - len(ids)
-        utterances = self._load(ids) + [padding_utterance()] * missing
+        utterances = self._load(ids % len(sampler.index)) + [padding_utterance()] * missing
         partners = self._join(utterances, sampler.partners(ids, epoch, sampler.clock(epoch)))
 
         # Padding utterances take a real one's draws. Joins and speeds go by the clock at the
@@ -383,7 +403,8 @@ class TrainingSet(Dataset):
             utterances[place] = utterances[place]._replace(tokens=[])
 
         batch = collate(utterances)
-        batch.ids, batch.global_batch, batch.boundary = ids.tolist(), global_batch, boundary
+        batch.ids = (ids % len(sampler.index)).tolist()
+        batch.global_batch, batch.boundary = global_batch, boundary
         batch.draws, batch.partners = draws, partners
         # Augmentation runs later, on the GPU, but for any effect that only a CPU can make.
         batch.waves, _ = augment.apply("workers", batch.waves, batch.sample_lengths, draws)

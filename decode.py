@@ -228,6 +228,9 @@ def likely_tokens(log_probs: np.ndarray, beam: int, reach: float) -> Iterator[Fr
         start, previous = start + count, frame
 
 
+HeadScores = dict[str, dict[str, float]]  # for each head, its "wer" and "cer"
+
+
 class Trained(NamedTuple):
     """What decoding needs."""
 
@@ -235,6 +238,7 @@ class Trained(NamedTuple):
     tokenizer: Tokenizer
     head: str = "ctc"  # or a second decoder beside it
     usual_seconds: float = 20.0  # few of its training utterances were longer
+    by_head: HeadScores = {}  # in validation, if there are two heads
 
     @property
     def device(self) -> torch.device:

@@ -39,7 +39,7 @@ NO_TRANSCRIPT = "has no transcript. Give it a `text`, as a string, or in a folde
 IGNORED = "is marked as no part of the corpus"
 CLIPS = "plainasr-clips"  # a folder beside a manifest, for audio that was only in the cache
 ROWS = "rows"  # a folder in a run's, for the utterances that came from Python
-_STORED = re.compile(rf"\.clips$|^{CLIPS}|^shard-\d{{6}}\.tar$")
+_STORED = re.compile(rf"\.clips$|^{CLIPS}")
 _MARKER = re.compile("ignore_time_segment_in_scoring", re.I)  # NIST's, which converters pass on
 _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _MOST_ROWS, _MOST_CHARACTERS = 2**31 - 1, 100_000  # the latter in one transcript
@@ -345,6 +345,11 @@ class Selection:
         return self.index.records[name][self.ids]
 
     @property
+    def manifests(self) -> np.ndarray:
+        """For each, the place of its manifest or folder among those that the index was made of."""
+        return np.cumsum(self.index.meta["sizes"]).searchsorted(self.ids, "right")
+
+    @property
     def hours(self) -> float:
         return float(self.column("duration").sum()) / 3600
 
@@ -447,13 +452,15 @@ def _build(
     tags, signs = 0, set[str]()
     digests = {"durations": hashlib.sha256(), "transcripts": hashlib.sha256()}
     ignored: Counter[str] = Counter()  # by source
+    sizes = [0] * len(paths)
 
     def wanted_rows() -> Iterator[Row]:
-        for path in paths:
+        for place, path in enumerate(paths):
             for row in _doubted(reader.rows(path, root, tiers, notes), notes):
                 if row.problem is IGNORED:
                     ignored[row.source] += 1
                 else:
+                    sizes[place] += 1
                     yield row
 
     all_rows = wanted_rows()
@@ -494,7 +501,7 @@ def _build(
         )
     return {
         "sources": list(sources), "characters": characters, "tags": tags,
-        "ignored": ignored.total(),
+        "ignored": ignored.total(), "manifests": list(map(str, paths)), "sizes": sizes,
         "numbers": sorted(signs - {"0"}, key=lambda shape: (len(shape), shape))[:1000],
         "splits": {source: sorted(names)[:100] for source, names in splits.items()},
         "digests": {name: digest.hexdigest() for name, digest in digests.items()},

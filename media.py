@@ -84,7 +84,8 @@ def _stated_end(data: Any) -> int:
     elif kind == b".snd" and (size := int.from_bytes(data[8:12])) < _UNKNOWN_SIZE:
         return int.from_bytes(data[4:8]) + size
     elif kind in (b"RF64", b"riff"):
-        return int.from_bytes(data[20:28] if kind == b"RF64" else data[16:24], "little") % 2**62
+        size = int.from_bytes(data[20:28] if kind == b"RF64" else data[16:24], "little")
+        return size if size < 2**62 else 0
     elif kind == b"NIST" and b"embedded" not in (head := data[:1024]):  # that is compressed
         counts = re.findall(rb"(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d{1,15})", head)
         return 1024 + math.prod(map(int, counts))

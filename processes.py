@@ -16,10 +16,10 @@ from typing import Any
 
 from console import UserError
 
-LAUNCHED = "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
+LAUNCHED = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 RANK = int(os.environ["RANK"]) if LAUNCHED else 0
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if LAUNCHED else 1
-LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", RANK))  # which not every launcher sets
 LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 # A worker must not collect its parent's garbage, which may wait for threads that it lacks (PyAV's).

@@ -58,9 +58,7 @@ def splice_utterance(
     # Forced alignment: the likeliest token for each frame, given that they must spell this text.
     path, _ = forced_align(log_probs[None], tokens[None])
     is_predicted = log_probs.argmax(1) == path[0]
-    if (
-        is_predicted[path[0] > 0].sum() < len(tokens) / 3
-    ):  # cuts by guesswork would stop it learning
+    if is_predicted[path[0] > 0].sum() < len(tokens) / 3:  # cuts by guesswork would mislead it
         return wave, tokens
     path = np.pad(path[0].numpy(), 1)  # with a blank, which is 0, at each end
     changes = np.flatnonzero(np.diff(path))

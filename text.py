@@ -201,7 +201,7 @@ class Normalizer:
 
 def case_is_spelling(texts: list[str]) -> str:
     """An example, if these are phones or a transliteration, in which S and s are two letters."""
-    sentences = [TAG.sub(" ", text).split() for text in texts]
+    sentences = [split_words(TAG.sub(" ", text)) for text in texts]
     words = [word for sentence in sentences for word in sentence]
     mixed = [word for word in words if re.search("[a-z][A-Z]", word)]  # such as sAr
     if 5 * len(mixed) > len(words):

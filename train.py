@@ -56,8 +56,6 @@ from splice import splice_batch
 from text import Normalizer, Tokenizer, read_rules
 from threads import sharing_cores
 
-MAX_GRAD_NORM = 5.0
-WEIGHT_DECAY = 0.1
 DECAY_FRACTION = 0.5  # of the run, at its end, over which the learning rate falls
 FINAL_LR_FACTOR = 0.02  # of the peak learning rate
 
@@ -68,12 +66,12 @@ def main(flags: list[str] | Config) -> None:
     with process_group(given.get("device")) as device, open_run(given) as run:
         corpus, progress = run.corpus, run.progress  # at step 0, unless the run resumes
         # There is a model to load only if the run resumes, or fine-tunes another.
-        config, tokenizer, model = run.load_model(device) or new_model(run.config, corpus.train)
+        config, tokenizer, model = run.load_model(device) or new_model(run.config, run.distinct)
         model.to(device)
 
         # The sampler decides each step's utterances. The length of its epochs decides the schedule.
         sampler = bucket_sampler(corpus.train, config, model)  # a `data.BucketSampler`
-        settings = choose_schedule(config, corpus.train.hours, sampler.epoch_steps(0), run.resumes)
+        settings = choose_schedule(config, run.distinct.hours, sampler.epoch_steps(0), run.resumes)
         sampler.ramp_epochs = settings.augment_ramp
         run.prepare(model, tokenizer, sampler)
         if progress.is_finished(settings):
@@ -131,7 +129,7 @@ def process_group(device_name: str | None) -> Iterator[torch.device]:
 
 def new_model(config: Config, train: Selection) -> tuple[Config, Tokenizer, Model]:
     """A tokenizer and a model to train from scratch, both of a size that suits the corpus."""
-    config = choose_model_size(config, train.hours, sum(train.index.characters.values()))
+    config = choose_model_size(config, train.hours, train.column("characters").sum())
     normalize = Normalizer(
         config.normalize == "on", config.keep_chars, read_rules(config.text_rules)
     )
@@ -209,7 +207,7 @@ def train_step(
 
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
-    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
     if grad_norm.isfinite():  # all ranks have the same gradients, so they all step or all skip
         for optimizer in optimizers:
             scaler.step(optimizer)
@@ -236,7 +234,7 @@ def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tens
 
     # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
     middle = settings.intermediate_weight if "intermediate" in terms else 0.0
-    decoder = 0.5 if "decoder" in terms else 0.0  # a second head, from --head
+    decoder = 1 - settings.ctc_weight if "decoder" in terms else 0.0  # a second head, from --head
     named = {"ctc": (1 - decoder) * (1 - middle) * terms["ctc"]}
     if middle:
         named["intermediate"] = (1 - decoder) * middle * terms["intermediate"]
@@ -263,7 +261,7 @@ def make_optimizers(model: Model, settings: Settings) -> list[Optimizer]:
             is_pretrained = weight in pretrained
             options = {
                 "lr": settings.encoder_lr if is_pretrained else settings.lr,
-                "weight_decay": WEIGHT_DECAY if weight.ndim > 1 else 0.0,  # not biases or norms
+                "weight_decay": settings.weight_decay * (weight.ndim > 1),  # not biases or norms
                 "pretrained": is_pretrained,
             }
             group = groups.setdefault(tuple(options.values()), {"params": [], **options})
@@ -312,7 +310,7 @@ def validate(state: State, run: Run, monitor: Monitor) -> None:
     results = scoring.evaluate(averaged, run.corpus.valid, run.stop.is_set, run.config.workers)
     if results:  # there are none if a signal stopped it half-way, and then it is still due
         is_best = run.keep_best(state, results)
-        monitor.log_validation(results, is_best)
+        monitor.log_validation(results, is_best, run.corpus.valid)
 
 
 def train(config: Config, rows: Iterable[Any] | None = None) -> Transcriber:

@@ -6,7 +6,7 @@ judged against the spread among runs that differ only in their seed.
 
 import math
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -24,6 +24,7 @@ from harness.fingerprints import FingerprintSet, are_alike
 from harness.hold_out import History
 from harness.layout import LAST, METRICS, PREVIOUS
 from harness.start import FIXED, shown
+from heads import selection_error
 
 # Their defaults follow from the steps in an epoch, which a seed changes a little.
 _BY_SEED = "epochs", "warmup_steps", "freeze_steps", "augment_ramp", "decay_epochs"
@@ -59,11 +60,18 @@ def read(folder: Path) -> Run:
     if not progress.is_finished(saved.config):
         raise UserError(f"{folder} has not finished. Run its command again, or leave it out.")
     validations = [line for line in read_lines(folder / METRICS, "step") if "wer" in line]
-    rates = [x for x in ("wer", "cer") if progress.best_error in (y[x] for y in validations)]
-    if not rates:
+    best = [
+        (rate, line[rate])
+        for rate in ("wer", "cer")
+        for line in validations
+        if selection_error(line[rate], saved.config.head, line.get("by_head", {}))
+        == progress.best_error
+    ]
+    if not best:
         raise UserError(f"{folder / METRICS} lacks the run's best validation. Leave this run out.")
     settings = {flag(name): shown(getattr(saved.config, name)) for name in FIXED}
     del settings["--seed"]
+    settings["--augment"] = "\n".join(saved.config.augment)  # as an entry may have spaces
     names = " ".join(Path(path).name for path in saved.config.train)
     settings["--train"] = f"{names} {corpus['transcripts'][:3]}{corpus['durations'][:3]}"
     settings["code"] = saved.code.get("source", "earlier")
@@ -77,8 +85,8 @@ def read(folder: Path) -> Run:
         history=saved.history,
         test=(corpus["valid"], vars(saved.tokenizer.normalize)),
         validations=validations,
-        rate=rates[0],
-        error=progress.best_error,
+        rate=best[0][0],
+        error=best[0][1],
     )
 
 
@@ -131,7 +139,19 @@ def grouped(runs: list[Run]) -> list[Group]:
         if same := [twin.name for twin in twins if twin.seed == run.seed]:
             raise UserError(f"{run.name} has the settings and seed of {same[0]}. Leave one out.")
         twins.append(run)
-    return [Group({name: x[0].settings[name] for name in differing}, x) for x in alike.values()]
+    groups = [Group({name: x[0].settings[name] for name in differing}, x) for x in alike.values()]
+    for group in groups if "--augment" in differing else ():
+        entries = (run.settings["--augment"].split("\n") for run in (runs[0], group.runs[0]))
+        group.settings["--augment"] = _changed_entries(*entries)
+    return groups
+
+
+def _changed_entries(first: list[str], entries: list[str]) -> str:
+    if first == entries:
+        return "the first's"
+    changes = [f"without {each}" for each in Counter(first) - Counter(entries)]
+    changes += [f"with {each}" for each in Counter(entries) - Counter(first)]
+    return " ".join(entries) if entries == ["none"] or not changes else ", ".join(changes)
 
 
 def margin(first: np.ndarray, second: np.ndarray) -> float:
@@ -162,6 +182,23 @@ def table(groups: list[Group]) -> list[str]:
         rows.append([*row, "" if group is first else _against(first.errors, errors)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def as_json(groups: list[Group]) -> dict[str, Any]:
+    """The table, with its rates as fractions."""
+    rows, first = [], groups[0].errors
+    for group in groups:
+        errors, half = group.errors, margin(first, group.errors)
+        row: dict[str, Any] = {"settings": group.settings, "mean": errors.mean() / 100}
+        row["spread"] = errors.std(ddof=1) / 100 if len(errors) > 1 else None
+        row["runs"] = [{"run": x.name, "seed": x.seed, x.rate: x.error} for x in group.runs]
+        if group is not groups[0]:
+            change = errors.mean() - first.mean()
+            row["difference"] = change / 100
+            row["interval"] = [(change - half) / 100, (change + half) / 100] if half else None
+            row["verdict"] = _against(first, errors).partition(": ")[2]
+        rows.append(row)
+    return {"rate": groups[0].runs[0].rate, "groups": rows}
 
 
 def draw(groups: list[Group], path: Path) -> None:

@@ -94,6 +94,7 @@ def _described(saved: Checkpoint) -> dict[str, Any]:
         "format": FORMAT, "config": settings, "layout": layout,
         "normalizer": asdict(replace(normalize, rules=rules)), "usual_seconds": saved.usual_seconds,
         "code": saved.code, "has_heard_joins": saved.trained_on_joins, "step": saved.step,
+        "by_head": saved.by_head,
         "held": base64.b64encode(held_out.astype("<i4").tobytes()).decode(),
         "holds_speakers": history.holds_speakers or bool(len(history.speakers)),
     }  # fmt: skip
@@ -111,7 +112,11 @@ def _scores(saved: Checkpoint, run: str, recogniser: decode.Recogniser) -> Itera
         return
     scores = "On {0.utterances:,} validation utterances it {1} a WER of {0.wer:.2%} and a CER of "
     scores += "{0.cer:.2%}"
-    yield scores.format(errors, "has") + ", by greedy search."
+    yield scores.format(errors, "has") + (
+        ", by rescoring." if recogniser.beam else ", by greedy search."
+    )
+    if not saved.history.is_complete:
+        yield "What its base model was trained on is not all known, and may include them."
     if not saved.training:
         yield "Those utterances also chose the checkpoint, so expect more errors on other speech."
     if saved.first_errors and not saved.is_unchanged:

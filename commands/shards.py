@@ -9,11 +9,12 @@ import io
 import json
 import math
 import os
+import re
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -75,29 +76,81 @@ def _made_from(index: Index, numbers: np.ndarray) -> str:
     return digest.hexdigest() + cache.stamp(row.path for row in rows)
 
 
+def _receipt(tar: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads(_receipt_path(tar).read_bytes())
+    return {}
+
+
 def _is_done(tar: Path, made_from: str) -> bool:
-    with suppress(OSError, ValueError, LookupError):
-        receipt = json.loads(_receipt_path(tar).read_bytes())
-        return (receipt["made_from"], receipt["size"]) == (made_from, tar.stat().st_size)
-    return False
+    receipt, size = _receipt(tar), tar.stat().st_size if tar.exists() else 0
+    return (receipt.get("made_from"), receipt.get("size")) == (made_from, size)
+
+
+def _about(row: Row) -> bytes:
+    fields = {"audio_filepath": "", "duration": row.duration, "speaker": row.speaker}
+    return manifest.line(fields | row.columns)
+
+
+class _Packed(NamedTuple):
+    """An utterance that a tar has already."""
+
+    suffix: str
+    clip: audio.Clip
+    room: int  # the bytes that its columns take
+
+
+def _packed(tar: Path) -> dict[int, _Packed]:
+    """By id, in the tar's order, as far as that is whole."""
+    members: list[tarfile.TarInfo] = []
+    with suppress(OSError, tarfile.TarError), tarfile.open(tar, "r:") as archive:
+        members.extend(archive)
+    return {
+        int(sound.name.partition(".")[0]): _Packed(
+            sound.name.partition(".")[2],
+            audio.Clip(str(tar), byte_offset=sound.offset_data, byte_size=sound.size),
+            math.ceil(about.size / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE,
+        )
+        for sound, about in zip(members[::3], members[2::3], strict=False)
+    }
+
+
+def _refuse_loss(index: Index, tar: Path) -> None:
+    """A tar may be the only copy of its audio, and other manifests may point at its bytes."""
+    for number, (_, clip, room) in _packed(tar).items():
+        row = index[number]
+        try:
+            if row.problem:
+                raise audio.BadAudio(row.problem)
+            if not np.array_equal(audio.decode(row.clip)[0], audio.decode(clip)[0]):
+                raise audio.BadAudio("has changed")
+            if len(_about(row)) > room:
+                raise audio.BadAudio("has columns that no longer fit")
+        except audio.BadAudio as error:
+            raise UserError(
+                f"{row.named(str(error))}. {tar} has its audio, which would be lost or moved. Put "
+                "it back as it was, or give a new folder."
+            ) from None
 
 
 def _write_tar(index: Index, numbers: np.ndarray, path: Path, made_from: str) -> None:
-    """Its receipt has each row's byte offset and size, or zeros for a bad row."""
-    spans = [(0, 0)] * len(numbers)
+    """What it held keeps its bytes' places. Its receipt has each row's, or zeros for a bad row."""
+    packed, spans = _packed(path), dict.fromkeys(numbers.tolist(), (0, 0))
+    earlier = dict(zip(spans, _receipt(path).get("spans", ()), strict=False))
+    places = {number: start for number, (start, size) in earlier.items() if size}
+    places |= {number: each.clip.byte_offset for number, each in packed.items()}
     with (
         console.replacing(path) as file,
         tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar,
     ):
-        for place, number in enumerate(numbers):
-            row = index[number]
+        for number in sorted(spans, key=lambda number: places.get(number, math.inf)):
+            row, old = index[number], packed.get(number)
             with suppress(audio.BadAudio):  # named when the manifest is written
-                suffix, sound = _encoded(row)
-                spans[place] = _add(tar, f"{number:09}.{suffix}", sound), len(sound)
+                suffix, sound = (old.suffix, audio.file_bytes(old.clip)) if old else _encoded(row)
+                spans[number] = _add(tar, f"{number:09}.{suffix}", sound), len(sound)
                 _add(tar, f"{number:09}.txt", row.text.encode())
-                about = {"duration": row.duration, "speaker": row.speaker} | row.columns
-                _add(tar, f"{number:09}.json", manifest.line(about))
-    receipt = {"made_from": made_from, "size": path.stat().st_size, "spans": spans}
+                _add(tar, f"{number:09}.json", _about(row).ljust(old.room if old else 0))
+    receipt = {"made_from": made_from, "size": path.stat().st_size, "spans": [*spans.values()]}
     with console.replacing(_receipt_path(path)) as file:
         file.write(json.dumps(receipt).encode())
 
@@ -121,24 +174,14 @@ def _tar_count(index: Index, folder: Path) -> int:
             raise UserError(f"{folder} holds shards of another corpus. Give a new folder.")
         if "tars" in info:
             return info["tars"]
+        if (folder / "manifest.jsonl").exists():  # which has them all, though one may be gone
+            names = {row.path for row in manifest.json_rows(folder / "manifest.jsonl", None)}
+            return sum(bool(re.search(r"shard-\d{6}\.tar$", name)) for name in names)
     elif (folder / "manifest.jsonl").exists() or any(folder.glob("shard-*")):
         raise UserError(f"{folder} already has a manifest.jsonl or shards. Give a new folder.")
     seconds = index.records["duration"].sum()
     count = math.ceil(seconds / np.clip(seconds / _TARS, _LEAST_TAR_SECONDS, _MOST_TAR_SECONDS))
-    return max(min(count, len(index)), len(list(folder.glob("shard-*.tar"))))
-
-
-def _refuse_loss(index: Index, numbers: np.ndarray, tar: Path) -> None:
-    """A tar may by now be the only copy of an utterance."""
-    held = set()
-    with suppress(OSError, tarfile.TarError), tarfile.open(tar, "r:") as archive:
-        held = {name.partition(".")[0] for name in archive.getnames()}
-    rows = [index[number] for number in numbers if f"{number:09}" in held]
-    for row, error in manifest.unreadable(rows)[:1]:
-        raise UserError(
-            f"{row.named(str(error))}. {tar} has its audio, which would be lost. Mend that, or "
-            "give a new folder."
-        )
+    return min(count, len(index))
 
 
 def write(index: Index, folder: Path) -> None:
@@ -156,8 +199,8 @@ def write(index: Index, folder: Path) -> None:
         jobs = [job for job in jobs if not _is_done(*job[1:])]
         if listing.exists() and not jobs:
             return say(f"{folder} is already complete.")
-        for numbers, tar, _ in jobs:
-            _refuse_loss(index, numbers, tar)
+        for _, tar, _ in jobs:
+            _refuse_loss(index, tar)
         if not outputs.is_replaceable(listing):
             listing.replace(kept := console.unused_name(folder / "manifest-earlier.jsonl"))
             say(f"{listing} may have been edited, and is kept as {kept.name}.")
@@ -173,8 +216,7 @@ def write(index: Index, folder: Path) -> None:
                 bar.update()
         places = np.zeros((len(index), 3), np.int64)  # the tar, the byte offset and the size
         for number, (numbers, tar) in enumerate(zip(groups, tars, strict=True)):
-            spans = json.loads(_receipt_path(tar).read_bytes())["spans"]
-            places[numbers, 0], places[numbers, 1:] = number, spans
+            places[numbers, 0], places[numbers, 1:] = number, _receipt(tar)["spans"]
         records = (
             _record(index[row], tars[place[0]], *place[1:].tolist())
             for row, place in enumerate(places)

@@ -12,6 +12,7 @@ from extras.decoders import search
 from extras.heads.rescoring import Rescoring
 from extras.ngrams import fast_search, fusion
 from extras.ngrams.hotwords import Boosted, read_hotwords
+from heads import better_head
 
 
 def weights(
@@ -41,6 +42,7 @@ def build_recogniser(
             trained.model.keep_to(language)  # type: ignore[operator]
     elif language:
         raise UserError("--language is for the decoder of Whisper or Parakeet TDT. Leave it out.")
+    mode = mode or better_head(trained.head, trained.by_head)
     has_weights = (lm_weight, word_bonus, blank_penalty) != (None, None, None)
     if not lm and (has_weights or lexicon):
         flags = "--lm-weight, --word-bonus, --blank-penalty and --lexicon"
@@ -66,6 +68,6 @@ def build_recogniser(
         fused = fusion.Fusion(model, chosen, cased, phrases)
     scorer: Scorer | None = Boosted(phrases, fused) if phrases else fused
     beam = recogniser.beam or (USUAL_BEAM if scorer or mode == "attention" else 0)
-    if mode in (None, "ctc"):
+    if mode == "ctc":
         return replace(recogniser, beam=beam, scorer=scorer)
     return Rescoring(trained, beam, scorer, mode=str(mode))

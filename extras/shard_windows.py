@@ -31,9 +31,7 @@ class WindowedSampler(BucketSampler):
         if not len(in_tars):
             raise UserError("--shard-window is for a corpus in tars. Make them: prepare.py shard")
         self._hashes, firsts = np.unique(self.index.records["file"][in_tars], return_index=True)
-        self._numbers = (
-            firsts.argsort().argsort()
-        )  # in the order in which the utterances first name them
+        self._numbers = firsts.argsort().argsort()  # in the order in which they are first named
         self.tars = [self.index[row].path for row in in_tars[np.sort(firsts)]]
         self._window_tars = window_tars
 
@@ -41,13 +39,13 @@ class WindowedSampler(BucketSampler):
         return np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.tars))
 
     def windows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        places = self._hashes.searchsorted(self.index.records["file"][rows])
+        places = self._hashes.searchsorted(self.index.records["file"][rows % len(self.index)])
         tars = self._numbers.take(places, mode="clip")
         return np.argsort(self._tar_order(epoch))[tars] // self._window_tars
 
     def _shuffle(self, epoch: int) -> Epoch:
         order, starts, sizes, buckets = super()._shuffle(epoch)
-        bucket_of_place = np.sort(self._assign_buckets(epoch))
+        bucket_of_place = np.sort(self._assign_buckets(self.epoch_ids(epoch), epoch))
         order = order[np.lexsort((self.windows(order, epoch), bucket_of_place))]
         turns = np.argsort(self.windows(order[starts + sizes - 1], epoch), kind="stable")
         return Epoch(order, starts[turns], sizes[turns], buckets[turns])

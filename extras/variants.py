@@ -42,7 +42,9 @@ def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_tra
     decoder: AttentionDecoder | Transducer | None = None
     if config.head == "attention":
         layers = min(max(config.layers // 3, 2), 6)
-        decoder = AttentionDecoder(vocab_size, config.width, layers, config.dropout)
+        decoder = AttentionDecoder(
+            vocab_size, config.width, layers, config.dropout, config.label_smoothing
+        )
     elif config.head == "transducer":
         decoder = Transducer(vocab_size, config.width, config.dropout)
     model = Model(encoder, vocab_size, decoder)

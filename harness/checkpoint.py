@@ -12,7 +12,7 @@ import pickle
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -24,10 +24,11 @@ import console
 import manifest
 from config import Config, Settings, finalize_settings, flag
 from console import UserError, warn
+from decode import HeadScores
 from harness.code import describe_code
 from harness.hold_out import ANY_TEXT, History
 from harness.layout import BEST, LAST, PREVIOUS, is_published
-from harness.migrations import FORMAT, Unrecorded, migrate
+from harness.migrations import FORMAT, Unrecorded, migrate, take_head_scores
 from harness.models import make_model
 from harness.progress import Progress
 from model import Model
@@ -86,6 +87,7 @@ class Checkpoint:
     frozen: Sequence[str] = ()  # the names of the weights that never change
     step: int | None = None  # of the run, at which these weights were saved
     first_errors: dict[str, int] | None = None  # the `Errors` of a fine-tuning's step 0
+    by_head: HeadScores = field(default_factory=dict)  # of the latest validation, for two heads
     unrecorded: Unrecorded | None = None  # from `migrate`, where no history was stored
 
     @property
@@ -153,7 +155,9 @@ def _load_file(path: Path) -> Checkpoint:
         from extras.pretrained import frozen
 
         frozen.put_back(contents, path)
-    return from_contents(contents, path)
+    saved = from_contents(contents, path)
+    saved.by_head |= take_head_scores(saved.weights, saved.training)
+    return saved
 
 
 def from_contents(contents: dict[str, Any], path: Path) -> Checkpoint:
@@ -257,4 +261,5 @@ def _load_export(source: str) -> Checkpoint:
         names = published.published_names(model).items()
         saved.weights = {ours: saved.weights[its] for ours, its in names if its in saved.weights}
         saved.weights |= hub.loaded(find(OUR_WEIGHTS))
+    saved.by_head |= take_head_scores(saved.weights, None)
     return saved

@@ -1,10 +1,14 @@
 """A run's corpus, sampler and effects, with whichever extras its files and flags ask for."""
 
 import math
+import os
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import augment
@@ -12,7 +16,7 @@ import console
 import manifest
 from augment_syntax import DOMAINS, Entry
 from config import Config
-from console import say
+from console import UserError, say
 from data import BucketSampler
 from harness.flags import parse
 from manifest import Index, Selection
@@ -61,10 +65,39 @@ def announce(entries: list[Entry], device: torch.device) -> None:
             entry.effect.source(entry.source, device)
 
 
+def _check_weights(train: Selection, weights: Sequence[float]) -> None:
+    sizes = train.index.meta["sizes"]
+    if weights and len(weights) != len(sizes):
+        raise UserError(
+            f"--train-weights has {len(weights)} numbers, and --train {len(sizes)} paths. Give one "
+            "for each path. Shards that share a weight are given as their folder."
+        )
+    if weights and max(np.bincount(train.manifests, minlength=len(sizes)) * weights) < 3:
+        raise UserError("--train-weights leaves an epoch under 3 utterances. Raise them.")
+    if weights and len(train.index) * math.ceil(max(weights)) >= 2**31:
+        raise UserError("--train-weights are too large for so many utterances. Lower them all.")
+
+
+def by_manifest(rows: Selection) -> dict[str, np.ndarray]:
+    """The places within `rows` of each manifest's, if there are several. Shards count as one."""
+    places, found = rows.manifests, defaultdict(list)
+    for place, path in enumerate(rows.index.meta["manifests"]):
+        is_shard = path.endswith((".tar", ".parquet"))
+        name = re.sub(r"\d+(?=[^/\\]*$)", "*", path) if is_shard else path
+        found[name].append(place)
+    parts = {name: np.flatnonzero(np.isin(places, some)) for name, some in found.items()}
+    parts = {name: part for name, part in parts.items() if len(part)}
+    if len(parts) < 2:
+        return {}
+    common = os.path.commonpath([os.path.dirname(name) for name in parts])
+    return {os.path.relpath(name, common): part for name, part in parts.items()}
+
+
 def bucket_sampler(train: Selection, config: Config, model: Model) -> BucketSampler:
     assert config.batch_seconds
     entries = parse_augment(config.augment, model.encoder.domains)
-    sampler = BucketSampler(train, config.batch_seconds, entries, config.seed)
+    _check_weights(train, config.train_weights)
+    sampler = BucketSampler(train, config.batch_seconds, entries, config.seed, config.train_weights)
     if config.shard_window:
         from extras.shard_windows import WindowedSampler
 

@@ -45,6 +45,12 @@ def draw_curves(lines: list[dict[str, Any]], picture: Path) -> None:
         if name == "wer" and len(rates):
             step, lowest = steps[rates == rates.min()][-1], rates.min()
             error.plot(step, 100 * lowest, "k*", ms=11, label=f"best: {lowest:.1%}", clip_on=False)
+    for key in "by_head", "by_manifest":
+        for name in list(dict.fromkeys(name for x in lines for name in x.get(key, ())))[:8]:
+            points = [(x["step"], x[key][name]["wer"]) for x in lines if name in x.get(key, ())]
+            steps, rates = np.array(points, float).T
+            label = "WER of " + name[-30:].replace("$", r"\$")
+            error.plot(steps, 100 * rates, ":", label=label)
     lr.plot(*series("lr"))
     speed.plot(*series("audio_per_second"))
     loss.set_title("loss for a second of audio")

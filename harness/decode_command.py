@@ -10,7 +10,7 @@ import numpy as np
 
 import manifest
 import outputs
-from console import UserError, say, warn
+from console import UserError, escaped, say, warn
 from decode import beam_search
 from harness import ranks
 from harness.corpus import open_corpus
@@ -18,7 +18,7 @@ from harness.flags import decode_flags
 from harness.loading import load_by_flags
 from harness.report import print_report
 from harness.report_options import ReportOptions
-from harness.scoring import Inferred, Result, infer_batches, score
+from harness.scoring import Inferred, Result, infer_batches, manifest_errors, rates, score
 from harness.seen import seen
 from manifest import Selection
 from processes import RANK, cores, process_map
@@ -49,6 +49,8 @@ def main(argv: list[str]) -> None:
         recogniser.tokenizer.warn_of_unknown(rows.index.characters, args.manifest[0])
         if recogniser.mode == "ctc" != recogniser.trained.head:
             say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
+        elif recogniser.mode not in ("ctc", "published", args.mode):
+            say(f"decoding with --mode {recogniser.mode}, which did better than ctc in validation.")
         more = None
         if args.against or args.by or args.plot or args.lm or recogniser.mode != "ctc":
             more = ReportOptions(args, rows, recogniser)  # a mistake there costs no waiting
@@ -76,7 +78,12 @@ def main(argv: list[str]) -> None:
         manifest.write(args.output, (_output_row(each, args.nbest) for each in results))
     tuned_on = "these" if args.tune else "validation" if loaded.is_tuned else None
     known = seen(results, loaded.history, more and more.lm, tuned_on)
+    parts = manifest_errors(results, rows)
+    for name, errors in parts.items():
+        print(f"{errors if errors.words else 'no words'}  {escaped(name)}")
     figures = print_report(results, loaded, known)
+    if parts:
+        figures["by_manifest"] = {name: rates(errors) for name, errors in parts.items()}
     if more:
         figures |= more.report(results, recogniser, known)
     print(json.dumps(figures))

@@ -130,7 +130,7 @@ def prepare(
     layout, tokenizer = None, None
     if config.pretrained:
         config, layout, tokenizer = _adapt_published(config, given, saved, train, normalize, device)
-    config = choose_model_size(config, train.hours, sum(train.index.characters.values()))
+    config = choose_model_size(config, train.hours, train.column("characters").sum())
     tokenizer = tokenizer or ranks.on_first_rank(
         lambda: _tokenizer(config, given, saved, train, normalize)
     )

@@ -204,4 +204,7 @@ def _clip_keys(rows: Selection) -> np.ndarray:
 
 def distinct(rows: Selection) -> Selection:
     """With each clip once, however often it is listed."""
-    return rows.where(np.sort(np.unique(_clip_keys(rows), return_index=True)[1]))
+    keys = _clip_keys(rows)
+    if np.diff(np.sort(keys)).all():  # which is much the faster, and as a rule is so
+        return rows
+    return rows.where(np.sort(np.unique(keys, return_index=True)[1]))

@@ -16,6 +16,7 @@ from config import flag
 from console import UserError, say, warn
 from harness import checkpoint, ranks
 from harness.checkpoint import Checkpoint
+from harness.corpus import by_manifest
 from harness.hold_out import History
 from harness.layout import BEST, CONFIG, DEMO_CORPUS, DEMO_OUT, LAST, PREVIOUS, VALID
 from harness.migrations import FORMAT
@@ -81,7 +82,10 @@ def set_up(
         del described["overwrite"]  # which a later --config must not bring back
         file.write(json.dumps(described, indent=2).encode() + b"\n")
 
-    records = (_movable(manifest.out_of_cache(row.fields(), out), out) for row in valid)
+    records = [_movable(manifest.out_of_cache(row.fields(), out), out) for row in valid]
+    for name, places in by_manifest(valid).items():
+        for place in places:
+            records[place]["manifest"] = name
     path, lines = out / VALID, b"".join(map(manifest.line, records))
     if path.exists():
         if path.read_bytes() == lines or any(map(path.samefile, valid.index.sources)):

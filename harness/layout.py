@@ -10,7 +10,7 @@ from config import Config
 
 BEST, LAST, PREVIOUS = "best.pt", "last.pt", "previous.pt"
 CONFIG, METRICS, CURVES = "config.json", "metrics.jsonl", "curves.png"
-VALID, SKIPPED = "valid.jsonl", "skipped.jsonl"
+VALID, SKIPPED, RESULT = "valid.jsonl", "skipped.jsonl", "result.json"
 DEMO_OUT, DEMO_CORPUS = "runs/demo", "synthetic-speech"
 
 

@@ -27,6 +27,7 @@ class Transcriber:
 
     recogniser: Recogniser
     history: History  # what its model has trained on
+    step: int | None = None  # of its run, if that is known
     is_unchanged: bool = False  # is it a fine-tuning's step 0?
     is_tuned: bool = False  # were the LM's weights found on the run's validation utterances?
 
@@ -59,8 +60,8 @@ def load_model(source: str | Path, device: torch.device) -> Transcriber:
     saved = checkpoint.load(source)
     model = checkpoint.restore_model(saved).to(device).eval()
     model.encoder.takes_fragments |= saved.trained_on_joins
-    trained = Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds)
-    return Transcriber(Recogniser(trained), saved.history, saved.is_unchanged)
+    trained = Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.by_head)
+    return Transcriber(Recogniser(trained), saved.history, saved.step, saved.is_unchanged)
 
 
 def _tune_lm(
@@ -103,7 +104,7 @@ def load(
     recogniser = replace(loaded.recogniser, beam=beam or 0)
     more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms, language
     is_plain = mode in (None, "ctc") and all(each is None for each in more)
-    if not is_plain or recogniser.trained.head == "published":
+    if not is_plain or recogniser.trained.head != "ctc":
         from extras import search_options
 
         def tune(plain: Recogniser) -> Any:

@@ -35,6 +35,8 @@ def find_device(device: str | torch.device | None) -> torch.device:
         raise UserError(
             f"this torch ({torch.__version__}) finds no {name} device. Use --device cpu."
         )
+    if LAUNCHED and "MASTER_PORT" not in os.environ:
+        raise UserError("RANK and MASTER_ADDR are set, but not MASTER_PORT. Start it by torchrun.")
     if name == "mps" and LAUNCHED:
         raise UserError("DDP cannot use --device mps. Run with python, not with torchrun.")
     if name != "cuda":

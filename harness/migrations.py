@@ -4,6 +4,7 @@ Format 2 added the normalisation, `mel_norm`, the ids of the held-out utterances
 held_out.jsonl. Format 3 has the history in the checkpoint in place of that file, and a record of
 the code. Format 4 adds the weights' step, the validation of step 0, what is known of the effects'
 sources, and in an export what was held out. Where those are absent, they are taken as unknown.
+It also has `by_head`, where format 3 kept a published decoder's scores among the weights.
 """
 
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from config import Config
 from console import UserError
+from decode import HeadScores
 from harness.layout import demo_manifests
 
 FORMAT = 4  # the version of a run folder and its checkpoints
@@ -47,3 +49,14 @@ def _to_format_3(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
     known = Config(**{name: config[name] for name in config.keys() & vars(Config()).keys()})
     unrecorded = Unrecorded(known, training, folder)
     return contents | {"history": {"is_whole": False}, "code": {}, "unrecorded": unrecorded}
+
+
+def take_head_scores(weights: dict[str, Any], training: Any) -> HeadScores:
+    """Out of the weights of format 3, which did not keep the decoder's CER."""
+    if "ctc_error" not in weights:
+        return {}
+    names = "ctc_error", "ctc_cer", "decoder_error"
+    ctc_wer, ctc_cer, decoder_wer = (weights.pop(name).item() for name in names)
+    for name in names if training else ():
+        training["weights"].pop(name, None)
+    return {"ctc": {"wer": ctc_wer, "cer": ctc_cer}, "published": {"wer": decoder_wer}}

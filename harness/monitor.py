@@ -7,7 +7,7 @@ every few steps. Each warning names a remedy and comes once. A healthy run gets 
 import math
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,14 +19,17 @@ from torch.optim import Optimizer
 
 import manifest
 from config import Settings, first_splice_step, flag, plateau_steps
-from console import ProgressBar, say, warn
+from console import ProgressBar, escaped, say, warn
 from data import Batch, BucketSampler
+from decode import HeadScores
 from harness import ranks
 from harness.curves import draw_curves, read_lines
 from harness.layout import CURVES, METRICS
 from harness.progress import Progress, estimate_steps
-from harness.scoring import Result, mean_loss, total
+from harness.scoring import Result, head_scores, manifest_errors, mean_loss, rates, total
 from harness.summary import FEW_STEPS
+from heads import MOST_CER
+from manifest import Selection
 from processes import RANK
 
 REDRAW_SECONDS = 30
@@ -60,6 +63,7 @@ class Monitor:
         self._speeds: list[float] = []
         self._losses: list[list[float]] = [[]]  # in training, between validations
         self._valid_losses: deque[float] = deque(maxlen=4)
+        self._head_cers: dict[str, list[float]] = defaultdict(list)
         self._board: Any = None
         ranks.on_first_rank(self._open)
 
@@ -92,6 +96,9 @@ class Monitor:
                 line[name] = None  # JSON has no infinity
             elif self._board and name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, line["step"])
+            elif self._board and isinstance(value, dict):
+                for part, scores in value.items():
+                    self._board.add_scalar(f"wer/{part}", scores["wer"] or 0, line["step"])
         manifest.append(self.out / METRICS, [line])
 
     def _warn_once(self, kind: str, message: str) -> None:
@@ -107,6 +114,10 @@ class Monitor:
             self._waited += time.monotonic() - self._began
             yield batch
 
+    def _totals(self) -> dict[str, float]:
+        hours = round(self.progress.audio_seconds / 3600, 6)
+        return {"seconds": round(self.progress.seconds, 2), "audio_hours": hours}
+
     def _logs(self, step: int) -> bool:
         is_last = step == self.progress.step and self.progress.fraction_done(self.settings) >= 1
         return step == 1 or step % self.settings.log_every == 0 or is_last
@@ -120,7 +131,7 @@ class Monitor:
         global_batch = micro_batches[0].global_batch
         share = _Share(dict(metrics), sum(map(_count_used, micro_batches)))
         step, done = self.progress.step, self.progress.fraction_done(self.settings)
-        line = {"step": step, "epoch": global_batch.epoch + 1, "lr": lr}
+        line = {"step": step, "epoch": global_batch.epoch + 1, "lr": lr} | self._totals()
         self._elapsed += time.monotonic() - self._began  # so validating and saving are left out
         self._pending.append((line, global_batch.seconds, share))
         if done > 0.5:  # epochs differ by a step or two
@@ -183,16 +194,43 @@ class Monitor:
                 "of audio a second. Look for other jobs, swapping or heat.",
             )
 
-    def log_validation(self, results: list[Result], is_best: bool) -> None:
+    def log_validation(
+        self, results: list[Result], is_best: bool, valid: Selection | None = None
+    ) -> None:
         step = self.progress.step
-        errors, loss = total(results), mean_loss(results)
-        self._log({"step": step, "valid_loss": loss, "wer": errors.wer, "cer": errors.cer})
+        errors, loss, by_head = total(results), mean_loss(results), head_scores(results)
+        parts = manifest_errors(results, valid) if valid else {}
+        several = {"by_head": by_head, "by_manifest": {x: rates(y) for x, y in parts.items()}}
+        line = {"step": step, "valid_loss": loss, "wer": errors.wer, "cer": errors.cer}
+        self._log(line | self._totals() | {name: x for name, x in several.items() if x})
         best = "  (best)" if is_best else ""
         say(f"step {step:,}  {errors}  loss {loss:.3f}{best}")
+        for name, scores in by_head.items():
+            say(f"    WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  {name}")
+        for name, part in parts.items():
+            say(f"    {part}  {escaped(name)}")
         for place in sorted({len(results) // 3, 2 * len(results) // 3}):
             say(f"    ref: {results[place].reference[:90]}")
             say(f"    hyp: {results[place].hypothesis[:90]}")
         self._check_learning(results)
+        self._check_heads(by_head)
+
+    def _check_heads(self, by_head: HeadScores) -> None:
+        """Of one that lags far behind the other: at the end, or once it has stopped gaining."""
+        settings, progress = self.settings, self.progress
+        on_plateau = progress.step < plateau_steps(settings)
+        for name, scores in by_head.items():
+            (cers := self._head_cers[name]).append(scores["cer"])
+            lags = scores["cer"] > MOST_CER > 2 * min(each["cer"] for each in by_head.values())
+            is_stuck = len(cers) > 3 and cers[-1] > 0.98 * cers[-4] and not on_plateau
+            is_new_top = name == "ctc" and settings.head == "published" and on_plateau
+            if lags and (is_stuck or progress.is_finished(settings)) and not is_new_top:
+                change = "raise" if name == "ctc" else "lower"
+                self._warn_once(
+                    name,
+                    f"the {name} head has not learnt: its CER is {scores['cer']:.0%}. Train for "
+                    f"longer, or {change} --ctc-weight.",
+                )
 
     def _check_learning(self, results: list[Result]) -> None:
         settings, step, errors = self.settings, self.progress.step, total(results)
@@ -206,7 +244,10 @@ class Monitor:
         is_stuck = all(is_level)
         name = "encoder_lr" if settings.train_layers else "lr"
         lower = f"{flag(name)} {getattr(settings, name) / 10:.2g}"
-        remedy = f"The likely cause is too high a learning rate: try {lower}."
+        remedy = (
+            f"The learning rate may be too high: try {lower}. Or the transcripts may not belong "
+            "to their audio: listen to a few."
+        )
         if step < FEW_STEPS:
             remedy = f"The run may just be too short. If a longer one is no better, try {lower}."
         has_new_head = settings.pretrained and "published" not in (settings.tokens, settings.head)
@@ -219,8 +260,8 @@ class Monitor:
         elif is_stuck and not on_plateau and errors.wer > 0.8:
             self._warn_once(
                 "stalled",
-                f"the loss has stopped falling, with most words wrong. {remedy} If that does not "
-                "help, see that the transcripts belong to their audio, and try --augment none.",
+                f"the loss has stopped falling, with most words wrong. {remedy} If neither is "
+                "so, try --augment none.",
             )
 
     def _draw(self) -> None:

@@ -16,6 +16,8 @@ class Progress:
     number: int = 0  # of the next step, within the epoch
     epoch_steps: int = 1
     validation_due: bool = False
+    seconds: float = 0.0  # by the clock, over all starts
+    audio_seconds: float = 0.0
     # For --patience: the lowest error, the loss at the last gain, and the validations since.
     best_error: float = math.inf
     best_loss: float = math.inf
@@ -40,6 +42,7 @@ class Progress:
 
     def advance(self, batch: GlobalBatch, settings: Settings) -> None:
         self.step += 1
+        self.audio_seconds += batch.seconds
         self.epoch, self.number = batch.epoch, batch.number + 1
         self.epoch_steps = batch.epoch_steps
         if self.number == batch.epoch_steps:

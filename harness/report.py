@@ -12,12 +12,12 @@ import numpy as np
 
 from console import printable
 from harness.loading import Transcriber
-from harness.scoring import Result, total
+from harness.scoring import Result, rates, total
 from harness.seen import Seen
+from heads import MOST_CER, has_learnt_ctc
 from text import scored_words
 
 _FEWEST_ERRORS = 5  # from fewer, the bootstrap gives far too narrow an interval
-_MOST_CER = 0.5  # a worse CTC head finds right transcripts as unlikely as wrong ones
 
 
 def interval(
@@ -102,14 +102,14 @@ def print_report(results: list[Result], loaded: Transcriber, seen: Seen) -> dict
     lines += seen.caveats()
     if loaded.is_unchanged:
         lines.append("this is the model that its run started from, unchanged: no step did better.")
+    # A CTC head that has not learnt finds right transcripts as unlikely as wrong ones.
     has_decoder = loaded.recogniser.mode == "published"
-    if (loaded.model.ctc_cer if has_decoder else errors.cer) < _MOST_CER:  # type: ignore[operator]
+    if has_learnt_ctc(loaded.recogniser.trained) if has_decoder else errors.cer < MOST_CER:
         lines += _unlikely_lines(results, 200 if 2 * seen.by_model > len(results) else 10)
     print("\n".join(printable(line.rstrip()) for line in lines))
 
-    rates = {"wer": errors.wer, "cer": errors.cer} if errors.words else {"wer": None, "cer": None}
     is_known = seen.by_model or loaded.history.is_complete
-    return rates | asdict(errors) | {
+    return rates(errors) | asdict(errors) | {
         "interval": bounds, "trained_on": seen.by_model if is_known else None,
         "bad_rows": sum(bool(each.row.problem) for each in results),
     }  # fmt: skip

@@ -25,7 +25,7 @@ class ReportOptions:
     def __init__(self, args: Namespace, rows: Selection, recogniser: Recogniser) -> None:
         self._args, self._rows, normalize = args, rows, recogniser.tokenizer.normalize
         too_long = rows.where(rows.column("duration") > scoring.LONGEST_SECONDS)
-        for row in too_long if recogniser.mode != "ctc" and recogniser.beam else ():
+        for row in too_long if args.mode not in (None, "ctc") and recogniser.beam else ():
             problem = f"is over the {scoring.LONGEST_SECONDS} s that a second head can rescore"
             raise UserError(f"{row.named(problem)}. Use --mode ctc, or transcribe.py.")
         if args.by and not any(args.by in row.fields() for row in rows):

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,16 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from tqdm import tqdm
 
 import manifest
-from config import Config, Settings
+from config import Config, Settings, flag
 from console import UserError, say, warn
 from data import Batch, BucketSampler, TrainingSet
 from harness import checkpoint, demo, fine_tuning, ranks, scoring
+from harness.agreement import require_same_corpus, require_same_settings
 from harness.checkpoint import Checkpoint, Resumable
 from harness.code import this_code
 from harness.corpus import open_corpus, parse_augment
-from harness.fingerprints import FingerprintSet
+from harness.costs import Costs
+from harness.fingerprints import FingerprintSet, distinct
 from harness.folder import lock_folder, set_up
 from harness.health import Health
 from harness.hold_out import History, hold_out, load_unless_held_out
@@ -34,7 +36,8 @@ from harness.loading import load_model
 from harness.machine import choose_threads
 from harness.progress import Progress
 from harness.recall import history_of
-from harness.scoring import Result, mean_loss, total
+from harness.result import Status, write_result
+from harness.scoring import Result, head_scores, mean_loss, rates, total
 from harness.signals import catch_signals
 from harness.skipped import Skipped
 from harness.start import (
@@ -44,6 +47,7 @@ from harness.start import (
     source_samples,
     starting_point,
 )
+from heads import selection_error
 from model import Model
 from processes import RANK, Halt
 from text import Tokenizer, case_is_spelling
@@ -74,6 +78,7 @@ class _Read(NamedTuple):
 @contextmanager
 def open_run(given: dict[str, Any]) -> Iterator["Run"]:
     """From the settings that the user gave. Within this, no other run can use the folder."""
+    require_same_settings(given)
     with lock_folder(given) as folder:
         yield Run(given, folder)
 
@@ -93,12 +98,16 @@ class Run:
         self.config = config
 
         index = open_corpus(config.train, config.data_root, config.tier)
+        require_same_corpus("--train", index)
         if not start.is_same_run:
             manifest.probe(index)
         if not saved and "normalize" not in given:
             _refuse_losing_case(index)
         history = history_of(saved, config) if saved else History(is_complete=not config.pretrained)
         self.corpus = hold_out(index, config, history, kept_split(start, index), start.spare)
+        require_same_corpus("the validation set", self.corpus.valid.index)
+        # The defaults follow these, as listing a clip twice gives the model no more to learn from.
+        self.distinct = self.corpus.train if self.resumes else distinct(self.corpus.train)
         held_out = FingerprintSet(self.corpus.history.held_out_fingerprints)
         self.load_utterance = partial(load_unless_held_out, held_out=held_out)
         self._identity = corpus_identity(self.corpus)
@@ -106,7 +115,7 @@ class Run:
         self.stop = threading.Event()
         self.earlier_limits: list[int] = []  # of its micro-batches, on this same machine
         self._best: list[Result] = []  # the validation of best.pt
-        self._is_best_unchanged = False
+        self._best_step: int | None = None
         self._pending: list[_Read] = []
 
     def load_model(self, device: torch.device) -> tuple[Config, Tokenizer, Model] | None:
@@ -117,17 +126,21 @@ class Run:
         if not (config.init or config.pretrained):
             return None
         config, tokenizer, model = fine_tuning.prepare(
-            config, self._asked, saved, self.corpus.train, device
+            config, self._asked, saved, self.distinct, device
         )
         # A model that can already write is validated before step 1, so best.pt is never worse.
-        is_published = "published" in (config.tokens, config.head)
-        self.progress.validation_due = saved.config.head == config.head if saved else is_published
+        if saved:
+            is_whole = (saved.config.head, saved.tokenizer.model) == (config.head, tokenizer.model)
+        else:
+            is_whole = "published" in (config.tokens, config.head)
+        self.progress.validation_due = is_whole
         return config, tokenizer, model
 
     def prepare(self, model: Model, tokenizer: Tokenizer, sampler: BucketSampler) -> None:
         """Check the transcripts, and fit a checkpoint's position to this corpus and machine."""
         start, progress = self._start, self.progress
         stored = start.saved.training if start.saved else None
+        _refuse_idle_settings(self._asked, model)
         if not start.is_same_run:  # now that it is known what a word is
             manifest.probe(sampler.index, tokenizer.normalize)
         if progress.number:
@@ -152,6 +165,7 @@ class Run:
             _load_state(state, start.saved.training)
         first_errors = start.saved and start.saved.first_errors
         first_errors = first_errors if self.resumes and not self._is_new_validation else None
+        by_head = start.saved.by_head if start.saved and self.resumes else {}
         start.saved = None  # frees several copies of the weights
         self._dataset, self._saved_at = dataset, time.monotonic()
         # The precision and the workers are stored as they were asked for, to be chosen anew.
@@ -166,6 +180,7 @@ class Run:
             history=corpus.history,
             code=this_code(),
             first_errors=first_errors or None,
+            by_head=by_head,
         )
         arguments = self.folder, start, self._checkpoint, corpus.valid, self._is_new_validation
         ranks.on_first_rank(lambda: set_up(*arguments))
@@ -173,27 +188,34 @@ class Run:
             self._save_last(state)
         self._health = Health(state.settings, self.folder, corpus.train.index)
         self._skipped = Skipped(self.folder, corpus, start.is_same_run)
+        self._costs = Costs(state.settings, dataset.sampler)
+        self._step_0_at = time.monotonic() - state.progress.seconds
 
     @contextmanager
     def guard(self, state: State) -> Iterator[None]:
         """Within this, a signal only sets `stop`, and a failure to read is saved before it ends."""
         if ranks.on_first_rank((self.folder / BEST).exists):  # it may be from after the checkpoint
             self._score_best(state.model.device)
+        self._write_result("running")
         with catch_signals() as self.stop:
             try:
                 yield
-            except Halt as halt:  # such as a worker's death, which does the model no harm
-                if not self._may_save():
+            except BaseException as error:
+                with suppress(UserError, OSError):  # such as the full disk that has ended the run
+                    self._write_result("failed")
+                if not (isinstance(error, Halt) and self._may_save()):
                     raise
-                self._save_last(state)
+                self._save_last(state)  # after such as a worker's death, which does no harm
                 raise UserError(
-                    f"{halt} The run is saved, and the same command resumes it."
+                    f"{error} The run is saved, and the same command resumes it."
                 ) from None
 
     def record_step(
         self, state: State, micro_batches: list[Batch], metrics: dict[str, Tensor]
     ) -> None:
         """Note what was trained on and what was skipped, and end a run that is past help."""
+        state.progress.seconds = time.monotonic() - self._step_0_at
+        self._costs.end_step(state.progress.step, micro_batches, state.ema, state.tokenizer)
         metadata, problems = dict(micro_batches[0].partners), {}
         for batch in micro_batches:
             for number, own, problem in zip(
@@ -213,20 +235,23 @@ class Run:
     def keep_best(self, state: State, results: list[Result]) -> bool:
         """Count a validation, and save best.pt if it is the best so far."""
         _refuse_unreadable(results)
-        errors, is_first = total(results), state.progress.step == 0
-        is_best = not self._best or _is_better(results, self._best)
+        progress, head = state.progress, state.settings.head
+        progress.seconds = time.monotonic() - self._step_0_at
+        self._checkpoint.by_head = head_scores(results)
+        is_best = not self._best or _is_better(results, self._best, head)
         # Audio that is briefly away counts as deletions, which say nothing of the model.
         pairs = zip(results, self._best, strict=False)
         is_short = any(best.seconds and not now.seconds for now, best in pairs)
-        state.progress.count_validation(state.settings, errors.wer, mean_loss(results), is_short)
-        if is_first:
+        progress.count_validation(state.settings, *_score(results, head), is_short)
+        if progress.step == 0:
             self._checkpoint.first_errors = asdict(total(x for x in results if x.seconds))
         numbered = zip(self.corpus.valid.ids.tolist(), results, strict=True)
         problems = ((number, each.row.problem) for number, each in numbered if each.row.problem)
         self._skipped.add("valid", problems, "What cannot be read counts as deletions.")
         if is_best:
-            self._best, self._is_best_unchanged = results, is_first
+            self._best, self._best_step = results, progress.step
             self._save(BEST)
+        self._write_result("running")
         return is_best
 
     def save_if_due(self, state: State) -> bool:
@@ -242,6 +267,7 @@ class Run:
             self._save_last(state)
         if has_ended:
             self._conclude(settings)
+        self._costs.begin_step()
         return has_ended
 
     def _gather_records(self) -> None:
@@ -267,8 +293,13 @@ class Run:
         best = load_model(self.folder / BEST, device)
         trained, workers = best.recogniser.trained, self.config.workers
         self._best = scoring.evaluate(trained, self.corpus.valid, worker_count=workers)
-        self._is_best_unchanged = best.is_unchanged
+        self._best_step = best.step
         _refuse_unreadable(self._best)
+
+    def _write_result(self, status: Status) -> None:
+        errors = total(each for each in self._best if each.seconds)
+        best = {"step": self._best_step} | rates(errors) if self._best else None
+        write_result(self.folder, status, self.progress.step, best)
 
     def _save(self, name: str, training: Resumable | None = None) -> None:
         sampler, epoch = self._dataset.sampler, max(math.ceil(self.progress.epochs_done) - 1, 0)
@@ -296,6 +327,10 @@ class Run:
     def _conclude(self, settings: Settings) -> None:
         progress = self.progress
         self._skipped.print_count()
+        for line in self._costs.report():
+            say(line)
+        status: Status = "finished" if progress.is_finished(settings) else "stopped"
+        self._write_result(status if self._health.may_save else "failed")
         if not self._health.may_save:
             say("the last steps were not finite, so the checkpoint from before them stays.")
         elif not progress.is_finished(settings):
@@ -305,12 +340,14 @@ class Run:
                 say(f"stopped early, after {progress.stale_validations} validations with no gain.")
             read = [each for each in self._best if each.seconds]
             best = f"WER {total(read).wer:.2%}"
+            if by_head := [f"{name} {x['wer']:.2%}" for name, x in head_scores(read).items()]:
+                best += f" ({', '.join(by_head)})"
             if len(read) < len(self._best):
                 best += f", on the {len(read):,} of {len(self._best):,} that could be read"
             tqdm.write(
                 f"finished {progress.step:,} steps. Best validation {best}: {self.folder / BEST}"
             )
-            if self._is_best_unchanged:
+            if self._best_step == 0:
                 warn(
                     f"no step did better than step 0, so {BEST} is the model that this run started "
                     "from, unchanged. Give more data, or a lower learning rate."
@@ -332,11 +369,25 @@ def _refuse_unreadable(results: list[Result]) -> None:
         raise Halt(f"validation has failed. {manifest.too_many_bad(bad, len(results))}")
 
 
-def _is_better(ours: list[Result], theirs: list[Result]) -> bool:
-    """On the utterances that could be read both times. The loss breaks a tie in the errors."""
+def _refuse_idle_settings(given: dict[str, Any], model: Model) -> None:
+    has_attention = hasattr(model.decoder, "label_smoothing")
+    for name, applies, head in (
+        ("ctc_weight", model.decoder, "a second --head"),
+        ("label_smoothing", has_attention, "--head attention"),
+    ):
+        if not applies and given.get(name, getattr(Config, name)) != getattr(Config, name):
+            raise UserError(f"{flag(name)} is for {head}. Leave it out.")
+
+
+def _score(results: list[Result], head: str) -> tuple[float, float]:
+    """Lower is better. The loss breaks a tie in the errors."""
+    return selection_error(total(results).wer, head, head_scores(results)), mean_loss(results)
+
+
+def _is_better(ours: list[Result], theirs: list[Result], head: str) -> bool:
+    """On the utterances that could be read both times."""
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.seconds and b.seconds]
-    ours, theirs = [a for a, _ in pairs], [b for _, b in pairs]
-    return (total(ours).wer, mean_loss(ours)) < (total(theirs).wer, mean_loss(theirs))
+    return _score([a for a, _ in pairs], head) < _score([b for _, b in pairs], head)
 
 
 def _load_state(state: State, stored: Resumable) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import repeat, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -16,10 +16,12 @@ import data
 import manifest
 from console import ProgressBar
 from data import Batch, Utterance
-from decode import Errors, Hypothesis, Recogniser, Trained, count_errors
+from decode import Errors, HeadScores, Hypothesis, Recogniser, Trained, count_errors
 from harness import ranks, workers
+from harness.corpus import by_manifest
 from harness.fingerprints import no_fingerprints, read_leniently
 from harness.memory import is_out_of_memory
+from heads import better_head
 from manifest import Index, Row, Selection
 from model import FRAME_RATE, SAMPLE_RATE, Model, Output, ctc_losses
 from processes import RANK, WORLD_SIZE, Halt, cores
@@ -38,6 +40,7 @@ class Result(NamedTuple):
     reference: str = ""  # normalised
     hypotheses: list[Hypothesis] = []
     errors: Errors = Errors()
+    by_head: dict[str, Errors] = {}  # in a validation of two heads. The rest is of the better.
 
     @property
     def hypothesis(self) -> str:
@@ -52,6 +55,22 @@ def total(results: Iterable[Result]) -> Errors:
     return sum((each.errors for each in results), Errors())
 
 
+def rates(errors: Errors) -> dict[str, Any]:
+    """There are none for no words."""
+    return {"wer": errors.wer, "cer": errors.cer} if errors.words else {"wer": None, "cer": None}
+
+
+def head_scores(results: list[Result]) -> HeadScores:
+    names = results[0].by_head if results else ()
+    totals = {name: sum((each.by_head[name] for each in results), Errors()) for name in names}
+    return {name: {"wer": errors.wer, "cer": errors.cer} for name, errors in totals.items()}
+
+
+def manifest_errors(results: list[Result], rows: Selection) -> dict[str, Errors]:
+    """Where `rows`, whose results these are, come from several."""
+    return {name: total(results[x] for x in places) for name, places in by_manifest(rows).items()}
+
+
 def mean_loss(results: Iterable[Result]) -> float:
     known = [(x.loss, x.seconds) for x in results if x.loss is not None and x.loss != math.inf]
     return sum(loss * seconds for loss, seconds in known) / max(sum(s for _, s in known), 1e-9)
@@ -64,13 +83,24 @@ def evaluate(
     """Training's validation: every utterance by greedy search, or none if it is `interrupted`."""
     with closing(infer_batches(trained, rows, worker_count)) as batches:
         wanted = takewhile(lambda _: not interrupted(), batches)
-        if trained.head == "published":
-            from extras.decoders import search
-
-            results = search.better_head(score(wanted, search.BothHeads(trained), 2), trained)
-        else:
+        if trained.head == "ctc":
             results = score(wanted, Recogniser(trained))
+        else:
+            from extras.heads.both import BothHeads
+
+            results = _of_better_head(score(wanted, BothHeads(trained), 2), trained.head)
     return results if len(results) == len(rows.ids) else []
+
+
+def _of_better_head(results: list[Result], head: str) -> list[Result]:
+    for place, each in enumerate(results):
+        of_second = count_errors([each.reference], [each.hypotheses[1].text])
+        results[place] = each._replace(by_head={"ctc": each.errors, head: of_second})
+    better = better_head(head, head_scores(results))
+    return [
+        each._replace(hypotheses=[each.hypotheses[better != "ctc"]], errors=each.by_head[better])
+        for each in results
+    ]
 
 
 def _load_leniently(row: Row, tokenizer: Tokenizer) -> Utterance:

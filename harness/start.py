@@ -91,7 +91,9 @@ def _latest(out: Path) -> tuple[Checkpoint | None, Path, list[Path]]:
 
 
 def shown(value: Any) -> str:
-    return "unset" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)
+    if value in (None, ()):
+        return "unset"
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _changed(asked: dict[str, Any], saved: Checkpoint) -> list[str]:

@@ -1,6 +1,7 @@
 """Before step 1: what the run is about to do, with warnings while they are cheap to heed."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,11 +9,11 @@ from config import PRESETS, Settings, first_splice_step, flag
 from console import escaped, say, warn
 from data import TrainingSet
 from harness import ranks
-from harness.corpus import announce
+from harness.corpus import announce, by_manifest
 from harness.folder import reserve_space
-from harness.hold_out import Corpus
 from harness.progress import Progress, estimate_steps
 from harness.run import Run, State
+from manifest import Selection
 from model import FRAME_RATE, SAMPLE_RATE
 from text import Tokenizer
 
@@ -20,9 +21,21 @@ FEW_STEPS = 300
 _BUSY_SECONDS = 60  # of audio for one GPU in a step; with less, launching kernels takes the time
 
 
-def _print_corpus(corpus: Corpus, tokenizer: Tokenizer, kind: str) -> None:
+def _print_sources(train: Selection, weights: Sequence[float]) -> None:
+    if not (parts := by_manifest(train)):
+        return
+    seconds = train.column("duration") * (np.array(weights)[train.manifests] if weights else 1)
+    for name, places in list(parts.items())[:20]:
+        share = seconds[places].sum() / seconds.sum()
+        say(f"         {train.where(places)}, {share:.1%} of an epoch: {escaped(name)}")
+
+
+def _print_corpus(run: Run, tokenizer: Tokenizer, settings: Settings) -> None:
+    corpus, kind = run.corpus, settings.tokens
     train, valid, normalize = corpus.train, corpus.valid, tokenizer.normalize
-    say(f"train    {train}")
+    is_repeated = len(run.distinct.ids) < len(train.ids)
+    say(f"train    {train}" + f", of which {run.distinct} are distinct" * is_repeated)
+    _print_sources(train, settings.train_weights)
     for reason, rows in corpus.left_out.items():
         say(f"dropped  {rows}: {reason}, such as {rows.index[rows.ids[0]].named('')}".rstrip())
     how = ""
@@ -31,7 +44,7 @@ def _print_corpus(corpus: Corpus, tokenizer: Tokenizer, kind: str) -> None:
     elif np.isin(corpus.split.valid[:1], corpus.split.held_out).any():
         how = ", held out of --train (not by speaker, so expect a higher WER on new voices)"
     elif valid.index is not train.index:
-        how = f", from {escaped(valid.index.sources[0])}"
+        how = f", from {', '.join(map(escaped, valid.index.meta['manifests'][:3]))}"
     say(f"valid    {valid}{how}")
     if silent := np.count_nonzero(train.column("characters") == 0):
         say(f"silence  {silent:,} utterances have an empty transcript, and train as no speech")
@@ -52,8 +65,8 @@ def waste(dataset: TrainingSet, number: int = 0) -> tuple[float, float]:
     computed = dataset.world_size * np.prod(
         [dataset.accumulation(n) for n in range(len(sampler.boundaries))], axis=1
     )
-    sample = sampler.ids[:: 1 + len(sampler.ids) // 1_000_000]
-    speech_frames = sampler.frames(sample, number, sampler.clock(number)).mean() * len(sampler.ids)
+    sample = epoch.order[:: 1 + len(epoch.order) // 1_000_000]
+    speech_frames = sampler.frames(sample, number, sampler.clock(number)).mean() * len(epoch.order)
     padding_share = 1 - epoch.sizes.sum() / computed[epoch.buckets].sum()
     return padding_share, 1 - speech_frames / (computed * sampler.boundaries)[epoch.buckets].sum()
 
@@ -63,7 +76,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     settings, model, progress, machine = state.settings, state.model, state.progress, run.machine
     steps = estimate_steps(settings, dataset.sampler)
     announce(dataset.sampler.entries, model.device)
-    _print_corpus(run.corpus, dataset.tokenizer, settings.tokens)
+    _print_corpus(run, dataset.tokenizer, settings)
     if progress.step:
         say(f"resuming after step {progress.step:,}")
     kind = settings.pretrained or settings.encoder

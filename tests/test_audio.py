@@ -135,6 +135,13 @@ def test_one_absurd_sample_makes_a_bad_utterance(value, tmp_path):
         audio.read(tmp_path / "a.wav")
 
 
+@pytest.mark.parametrize(
+    ("codec", "kind"), [("pcm_s16le", "w64"), ("pcm_s16be", "aiff"), ("pcm_s16be", "au")]
+)
+def test_a_file_that_was_written_to_a_pipe_is_whole(tmp_path, codec, kind):
+    assert len(audio.read(encode(tmp_path / "a", tone(), 16000, codec, kind, piped=True))) == 16000
+
+
 def test_a_file_is_told_from_bare_samples(tmp_path):
     wave = np.random.default_rng(0).uniform(-0.5, 0.5, 16000)
     for kind in "WAV RF64 W64 AIFF AU CAF NIST FLAC MP3 OGG".split():

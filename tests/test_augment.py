@@ -114,7 +114,7 @@ def test_any_text_parses_or_is_refused_by_name(pieces):
 
 def test_domains_apply_in_order_and_codec_first():
     entries = augment.parse(["add", "pitch", "volume", "gaps", "codec", "add[domain=signal]"])
-    assert [entry.slot for entry in entries] == [4, 2, 3, 5, 1, 0]
+    assert [entry.name for entry in entries] == ["codec", "volume", "gaps", "add", "pitch", "add"]
 
 
 def test_entries_do_not_share_their_draws():

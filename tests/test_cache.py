@@ -3,13 +3,13 @@
 import gzip
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import (
+    ROOT,
     SMALL,
     after_step,
     decoded,
@@ -155,17 +155,26 @@ def test_shards_follow_their_corpus_and_lose_no_audio(speech, tmp_path, capsys):
         return "already complete" not in capsys.readouterr().err
 
     assert sharded() and not sharded()
+    prepare.main(["check", str(out), "--output", str(pointing := tmp_path / "pointing.jsonl")])
+    before = samples(pointing)
     shutil.copy(original, clip)
     assert sharded() and samples(out) == samples(tmp_path / "m.jsonl")
     rows[1]["speaker"] = "corrected"
     assert sharded() and open_corpus([out])[1].speaker == "corrected"
     (out / "shard-000000.tar").unlink()
-    assert sharded() and not sharded()
-    clip.unlink()
-    with pytest.raises(UserError, match="has its audio, which would be lost"):
-        sharded()
-    with tarfile.open(out / "shard-000000.tar") as tar:
-        assert len(samples(out)) == len(tar.getnames()) / 3 == 11
+    assert sharded() and not sharded() and samples(pointing) == before
+    for harm in lambda: write_tone(clip), lambda: clip.write_text("damaged"), clip.unlink:
+        harm()
+        with pytest.raises(UserError, match="has its audio, which would be lost"):
+            sharded()
+    assert len(samples(out)) == 11
+
+
+def test_shards_of_a_release_are_mended_in_place(tmp_path):
+    released = ROOT / "tests/kept/3/shards"
+    out, source = shutil.copytree(released, tmp_path / "shards"), str(released / "manifest.jsonl")
+    prepare.main(["shard", source, str(out)])
+    assert samples(out) == samples(released) == samples(out / "manifest-earlier.jsonl")
 
 
 def test_a_limit_is_on_the_unpacked_size(tmp_path):

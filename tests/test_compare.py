@@ -20,7 +20,7 @@ def printed(capsys, *words):
 
 
 def made_up(error, seed, **settings):
-    settings = {"--lr": "0.1", "--warmup-steps": str(40 + seed)} | settings
+    settings = {"--train": "a", "--lr": "0.1", "--warmup-steps": str(40 + seed)} | settings
     validations = [{"step": 1, "wer": error}]
     return runs.Run(
         f"r{seed}", seed, settings, {"--lr"}, (), 0, History(), validations, "wer", error

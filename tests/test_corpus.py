@@ -27,7 +27,9 @@ from harness.corpus import open_corpus
 from model import Model
 
 
-def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_plan(speech, tmp_path, capsys):
+def test_bad_rows_get_no_weight_are_listed_once_and_do_not_move_the_batches(
+    speech, tmp_path, capsys
+):
     rows, flags = rows_of(speech[0])[:24], [*SMALL, "--valid", speech[1], "--epochs", 2]
     train(
         *flags, "--train", write_lines(tmp_path / "clean.jsonl", rows), "--out", tmp_path / "clean"
@@ -116,8 +118,9 @@ def test_length_limits_filter_training_only_and_say_what_went(tmp_path, capsys):
 
 def test_transcripts_that_are_all_empty(speech, tmp_path):
     rows = [row | {"text": " "} for row in rows_of(speech[0])]
+    flags = ["--train", write_lines(tmp_path / "m.jsonl", rows), "--valid", speech[1]]
     with pytest.raises(UserError, match="transcripts .* are empty"):
-        train(*SMALL, "--train", write_lines(tmp_path / "m.jsonl", rows), "--out", tmp_path)
+        train(*SMALL, *flags, "--out", tmp_path)
 
 
 @pytest.fixture
@@ -129,7 +132,7 @@ def movable(speech, tmp_path):
 
 
 @pytest.mark.parametrize(("steps", "lost_at", "saved_at"), [(100, 11, 18), (14, 3, 12)])
-def test_a_run_stops_unsaved_when_most_rows_of_its_last_updates_are_bad(
+def test_a_run_stops_unsaved_when_most_rows_of_its_last_steps_are_bad(
     movable, tmp_path, monkeypatch, steps, lost_at, saved_at
 ):
     (corpus, flags), out = movable, tmp_path / "run"

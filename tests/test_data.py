@@ -197,7 +197,7 @@ def test_a_partner_that_may_not_train_is_not_joined_and_blames_no_other_row(tmp_
         assert LETTERS.encode("b")[-1] not in batch.tokens
 
 
-def test_a_row_that_was_only_a_partner_counts_as_heard(small, tmp_path):
+def test_a_row_that_was_only_a_partner_counts_as_trained_on(small, tmp_path):
     def output(entry):
         train(*small, "--max-steps", 1, "--augment", entry, "--out", tmp_path / entry)
         (rows,) = metric(tmp_path / entry, "rows_by_rank")[0]

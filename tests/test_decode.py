@@ -108,12 +108,6 @@ def test_a_batch_that_does_not_fit_is_halved(trained, small, speech, tmp_path, c
         decoded(capsys, trained, speech[1])
 
 
-def test_cer_leads_for_chinese(trained, speech, tmp_path, capsys):
-    path = write_lines(tmp_path / "m.jsonl", [rows_of(speech[1])[0] | {"text": "你好，世界"}])
-    decode_command.main([str(trained), str(path)])
-    assert capsys.readouterr().out.startswith("CER")
-
-
 def test_the_output_cannot_erase_the_manifest(trained, speech):
     with pytest.raises(UserError, match="also an input"):
         decode_command.main([str(trained), str(speech[1]), "--output", str(speech[1])])

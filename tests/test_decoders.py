@@ -69,7 +69,7 @@ def test_all_of_it_and_any_stretch_of_it(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a.mp3", "piped.mp3", "a.opus", "a.aac", "a.wav"])
-def test_files_joined_by_cat_are_heard_whole(tmp_path, name):
+def test_files_joined_by_cat_are_read_whole(tmp_path, name):
     path = saved(tmp_path, name)
     path.write_bytes(path.read_bytes() * 3)
     assert audio.measure(Clip(str(path))) == pytest.approx(36, abs=0.25)

@@ -83,7 +83,7 @@ def home(speech, once, tmp_path, monkeypatch):
     """A folder with the files that the manual speaks of. Published models are small stand-ins."""
     monkeypatch.chdir(tmp_path)
     rows = rows_of(speech[0])[:12]
-    for name in "train", "valid", "test", "labelled":
+    for name in "train", "valid", "test", "labelled", "other":
         others = rows_of(speech[1]) if name in ("valid", "test") else rows
         write_lines(tmp_path / f"{name}.jsonl", others)
     for folder in "my-corpus", "recordings", "noise":
@@ -93,6 +93,19 @@ def home(speech, once, tmp_path, monkeypatch):
             (tmp_path / folder / f"{number}.txt").write_text(row["text"])
     listed = (f"{row['audio_filepath']},{row['text']},train\n" for row in rows)
     (tmp_path / "metadata.csv").write_text("file_name,text,split\n" + "".join(listed))
+    (tmp_path / "cv").mkdir()
+    for names, some in (
+        ("train.csv train.json cv/train.tsv", rows),
+        (
+            "dev-clean.csv test-clean.csv dev.json test.json cv/dev.tsv cv/test.tsv",
+            rows_of(speech[1])[:3],
+        ),
+    ):
+        for path in map(tmp_path.joinpath, names.split()):
+            table = "path\tsentence\n" + "".join(
+                "{audio_filepath}\t{text}\n".format(**x) for x in some
+            )
+            write_lines(path, some) if path.suffix == ".json" else path.write_text(table)
     shutil.copy(rows[0]["audio_filepath"], "talk.wav")
     for name in "talk.txt", "sentences.txt", "names.txt":
         (tmp_path / name).write_text(rows[0]["text"])
@@ -115,7 +128,7 @@ def test_the_commands_run(page, home, trained, monkeypatch):
             (home / words[1]).mkdir(parents=True)
             for part in "train.jsonl", "test.jsonl":
                 shutil.copy(home / part, home / words[1])
-        if downloads or page in ("results.md", "switching.md") or "/cluster/train.jsonl" in words:
+        if downloads or page == "results.md" or "/cluster/train.jsonl" in words:
             continue  # for want of the internet, a corpus or a cluster, only the flags are checked
         if name == "export":  # tracing is slow, and has its own tests
             assert (home / words[0]).exists() or words[0] == "runs/mine"

@@ -197,7 +197,7 @@ def test_a_pause_surrounds_the_row_and_sounds_like_its_quietest_frame():
 def test_only_a_short_row_gets_a_pause_and_the_buckets_allow_for_it(longest):
     entries, seconds = augment.parse(["speed", "pause"]), np.linspace(0.1, longest, 2000)
     draws = augment.draw(entries, augment.hash_keys(0, 0, np.arange(2000)), 0, seconds=seconds)
-    assert ((draws.speeds[1] < 100) == (seconds <= 4)).all()
+    assert ((draws.speeds[entries[1].slot] < 100) == (seconds <= 4)).all()
     most = augment.final_frames(draws, np.rint(seconds * 16000).astype(int)).max()
     assert most <= augment.most_frames(entries, round(longest * 16000)) < 1.1 * most + 15
 

@@ -155,7 +155,7 @@ def test_other_encoders_export_at_any_length(family, small, tmp_path, monkeypatc
         (source / "config.json").write_text(json.dumps(config))
         flags = [*small, "--layers", 1, "--pretrained", source]
         flags += ["--head", "published" if is_whisper else "ctc"]
-        monkeypatch.setattr("extras.decoders.search._MOST_CER", 99)
+        monkeypatch.setattr("heads.MOST_CER", 99)
     if family != "parakeet":
         train(*flags, "--max-steps", 1, "--out", source := tmp_path / "run")
     exported(source, tmp_path / "x")

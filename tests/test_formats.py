@@ -169,12 +169,12 @@ def test_every_format_and_every_manifest_of_ours_gives_the_same(call, tmp_path_f
 
 def test_shards_keep_every_column_and_their_splits_are_refused(speech, tmp_path):
     rows = [x | {"split": "test" if n % 2 else "train"} for n, x in enumerate(rows_of(speech[1]))]
-    rows[0]["text"] = ""
+    rows[0] |= {"text": "", "start": "Monday"}
     prepare.main(["shard", str(write_lines(tmp_path / "m.jsonl", rows)), str(tmp_path / "s")])
     tars = sorted(tmp_path.glob("s/*.tar"))
     for found in read(*tars), read(tmp_path / "s"):
         assert usable(found) == usable(read(tmp_path / "m.jsonl"))
-        assert [x.columns["split"] for x in found] == [x["split"] for x in rows]
+        assert [x.columns for x in found] == [x.columns for x in read(tmp_path / "m.jsonl")]
     with pytest.raises(UserError, match="has the splits test, train"):
         train(*SMALL, "--train", *tars, "--out", tmp_path / "run")
 
@@ -219,7 +219,7 @@ def test_a_doubtful_text_column_is_never_taken_silently(call, tmp_path):
     assert (
         "class's number" in read(parquet(tmp_path / "b.parquet", [sound | {"label": 1}]))[0].problem
     )
-    both = [sound | {"text": "go", "transcription": other} for other in ("va", "go")]
+    both = [sound | {"text": "go", "transcription": other} for other in ("va", "Go!")]
     rivals, alike = read(parquet(tmp_path / "c.parquet", both))
     assert "`text` and `transcription`" in rivals.problem and not alike.problem
     (tmp_path / "m.csv").write_text(f"path,sentence,text\n{call},go,va\n")
@@ -290,14 +290,15 @@ def test_subtitles_lose_only_what_nobody_says_and_count_that(tmp_path, capsys):
         "(sighs) Well. (a door shuts)": "Well.",
         "I think (COUGHS) so.": "I think so.",
         "ANN: That is it.": "That is it.",
-        "And so on.": None,
+        "Thank you (applause).": "Thank you .",
     }
     write_tone(tmp_path / "a.wav", 8)
     timed = (f"{n + 1}\n00:00:0{n},000 --> 00:00:0{n},900\n{x}\n\n" for n, x in enumerate(cues))
     (tmp_path / "a.srt").write_text("".join(timed))
     for _ in range(2):
         assert [row.text for row in read(tmp_path)] == [new or old for old, new in cues.items()]
-        assert "4 sounds and speakers' names are left out" in capsys.readouterr().err
+        err = capsys.readouterr().err
+        assert "5 sounds and speakers' names are left out" in err and "3 brackets and names" in err
 
 
 @pytest.mark.parametrize(
@@ -307,7 +308,7 @@ def test_subtitles_lose_only_what_nobody_says_and_count_that(tmp_path, capsys):
         (["sAr Alwld", "SAr kbyrA"], True),
         (["I saw a McDonald's and an iPhone there", "So I am"], False),
         (["A B C", "R U B O U T", "A b c", "go"], False),
-        (["我用iPhone打电话给你 " + "好 " * 5], False),
+        (["我用iPhone打电话"], False),
     ],
 )
 def test_case_that_is_spelling_is_known(texts, is_spelling):
@@ -333,7 +334,9 @@ def test_audio_that_is_no_recording_is_named_for_what_it_is(tmp_path):
 
 
 def test_a_tars_times_say_only_where_its_member_came_from(call, tmp_path):
-    about = json.dumps({"sentence": "go", "offset": 90, "channel": 5, "accent": "irish"}).encode()
+    about = json.dumps(
+        {"sentence": "go", "start": 9000, "end": 17000, "channel": 5, "accent": "irish"}
+    ).encode()
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         tar.add(call, "x.wav")
         member = tarfile.TarInfo("x.json")
@@ -341,3 +344,17 @@ def test_a_tars_times_say_only_where_its_member_came_from(call, tmp_path):
         tar.addfile(member, io.BytesIO(about))
     [row] = read(tmp_path / "a.tar")
     assert (row.text, row.duration, row.columns) == ("go", SECONDS, {"accent": "irish"})
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"start": 64_000, "end": 72_000}, {"start_time": "2021-03-04"}, {"from": "en", "to": "fr"}],
+)
+def test_a_clip_that_was_cut_out_is_whole_whatever_its_columns(call, tmp_path, columns):
+    row = {"audio": {"bytes": call.read_bytes()}, "text": "a"}
+    [found] = read(parquet(tmp_path / "a.parquet", [row | columns]))
+    assert (found.problem, found.offset, found.duration) == ("", None, SECONDS)
+    rows = [row | {"start": 1.0, "end": 2.0}, row | {"start": 5.0, "end": None}]
+    assert [(x.offset, x.duration) for x in read(parquet(tmp_path / "b.parquet", rows))] == [
+        (1, 1), (5, 3),
+    ]  # fmt: skip

@@ -17,7 +17,7 @@ from extras.heads.rescoring import Rescoring
 from extras.heads.transducer import Transducer
 from harness import checkpoint, decode_command
 from harness.loading import load_model
-from model import Output
+from model import Encoder, Model, Output
 
 LENGTHS, TOKEN_LENGTHS = torch.tensor([23, 9, 1, 14]), torch.tensor([7, 0, 3, 5])
 DECODERS = {
@@ -34,18 +34,6 @@ def batch():
 
 def whole_logits(transducer, encoded, tokens):
     return transducer._join(*transducer._sides(encoded, tokens))
-
-
-def greedy_attention(decoder, output):
-    """The decoder alone, a token at a time, which `--mode attention` never does."""
-    tokens = torch.zeros(1, 0, dtype=torch.long)
-    with torch.inference_mode():
-        while tokens.shape[1] < output.lengths[0]:
-            best = decoder(output.encoded, output.lengths, tokens)[0][:, -1:].argmax(-1)
-            if best == 0:
-                break
-            tokens = torch.cat([tokens, best], 1)
-    return tokens[0].tolist()
 
 
 @pytest.mark.parametrize("cells", [1, 2000, 10**9])
@@ -158,11 +146,7 @@ def test_a_head_added_to_a_run_learns_to_recognise_with_no_help_from_ctc(
     for row in rows:
         wave = read(row["audio_filepath"])
         output = model.infer(wave[None], torch.tensor([len(wave)]))
-        tokens = (
-            greedy_attention(model.decoder, output)
-            if head == "attention"
-            else model.decoder.greedy(output.encoded, output.lengths)[0]
-        )
+        [tokens] = model.decoder.greedy(output.encoded, output.lengths)
         alone.append(tokenizer.decode(tokens))
     recognise = transcribe.load(tmp_path / "last.pt", mode=head, beam=4)
     rescored = [recognise(row["audio_filepath"]) for row in rows]
@@ -185,7 +169,7 @@ def test_rescoring_lets_the_second_head_overrule_ctc(trained, head):
         def greedy(self, encoded, lengths):
             return [tokenizer.encode("far too long")]
 
-    model = torch.nn.ModuleDict({"decoder": Decoder()})
+    model = Model(Encoder("conformer", 1, 8, 4), len(tokenizer), Decoder())
     search = Rescoring(Trained(model, tokenizer, head), 4, mode=head).search
     (found,) = search(Output(probabilities.log(), torch.tensor([3]), torch.zeros(1, 3, 2)))
     assert [each.text for each in found] == ["no", "go"]

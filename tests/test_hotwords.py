@@ -36,7 +36,7 @@ def test_only_whole_phrases_keep_their_bonus_however_a_text_is_spelt(phrases, te
     assert total + boosted.ending(state) == pytest.approx(expected) == text_score(boosted, text)
 
 
-def test_a_name_wins_where_it_was_nearly_heard_though_the_lm_lacks_it(tmp_path):
+def test_a_name_wins_where_it_was_nearly_recognised_though_the_lm_lacks_it(tmp_path):
     model, names = load(arpa_of(tmp_path, "aba", "aba b", "b aba")), frozenset(["abab"])
     for chance, expected in (0.02, "abab"), (1e-6, "aba"):
         output = spelt({2: 1}, {3: 1}, {2: 1}, {0: 1 - chance, 3: chance})

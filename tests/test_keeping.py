@@ -192,7 +192,7 @@ def exported(run, folder):
 def test_an_export_opens_here_and_in_transformers(tuned, corpus, tmp_path, capsys):
     folder = exported(tuned, tmp_path / "x")
     card = (folder / "README.md").read_text()
-    assert 'license: "cc0-1.0"' in card and "WER of 0.00%" in card
+    assert 'license: "cc0-1.0"' in card and "WER" not in card  # as it validated on its training set
     for mode in [], ["--mode", "ctc"], ["--mode", "published"]:
         here, there = (decoded(capsys, each, corpus, *mode)[0] for each in (tuned, folder))
         assert here | {"trained_on": None} == there

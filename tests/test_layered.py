@@ -267,7 +267,7 @@ def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, speech, tmp_path,
     )
 
 
-def test_frozen_layers_hear_a_row_once_and_forgetting_changes_nothing(
+def test_frozen_layers_encode_a_row_once_and_forgetting_changes_nothing(
     tuning, speech, tmp_path, monkeypatch
 ):
     calls, real = [], torch.nn.functional.conv1d  # which only the lowest layers have

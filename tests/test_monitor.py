@@ -77,7 +77,7 @@ def test_a_hundredfold_rate_is_named_as_the_cause(small, tmp_path, capsys, monke
     monkeypatch.setattr(monitor, "FEW_STEPS", 80)
     flags = ["--max-steps", 120, "--valid-every", 20, "--batch-seconds", 4, "--augment", "none"]
     train(*small, *SEED, *flags, "--out", tmp_path, "--lr", 0.7)
-    assert re.search(r"warning: .*too high a learning rate.*--lr 0.07", capsys.readouterr().err)
+    assert re.search(r"warning: .*too high: try --lr 0.07.*belong", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

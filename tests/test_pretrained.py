@@ -73,7 +73,7 @@ def test_real_weights_equal_transformers_and_read_real_speech(real):
     assert decode.count_errors([rows[41]["text"].lower()], [said]).cer < 0.1
 
 
-def test_a_long_row_is_heard_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
+def test_a_long_row_is_encoded_in_pieces_whatever_is_beside_it(tmp_path, monkeypatch):
     saved_by_transformers(tmp_path, "wavlm-base")
     model, waves = load_model(tmp_path, CPU).recogniser.trained.model, torch.randn(3, 16_000)
     lengths = torch.tensor([16_000, 6480, 0])

@@ -123,7 +123,7 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_by_all(flags, tmp_path):
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
-def test_gradients_are_exchanged_once_in_an_update_of_many_micro_batches(flags, tmp_path):
+def test_gradients_are_exchanged_once_in_a_step_of_many_micro_batches(flags, tmp_path):
     more = ["--out", tmp_path, "--micro-seconds", 2, "--batch-seconds", 40]
     out, _ = run("tests/faulty.py", *flags, *more, ranks=2, FAULT="counted 0 0")
     counts = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
@@ -157,7 +157,8 @@ def ended(folder, **agents):
 def test_a_mistake_found_by_one_rank_ends_all_with_one_message(speech, tmp_path):
     path = write_lines(tmp_path / "m.jsonl", [row | {"text": ""} for row in rows_of(speech[0])])
     words = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    words += [ROOT / "tests/faulty.py", *SMALL, "--train", path, "--out", tmp_path]
+    words += [ROOT / "tests/faulty.py", *SMALL, "--train", path, "--valid", speech[1]]
+    words += ["--out", tmp_path]
     [status], err = ended(tmp_path, a=torchrun(tmp_path / "a", *words, FAULT="none 0 0"))
     assert status == 1
     assert "error: the transcripts" in err and "Connection" not in err

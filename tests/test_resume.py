@@ -25,8 +25,8 @@ from helpers import (
     write_lines,
 )
 
-import audio
 import console
+import data
 from console import UserError
 from extras import synth
 from harness import checkpoint, decode_command
@@ -56,7 +56,8 @@ def alone(flags, tmp_path_factory):
 
 
 def figures(out):
-    return [line | {"audio_per_second": 0} for line in read_lines(out / "metrics.jsonl")]
+    untimed = {"audio_per_second": 0, "seconds": 0}
+    return [line | untimed for line in read_lines(out / "metrics.jsonl")]
 
 
 def stopped_at(number, *flags):
@@ -91,8 +92,10 @@ def test_it_goes_on_with_the_same_partners(flags, tmp_path):
 
 def test_skipped_audio_is_not_read(flags, alone, tmp_path, monkeypatch):
     stopped_at(20, *flags, "--out", tmp_path)
-    opened, real = [], audio.open_audio
-    monkeypatch.setattr(audio, "open_audio", lambda clip: opened.append(clip.path) or real(clip))
+    opened, real = [], data.load_utterance
+    monkeypatch.setattr(
+        data, "load_utterance", lambda row, x: opened.append(row.path) or real(row, x)
+    )
     train(*flags, "--out", tmp_path)
     from_training = [path for path in opened if os.path.basename(os.path.dirname(path)) == "train"]
     assert len(from_training) == sum(map(sum, metric(alone, "rows_by_rank")[20:]))

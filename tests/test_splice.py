@@ -64,7 +64,7 @@ def test_a_vowel_sign_stays_with_its_letter():
         assert tokens[0] != 6 and (tokens[:-1][tokens[1:] == 6] == 4).all()
 
 
-def test_a_row_that_the_model_does_not_hear_is_left_alone():
+def test_a_row_that_the_model_does_not_recognise_is_left_alone():
     wave, tokens, spellings, _ = spoken([2, 3] * 6)
     other_speech = spoken([4, 5] * 6)[3]
     on_the_plateau = torch.tensor([0.5, 0.01, 0.2, 0.2, 0.03, 0.03, 0.03]).log().repeat(96, 1)
@@ -75,7 +75,7 @@ def test_a_row_that_the_model_does_not_hear_is_left_alone():
 
 def test_it_is_the_default_only_where_it_was_tried():
     assert settings_of().splice and not choose_model_size(Config(), 100, 10**7).splice
-    for other in {"streaming": True}, {"head": "attention"}, {"init": "x"}, {"augment": ["none"]}:
+    for other in {"streaming": True}, {"init": "x"}, {"augment": ["none"]}:
         assert not settings_of(**other).splice
     for other in {"pretrained": "x"}, {"streaming": True}:
         with pytest.raises(UserError, match="--splice 0"):

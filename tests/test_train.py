@@ -65,20 +65,12 @@ def test_the_run_folder(trained):
     names = {"config.json", "metrics.jsonl", "curves.png", "best.pt", "last.pt", "previous.pt"}
     assert names <= {path.name for path in trained.iterdir()}
     lines = read_lines(trained / "metrics.jsonl")
-    assert lines[0].keys() == {
-        "step",
-        "epoch",
-        "loss",
-        "ctc_loss",
-        "intermediate_loss",
-        "grad_norm",
-        "rows_by_rank",
-        "lr",
-        "audio_per_second",
-    }
-    assert lines[-1].keys() == {"step", "valid_loss", "wer", "cer"}
+    both = {"step", "seconds", "audio_hours"}
+    of_steps = "epoch loss ctc_loss intermediate_loss grad_norm rows_by_rank lr audio_per_second"
+    assert lines[0].keys() == both | set(of_steps.split())
+    assert lines[-1].keys() == both | {"valid_loss", "wer", "cer"}
     assert (lines[0]["step"], lines[-1]["step"]) == (1, 200)
-    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 3
+    assert torch.load(trained / "best.pt", weights_only=True)["format"] == 4
     assert json.loads((trained / "config.json").read_text())["warmup_steps"] == 20
 
 

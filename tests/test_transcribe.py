@@ -64,7 +64,9 @@ def cer(references, said):
 
 
 @pytest.mark.parametrize(("entry", "takes"), [("join", True), ("join[p=0:1]", False)])
-def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_path, entry, takes):
+def test_a_model_that_trained_on_joins_takes_fragments_exported_or_not(
+    small, tmp_path, entry, takes
+):
     train(
         *small, "--max-steps", 1, "--augment-ramp", 0.01, "--augment", entry,
         "--out", tmp_path / "run",
@@ -74,7 +76,7 @@ def test_a_model_that_heard_joins_takes_fragments_exported_or_not(small, tmp_pat
         assert load(tmp_path / name).model.encoder.takes_fragments == takes
 
 
-def test_one_utterance_is_heard_as_decode_hears_it(trained, recognise, speech, tmp_path):
+def test_one_utterance_gets_the_words_that_decode_gives(trained, recognise, speech, tmp_path):
     decode_command.main([str(trained), str(speech[1]), "--output", str(tmp_path / "o")])
     for row in read_lines(tmp_path / "o"):
         assert recognise(row["audio_filepath"]).text == row["pred_text"]
@@ -368,7 +370,7 @@ def test_a_closing_mark_stays_with_its_sentence(text, expected):
     assert [" ".join(cue) for cue in cues_of(text)[1]] == expected
 
 
-def test_no_line_opens_with_a_closing_mark_where_nothing_was_heard():
+def test_no_line_opens_with_a_closing_mark_where_nothing_was_recognised():
     lines = [line for cue in cues_of("他说：我们走吧，" * 30)[1] for line in cue]
     assert len(lines) > 10 and not [line for line in lines if line[0] in "：，"]
 
@@ -486,7 +488,7 @@ def test_aligned_rows_with_a_word_that_nobody_says_are_left_out(trained, joined,
     (tmp_path / "t.txt").write_text(" ".join(text for _, _, text in joined[1]) + " 1984")
     flags = [trained, joined[0], "--align", tmp_path / "t.txt", "--format", "manifest"]
     out, err = printed(capsys, *flags)
-    assert out and "1984" not in out and "--min-confidence 0.001" in err
+    assert out and "1984" not in out and "--min-confidence 0.002" in err
     assert "1984" in printed(capsys, *flags, "--min-confidence", 0).out
 
 

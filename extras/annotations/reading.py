@@ -23,6 +23,10 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d+);")
 _JOINER = "\u2060"  # invisible: our own drafts break up with it what would look like a style
 # Such as (a door shuts), with any parentheses inside it, or a whole line between asterisks.
 _SOUND = regex.compile(r"[(（](?:[^()（）]|(?R))*+[)）]|(?m:^\*[^*]+\*$)")
+_SOUND_WORD = re.compile(
+    r"(?i)\b(applau|beep|cheer|chuckl|clears|cough|cries|crying|gasp|giggl|groan|grunt|inaudible"
+    r"|indistinct|laugh|music|scream|sigh|sniff|sob|whisper)"
+)
 # Up to three words and a colon, with any [tag] beside them. Unlike re's, this \w has vowel marks.
 _TAG, _NAME = r"(?:\[[^\[\]]*\] *)?", r"\p{L}[\w.'’#-]*(?: [\w.'’#&-]+){0,2}"
 _SPEAKER = regex.compile(rf"(?m)^[-–—> ]*{_TAG}({_NAME}) *{_TAG}(?::(?!\S)|：)")
@@ -44,6 +48,7 @@ class Annotation(NamedTuple):
     tiers: tuple[str, ...] = ()  # the participant of each, filled or not, or "" if it has none
     media: tuple[tuple[str, float], ...] = ()  # each path that it names, and where its time 0 is
     removed: tuple[str, ...] = ()  # from the text, as nobody says it
+    kept: tuple[str, ...] = ()  # though it looks like that
 
 
 def _elan_tier(eaf: Any, name: str) -> Iterator[Stretch]:
@@ -108,11 +113,15 @@ def _praat(path: Path) -> Annotation:
 def _spoken(cues: list[Stretch]) -> Annotation:
     """Without sounds in parentheses, and speakers' names before a colon."""
     removed: list[str] = []
+    kept: list[str] = []
 
     def without_sound(found: Any) -> str:
         before, after = found.string[: found.start()], found.string[found.end() :]
         is_within = regex.search(r"[\w,，]\s*$", before) and regex.match(r"\s*[\w,.;?!，。]", after)
-        if is_within and not found[0].isupper() and found[0][0] != "*":
+        is_sound = found[0].isupper() or found[0][0] == "*"
+        is_sound |= len(found[0].split()) <= 3 and bool(_SOUND_WORD.search(found[0]))
+        if is_within and not is_sound:
+            kept.append(found[0])
             return found[0]
         removed.append(found[0])
         return ""
@@ -127,13 +136,14 @@ def _spoken(cues: list[Stretch]) -> Annotation:
         if is_named or (found[1].isupper() and (names[found[1]] > 1 or not goes_on)):
             removed.append(found[0])
             return ""
+        kept.extend([found[0]] * found[1].isupper())
         return found[0]
 
     for place, text in enumerate(texts):
         if (text := _SPEAKER.sub(without_name, text)) != cues[place].text:
             words = " ".join(text.split()) if re.search(r"\w", text) else ""
             cues[place] = cues[place]._replace(text=words)
-    return Annotation(cues, removed=tuple(removed))
+    return Annotation(cues, removed=tuple(removed), kept=tuple(kept))
 
 
 def _unrolled(cues: list[Stretch]) -> list[Stretch]:

@@ -110,9 +110,11 @@ def rows(
     unseen, overlapped = set(names), 0
     sources: dict[str, str] = {}
     removed: list[tuple[Path, str]] = []
+    kept: list[tuple[Path, str]] = []
     for path in paths:
         annotation = reading.read(path)
         removed += ((path, each) for each in annotation.removed)
+        kept += ((path, each) for each in annotation.kept)
         for tier in {each.tier for each in annotation.stretches}:
             unseen -= {x for x in unseen if not annotation.tiers or tiers.is_named(tier, x)}
         for line, record in _records(path, annotation, data_root, names):
@@ -129,12 +131,14 @@ def rows(
         )
     if paths and unseen:
         notes.append(f"warning: no file with {paths[0]} has text on a tier called {min(unseen)}.")
-    if removed:
-        path, example = removed[0]
-        notes.append(
-            f"subtitles: {len(removed):,} sounds and speakers' names are left out of the text, "
-            f"such as {example[:40]!r} in {escaped(path)}."
-        )
+    for found, what in (
+        (removed, "sounds and speakers' names are left out of the text"),
+        (kept, "brackets and names within a sentence are taken as speech"),
+    ):
+        for path, example in found[:1]:
+            notes.append(
+                f"subtitles: {len(found):,} {what}, such as {example[:40]!r} in {escaped(path)}."
+            )
     if overlapped:
         notes.append(
             f"overlap: in {overlapped:,} utterances another speaker talks too. They are kept."

@@ -76,12 +76,17 @@ def _transcripts(names: tuple[str, ...]) -> list[str]:
     return [name for name in names if name.strip().lower() in _ALIKE]
 
 
+def _letters(text: Any) -> str:
+    return "".join(filter(str.isalpha, str(text or "").casefold()))
+
+
 def _text_problem(record: dict[str, Any]) -> str:
     """Why the column that plays `text` may not be the transcript."""
     if not (name := roles(tuple(record)).get("text")):
         return ""
     for other in _transcripts(tuple(record)):
-        if record[other] and str(record[other]).strip() != str(record[name] or "").strip():
+        words = "" if other == name or record[other] in _MISSING else _letters(record[other])
+        if words and words != _letters(record[name]):
             return f"has two transcripts, in `{name}` and `{other}`. Rename the one not wanted"
     if name.lower() == "label" and re.fullmatch(r"-?\d+", str(record[name]).strip()):
         return f"has a class's number in `{name}`. Give its words in a column `text`"
@@ -137,8 +142,11 @@ def _times(values: dict[str, Any], sampled_file: str) -> dict[str, float | None]
     return {"offset": start / ticks, "duration": round(span / ticks, 6)}
 
 
-def our_form(record: dict[str, Any], root: str = "") -> dict[str, Any]:
-    """Columns with no role stay, as the user's own. `root` is where relative paths start."""
+def our_form(record: dict[str, Any], root: str = "", is_cut: bool = False) -> dict[str, Any]:
+    """Columns with no role stay, as the user's own. `root` is where relative paths start.
+
+    Where the audio `is_cut` out already, its times only say where it came from.
+    """
     values = by_role(record)
     ours = {name: record[name] for name in _others(tuple(record))}
     # SpeechBrain's {file, start, stop}, or Hugging Face's {path}.
@@ -152,6 +160,8 @@ def our_form(record: dict[str, Any], root: str = "") -> dict[str, Any]:
     ours["text"] = str(text) if type(text) in (int, float) and text == text else text
     if problem := _text_problem(record):
         ours["plainasr_problem"] = ours.get("plainasr_problem") or problem
+    if is_cut:
+        return ours
     try:
         return ours | _times(values, os.path.join(root, str(path)) if is_nested else "")
     except (ValueError, audio.BadAudio) as error:

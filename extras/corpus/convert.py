@@ -24,7 +24,9 @@ SHARD_INFO = "shards.json"
 _OWN_NAMES = "wav.scp manifest.jsonl tarred_audio_manifest.json metadata.csv metadata.jsonl".split()
 _MANIFESTS = "*.[ct]sv *.json *.list *.jsonl *.jsonl.gz */wav.scp */metadata.csv */metadata.jsonl"
 _MANIFESTS += " transcript/*.txt"
-_RUN_FILES = re.compile(r"config\.json|(metrics|skipped|held_out|valid(-earlier.*)?)\.jsonl")
+_RUN_FILES = re.compile(
+    r"(config|result.*)\.json|(metrics|skipped|held_out|valid(-earlier.*)?)\.jsonl"
+)
 
 
 class _Reading(NamedTuple):

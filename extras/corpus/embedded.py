@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -26,7 +26,7 @@ from extras.corpus import columns
 from processes import RANK
 
 _FORMS = "Give a dict whose `audio` is a path, or has `bytes`, or `array` and `sampling_rate`"
-_SLACK_SECONDS = 2  # that a clip may have been given when it was cut out
+_LONGEST_CUT_SECONDS = 30  # longer audio is taken for a whole recording, if its row has times
 
 
 def _encoded(array: Any, rate: Any) -> bytes:
@@ -66,39 +66,42 @@ def _is_embedded(value: Any) -> bool:
     return isinstance(value, Mapping) and not value.keys().isdisjoint({"bytes", "array"})
 
 
-def _within(record: dict[str, Any], clip: bytes) -> dict[str, Any]:
-    """Without the times and the channel that only say where this clip was cut from."""
-    offset, duration = record.pop("offset", None), record.pop("duration", None)
-    if record.get("channel") is None and (offset is None or not duration):
-        return record
+def _of_clip(fields: dict[str, Any], clip: bytes, recordings: Container[bytes]) -> dict[str, Any]:
+    """The record. Times and a channel may choose from a recording, or say where a clip was cut."""
+    whole, cut = columns.our_form(fields), columns.our_form(fields, is_cut=True)
+    offset, duration = whole.get("offset"), whole.get("duration")
+    has_times = offset is not None or whole.get("plainasr_problem") != cut.get("plainasr_problem")
+    if not has_times and cut.get("channel") is None:
+        return cut
     with suppress(audio.BadAudio), audio.open_audio(io.BytesIO(clip)) as file:
         seconds = file.frames / file.samplerate
+        fits = offset is not None and duration and offset + duration < seconds + 0.02
+        is_long = seconds > _LONGEST_CUT_SECONDS and abs(seconds - (duration or 0)) > 2
+        if has_times and (fits or is_long or hashlib.sha256(clip).digest() in recordings):
+            cut = whole
         if file.channels == 1:
-            record.pop("channel", None)
-        if offset is not None and duration:
-            fits = offset + duration < seconds + 0.02
-            if fits or abs(seconds - duration) > _SLACK_SECONDS:
-                record |= {"offset": offset, "duration": duration}
-    return record
+            cut.pop("channel", None)
+    return cut
 
 
-def _converted(row: Any, root: str) -> tuple[dict[str, Any], bytes]:
+def _converted(row: Any, root: str, recordings: Container[bytes]) -> tuple[dict[str, Any], bytes]:
     """A record of our own form, and the file that was inside the row, unless it had a path."""
     if not isinstance(row, Mapping):
         return {"text": None, "plainasr_problem": f"is a {type(row).__name__}. {_FORMS}"}, b"\0"
     row = {str(name): x.item() if getattr(x, "ndim", 1) == 0 else x for name, x in row.items()}
     sound = row.pop(_audio_column(row, [name for name in row if _is_embedded(row[name])]), None)
     row.pop("shard_id", None)  # which would make the manifest look like one of NeMo's tarred sets
-    record = columns.our_form({k: x for k, x in row.items() if isinstance(x, str | int | float)})
-    del record["audio_filepath"]
+    fields = {name: x for name, x in row.items() if isinstance(x, str | int | float)}
     try:
         found = _path_or_file(sound)
     except Exception as error:  # a decoder may raise anything
         problem = f"has unusable audio ({type(error).__name__}: {str(error)[:200]}). {_FORMS}"
-        return record | {"plainasr_problem": problem}, b"\0"
-    if isinstance(found, bytes):
-        return _within(record, found), found
-    return record | {"audio_filepath": os.path.join(root, found)}, b""
+        fields["plainasr_problem"], found = problem, b"\0"
+    if isinstance(found, str):
+        return columns.our_form(fields) | {"audio_filepath": os.path.join(root, found)}, b""
+    record = _of_clip(fields, found, recordings)
+    del record["audio_filepath"]
+    return record, found
 
 
 def _store(rows: Iterable[Any], folder: Path, root: str, writes: bool = True) -> Path:
@@ -109,9 +112,9 @@ def _store(rows: Iterable[Any], folder: Path, root: str, writes: bool = True) ->
     with TemporaryFile(dir=folder) as records, ProgressBar(None, 0, "storing", " rows") as bar:
         with console.replacing(unnamed) if writes else open(os.devnull, "wb") as file:
             for row in rows:
-                record, clip = _converted(row, root)
+                record, clip = _converted(row, root, recordings)
                 start = size
-                if clip and "offset" in record:
+                if clip and record.get("offset") is not None:
                     start = recordings.setdefault(hashlib.sha256(clip).digest(), size)
                 if clip:
                     record |= {"byte_offset": start, "byte_size": len(clip)}

@@ -55,7 +55,8 @@ def check_given(paths: Sequence[Path]) -> None:
     if "train" in splits and len(splits) > 1:
         raise UserError(
             "these files are of several splits, such as "
-            f"{' and '.join(map(str, splits.values()))}. Give those of one."
+            f"{' and '.join(map(str, splits.values()))}. Give those of one. To take several on "
+            "purpose, give each its own folder."
         )
     # Some of a whole set may be meant, so it is the set on the disk that must be whole.
     for stem, suffix in {(x[1], p.suffix) for p in shards if (x := _COUNTED.fullmatch(str(p)))}:

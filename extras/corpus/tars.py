@@ -71,10 +71,10 @@ def _sample(name: str, members: list[Member]) -> dict[str, Any]:
         problem = f"has {name}'s text in a legacy code page. Save it as UTF-8"
     if record or problem or text is not None:
         duration = columns.by_role(record).get("duration")
-        record = columns.our_form(record)
+        if "audio_filepath" not in record or (text is None and "text" not in record):
+            record = columns.our_form(record, is_cut=True)
         if text is not None:
             record |= {"text": text, "plainasr_problem": ""}
-        # The member is the utterance, so any times and channel are of where it was cut from.
         record |= {"offset": None, "channel": None, "duration": duration}
         record["plainasr_problem"] = problem or record.get("plainasr_problem")
     if sound := next((member for member in members if AUDIO_NAME.search(member.name)), None):

@@ -19,18 +19,12 @@ from model import Augment, Metadata, Model, Output, ctc_losses, no_augment, to_d
 
 class Hybrid(Model):
     encoder: Any  # it has `published`, and `topped` for our blocks
-    # Of the latest validation. They are buffers, so that a checkpoint has those of its weights.
-    ctc_error: Tensor
-    decoder_error: Tensor
-    ctc_cer: Tensor
 
     def __init__(self, encoder: Any, vocab_size: int, dropout: float) -> None:
         """With no tokens there is no CTC head, as in a model that has not trained here."""
         kind = WhisperDecoder if encoder.layout["model_type"] == "whisper" else Tdt
         super().__init__(encoder, max(vocab_size, 1), kind(encoder.layout, dropout))
         self.has_ctc = vocab_size > 0
-        for name, value in ("ctc_error", 1.0), ("decoder_error", 0.0), ("ctc_cer", 1.0):
-            self.register_buffer(name, torch.tensor(value, device="cpu"))
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return [*super().pretrained_weights(), *self.decoder.parameters()]

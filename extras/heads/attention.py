@@ -20,8 +20,6 @@ from model import (
 )
 from text import BLANK
 
-_LABEL_SMOOTHING = 0.1
-
 
 class _Attention(nn.Module):
     """From tokens to a source, which is the tokens themselves or the encoder's frames."""
@@ -66,8 +64,11 @@ class AttentionDecoder(nn.Module):
     the frames that matter to token u are those at a position near u.
     """
 
-    def __init__(self, vocab_size: int, width: int, layers: int, dropout: float) -> None:
+    def __init__(
+        self, vocab_size: int, width: int, layers: int, dropout: float, label_smoothing: float = 0.1
+    ) -> None:
         super().__init__()
+        self.label_smoothing = label_smoothing
         self.counter = nn.Linear(width, 1)
         self.embedding = nn.Embedding(vocab_size, width)
         self.blocks = nn.ModuleList(_DecoderBlock(width, dropout) for _ in range(layers))
@@ -94,10 +95,25 @@ class AttentionDecoder(nn.Module):
             # has more tokens than frames, so with that many, a bucket has one shape.
             tokens = F.pad(tokens, (0, encoded.shape[1] - tokens.shape[1]), value=BLANK)
         logits, counts = self(encoded, lengths, tokens)
-        targets, smoothing = F.pad(tokens, (0, 1), value=BLANK), _LABEL_SMOOTHING * self.training
+        targets, smoothing = (
+            F.pad(tokens, (0, 1), value=BLANK),
+            self.label_smoothing * self.training,
+        )
         losses = F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
         losses = (
             losses * non_padding_mask(token_lengths + 1, targets.shape[1], targets.device)
         ).sum(1)
         miscounts = (counts - to_device(token_lengths, counts.device)).abs()
         return losses + miscounts if self.training else losses
+
+    @torch.inference_mode()
+    def greedy(self, encoded: Tensor, lengths: Tensor) -> list[list[int]]:
+        """The best token after each, up to a blank, or well past the count: that is a loop."""
+        tokens = torch.zeros(len(encoded), 0, dtype=torch.long, device=encoded.device)
+        going = to_device(lengths, encoded.device) > 0
+        while going.any():
+            logits, counts = self(encoded, lengths.clamp(min=1), tokens)
+            best = logits[:, -1].argmax(-1)
+            going &= (best != BLANK) & (tokens.shape[1] < 1.5 * counts + 5)
+            tokens = torch.cat([tokens, best.where(going, BLANK)[:, None]], 1)
+        return [each[each != BLANK].tolist() for each in tokens.cpu()]

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from decode import Hypothesis, Recogniser, Scorer, greedy
 from model import BLANK, Output, ctc_losses
 
+LONGEST_SECONDS = 120  # a longer utterance keeps CTC's text, as its tables would not fit
+
 
 @dataclass(frozen=True)
 class Rescoring(Recogniser):
@@ -37,7 +39,7 @@ class Rescoring(Recogniser):
         self, output: Output, utterance: int, found: list[Hypothesis], greedy_text: str
     ) -> list[Hypothesis]:
         """The same texts, and the greedy one, in the order that both heads together prefer."""
-        if output.lengths[utterance] == 0:
+        if not 0 < output.lengths[utterance] * self.trained.frame_seconds <= LONGEST_SECONDS + 1:
             return found
         texts = list(dict.fromkeys([*(each.text for each in found), greedy_text]))
         candidates = [self.tokenizer.for_output.encode(text) for text in texts]
@@ -52,7 +54,7 @@ class Rescoring(Recogniser):
         ctc = ctc_losses(log_probs, lengths, *targets)
         own = self.model.decoder.losses(encoded, lengths, *targets)
         rescored = [
-            Hypothesis(text, text_score(self.scorer, text) - loss / 2)  # weighted as in training
+            Hypothesis(text, text_score(self.scorer, text) - loss / 2)
             for text, loss in zip(texts, (ctc + own).tolist(), strict=True)
             if loss < math.inf
         ]

@@ -70,7 +70,7 @@ class _Joined(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         *inputs, moves = ctx.saved_tensors
         totals = [torch.zeros_like(each, dtype=torch.float32) for each in inputs]
-        to_heard, to_predicted, to_weight, to_bias = totals
+        to_acoustic, to_predicted, to_weight, to_bias = totals
         for frames, hidden, log_probs in _Joined._chunks(*inputs):
             chosen = grad[:, frames]
             to_logits = log_probs.exp_().mul_(-chosen.sum(-1, keepdim=True))  # through the softmax
@@ -78,7 +78,7 @@ class _Joined(torch.autograd.Function):
             to_weight += to_logits.flatten(0, 2).T @ hidden.flatten(0, 2)
             to_bias += to_logits.sum((0, 1, 2))
             to_sum = (to_logits @ inputs[2]).mul_(1 - hidden.square())  # through the tanh
-            to_heard[:, frames] = to_sum.sum(2, keepdim=True)
+            to_acoustic[:, frames] = to_sum.sum(2, keepdim=True)
             to_predicted += to_sum.sum(1, keepdim=True)
         return *totals, None
 
@@ -123,10 +123,8 @@ class Transducer(nn.Module):
         acoustic, lengths = self.project(encoded), lengths.to(encoded.device)
         utterances = torch.arange(len(acoustic), device=acoustic.device)
         frames, counts = torch.zeros_like(utterances), torch.zeros_like(utterances)
-        contexts, rounds = (
-            utterances.new_full((len(utterances), _CONTEXT_TOKENS), BLANK),
-            [utterances * 0 + BLANK],
-        )
+        contexts = utterances.new_full((len(utterances), _CONTEXT_TOKENS), BLANK)
+        rounds = [torch.full_like(utterances, BLANK)]
         while (going := frames < lengths).any():
             predicted = self.predictor(self.embedding(contexts))
             best = self._join(acoustic[utterances, frames * going], predicted).argmax(-1)
