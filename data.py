@@ -138,8 +138,8 @@ class BucketSampler:
         weights: Sequence[float] = (),
     ) -> None:  # fmt: skip
         """`weights` has, for each manifest, how many times an epoch passes over it."""
-        self._weights = np.array(weights, np.float32)[train.manifests] if weights else None
         self.index, self.ids, self.entries, self.seed = train.index, train.ids, list(entries), seed
+        self._weights = np.array(weights, np.float32)[train.manifests] if weights else None  # by id
         self.ramp_epochs = math.inf  # over which the augmentation's clock goes from 0 to 1
         self._joins = [entry for entry in entries if entry.name == "join"]
         self._latest: tuple[int, Epoch] | None = None
@@ -150,8 +150,9 @@ class BucketSampler:
     def epoch_ids(self, epoch: int) -> np.ndarray:
         """All that an epoch passes over.
 
-        A second pass adds the index's size to an id, so that its augmentation is drawn anew. At a
-        weight of 0.5, utterances take turns: each has its own start in a count that rises by 0.5.
+        Each utterance has a count that rises by its weight in an epoch, and gets a pass for each
+        whole number that the count reaches. The counts start apart, so at a weight of 0.5 they take
+        turns. A further pass adds the index's size to an id, which gives it other augmentation.
         """
         if self._weights is None:
             return self.ids

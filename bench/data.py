@@ -132,7 +132,10 @@ def starts(folder: Path, sizes: list[int], kind, most_seconds: float):
             if not output:
                 break
             trained = json.loads((out / METRICS).read_text().splitlines()[0])["rows_by_rank"][0]
-        yield [f"{rows:,}", *times[:2], *peaks, trained]
+        weighted = out.with_name(f"{out.name}-weighted")
+        command = [*words, "--workers", 1, "--train-weights", 3, "--out", weighted]
+        peak = watched(command, most_seconds, weighted / METRICS)[1]
+        yield [f"{rows:,}", *times[:2], *peaks, f"{peak:,.0f}", trained]
 
 
 def our_sampler(path: Path, batch_seconds: float = BATCH_SECONDS) -> data.BucketSampler:
@@ -264,7 +267,8 @@ def main() -> None:
         for part, kind in ("start", sentences), ("short", commands):
             if part in args.parts:
                 header = [f"Utterances of {kind.__name__}", "First start, s", "Restart, s"]
-                header += ["MiB, first start", "Restart", "With 4 workers", "Utterances in step 1"]
+                header += ["MiB, first start", "Restart", "With 4 workers"]
+                header += ["With --train-weights 3", "Utterances in step 1"]
                 table(header, starts(folder, args.rows, kind, args.most_seconds))
         if "plan" in args.parts:
             header = ["Planner", "Rows", "An epoch, s", "Peak MiB added", "Growth in 2 more epochs"]

@@ -80,11 +80,12 @@ def _check_weights(train: Selection, weights: Sequence[float]) -> None:
 
 def by_manifest(rows: Selection) -> dict[str, np.ndarray]:
     """The places within `rows` of each manifest's, if there are several. Shards count as one."""
-    places, found = rows.manifests, defaultdict(list)
+    found = defaultdict(list)
     for place, path in enumerate(rows.index.meta["manifests"]):
         is_shard = path.endswith((".tar", ".parquet"))
         name = re.sub(r"\d+(?=[^/\\]*$)", "*", path) if is_shard else path
         found[name].append(place)
+    places = rows.manifests if len(found) > 1 else ()  # which is large for a large corpus
     parts = {name: np.flatnonzero(np.isin(places, some)) for name, some in found.items()}
     parts = {name: part for name, part in parts.items() if len(part)}
     if len(parts) < 2:

@@ -18,11 +18,12 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from tqdm import tqdm
 
 import manifest
-from config import Config, Settings, flag
+from config import Config, Settings
 from console import UserError, say, warn
 from data import Batch, BucketSampler, TrainingSet
 from harness import checkpoint, demo, fine_tuning, ranks, scoring
 from harness.agreement import require_same_corpus, require_same_settings
+from harness.best import Best, refuse_unreadable, score
 from harness.checkpoint import Checkpoint, Resumable
 from harness.code import this_code
 from harness.corpus import open_corpus, parse_augment
@@ -37,20 +38,21 @@ from harness.machine import choose_threads
 from harness.progress import Progress
 from harness.recall import history_of
 from harness.result import Status, write_result
-from harness.scoring import Result, head_scores, mean_loss, rates, total
+from harness.scoring import Result, head_scores, total
 from harness.signals import catch_signals
 from harness.skipped import Skipped
 from harness.start import (
     corpus_identity,
     kept_split,
+    refuse_idle_settings,
+    refuse_losing_case,
     refuse_other_sources,
     source_samples,
     starting_point,
 )
-from heads import selection_error
 from model import Model
 from processes import RANK, Halt
-from text import Tokenizer, case_is_spelling
+from text import Tokenizer
 
 
 @dataclass
@@ -102,7 +104,7 @@ class Run:
         if not start.is_same_run:
             manifest.probe(index)
         if not saved and "normalize" not in given:
-            _refuse_losing_case(index)
+            refuse_losing_case(index)
         history = history_of(saved, config) if saved else History(is_complete=not config.pretrained)
         self.corpus = hold_out(index, config, history, kept_split(start, index), start.spare)
         require_same_corpus("the validation set", self.corpus.valid.index)
@@ -114,8 +116,7 @@ class Run:
 
         self.stop = threading.Event()
         self.earlier_limits: list[int] = []  # of its micro-batches, on this same machine
-        self._best: list[Result] = []  # the validation of best.pt
-        self._best_step: int | None = None
+        self._best = Best()
         self._pending: list[_Read] = []
 
     def load_model(self, device: torch.device) -> tuple[Config, Tokenizer, Model] | None:
@@ -140,7 +141,7 @@ class Run:
         """Check the transcripts, and fit a checkpoint's position to this corpus and machine."""
         start, progress = self._start, self.progress
         stored = start.saved.training if start.saved else None
-        _refuse_idle_settings(self._asked, model)
+        refuse_idle_settings(self._asked, model)
         if not start.is_same_run:  # now that it is known what a word is
             manifest.probe(sampler.index, tokenizer.normalize)
         if progress.number:
@@ -234,22 +235,19 @@ class Run:
 
     def keep_best(self, state: State, results: list[Result]) -> bool:
         """Count a validation, and save best.pt if it is the best so far."""
-        _refuse_unreadable(results)
+        refuse_unreadable(results)
         progress, head = state.progress, state.settings.head
         progress.seconds = time.monotonic() - self._step_0_at
         self._checkpoint.by_head = head_scores(results)
-        is_best = not self._best or _is_better(results, self._best, head)
-        # Audio that is briefly away counts as deletions, which say nothing of the model.
-        pairs = zip(results, self._best, strict=False)
-        is_short = any(best.seconds and not now.seconds for now, best in pairs)
-        progress.count_validation(state.settings, *_score(results, head), is_short)
+        is_short = self._best.has_more_than(results)
+        progress.count_validation(state.settings, *score(results, head), is_short)
         if progress.step == 0:
             self._checkpoint.first_errors = asdict(total(x for x in results if x.seconds))
         numbered = zip(self.corpus.valid.ids.tolist(), results, strict=True)
         problems = ((number, each.row.problem) for number, each in numbered if each.row.problem)
         self._skipped.add("valid", problems, "What cannot be read counts as deletions.")
-        if is_best:
-            self._best, self._best_step = results, progress.step
+        if is_best := self._best.is_beaten_by(results, head):
+            self._best = Best(results, progress.step)
             self._save(BEST)
         self._write_result("running")
         return is_best
@@ -292,14 +290,12 @@ class Run:
     def _score_best(self, device: torch.device) -> None:
         best = load_model(self.folder / BEST, device)
         trained, workers = best.recogniser.trained, self.config.workers
-        self._best = scoring.evaluate(trained, self.corpus.valid, worker_count=workers)
-        self._best_step = best.step
-        _refuse_unreadable(self._best)
+        results = scoring.evaluate(trained, self.corpus.valid, worker_count=workers)
+        refuse_unreadable(results)
+        self._best = Best(results, best.step)
 
     def _write_result(self, status: Status) -> None:
-        errors = total(each for each in self._best if each.seconds)
-        best = {"step": self._best_step} | rates(errors) if self._best else None
-        write_result(self.folder, status, self.progress.step, best)
+        write_result(self.folder, status, self.progress.step, self._best.record())
 
     def _save(self, name: str, training: Resumable | None = None) -> None:
         sampler, epoch = self._dataset.sampler, max(math.ceil(self.progress.epochs_done) - 1, 0)
@@ -338,56 +334,13 @@ class Run:
         elif RANK == 0:
             if progress.fraction_done(settings) < 1:
                 say(f"stopped early, after {progress.stale_validations} validations with no gain.")
-            read = [each for each in self._best if each.seconds]
-            best = f"WER {total(read).wer:.2%}"
-            if by_head := [f"{name} {x['wer']:.2%}" for name, x in head_scores(read).items()]:
-                best += f" ({', '.join(by_head)})"
-            if len(read) < len(self._best):
-                best += f", on the {len(read):,} of {len(self._best):,} that could be read"
-            tqdm.write(
-                f"finished {progress.step:,} steps. Best validation {best}: {self.folder / BEST}"
-            )
-            if self._best_step == 0:
+            best = f"Best validation {self._best}: {self.folder / BEST}"
+            tqdm.write(f"finished {progress.step:,} steps. {best}")
+            if self._best.step == 0:
                 warn(
                     f"no step did better than step 0, so {BEST} is the model that this run started "
                     "from, unchanged. Give more data, or a lower learning rate."
                 )
-
-
-def _refuse_losing_case(index: manifest.Index) -> None:
-    texts = [row.text for row in manifest.everything(index).sample(2000)]
-    if example := case_is_spelling(texts):
-        raise UserError(
-            f"in {index.sources[0]}, case seems a part of the spelling, as in {example!r}. To keep "
-            "it, give --normalize off. To put all in lower case, give --normalize on."
-        )
-
-
-def _refuse_unreadable(results: list[Result]) -> None:
-    bad = [(each.row, each.row.problem) for each in results if not each.seconds]
-    if 2 * len(bad) > len(results):
-        raise Halt(f"validation has failed. {manifest.too_many_bad(bad, len(results))}")
-
-
-def _refuse_idle_settings(given: dict[str, Any], model: Model) -> None:
-    has_attention = hasattr(model.decoder, "label_smoothing")
-    for name, applies, head in (
-        ("ctc_weight", model.decoder, "a second --head"),
-        ("label_smoothing", has_attention, "--head attention"),
-    ):
-        if not applies and given.get(name, getattr(Config, name)) != getattr(Config, name):
-            raise UserError(f"{flag(name)} is for {head}. Leave it out.")
-
-
-def _score(results: list[Result], head: str) -> tuple[float, float]:
-    """Lower is better. The loss breaks a tie in the errors."""
-    return selection_error(total(results).wer, head, head_scores(results)), mean_loss(results)
-
-
-def _is_better(ours: list[Result], theirs: list[Result], head: str) -> bool:
-    """On the utterances that could be read both times."""
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.seconds and b.seconds]
-    return _score([a for a, _ in pairs], head) < _score([b for _, b in pairs], head)
 
 
 def _load_state(state: State, stored: Resumable) -> None:

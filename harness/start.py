@@ -40,8 +40,8 @@ from harness.layout import (
     is_demo,
 )
 from manifest import Index, Selection
-from model import SAMPLE_RATE
-from text import read_rules
+from model import SAMPLE_RATE, Model
+from text import case_is_spelling, read_rules
 
 # Which settings a run may change is marked on the fields of `Config`.
 FIXED = [each.name for each in fields(Config) if not each.metadata.get("free")]
@@ -293,3 +293,22 @@ def _from_other_run(
         config, saved = _fine_tuning(asked, source := asked["init"])
     spare = valid_rows(saved.config, folder_of(source))
     return Start(config, saved, spare=spare, in_the_way=unfit)
+
+
+def refuse_losing_case(index: manifest.Index) -> None:
+    texts = [row.text for row in manifest.everything(index).sample(2000)]
+    if example := case_is_spelling(texts):
+        raise UserError(
+            f"in {index.sources[0]}, case seems a part of the spelling, as in {example!r}. To keep "
+            "it, give --normalize off. To put all in lower case, give --normalize on."
+        )
+
+
+def refuse_idle_settings(given: dict[str, Any], model: Model) -> None:
+    has_attention = hasattr(model.decoder, "label_smoothing")
+    for name, applies, head in (
+        ("ctc_weight", model.decoder, "a second --head"),
+        ("label_smoothing", has_attention, "--head attention"),
+    ):
+        if not applies and given.get(name, getattr(Config, name)) != getattr(Config, name):
+            raise UserError(f"{flag(name)} is for {head}. Leave it out.")

@@ -18,7 +18,7 @@ from text import split_words
 
 _MARKERS = (START, END, UNKNOWN)  # the first three words
 _MOST_WORDS = 100_000_000
-_BYTES = 45  # of memory for each word, times the order
+_BYTES = 50  # of memory at most for each word, times the order
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
 
 
