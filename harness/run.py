@@ -167,6 +167,8 @@ class Run:
         first_errors = start.saved and start.saved.first_errors
         first_errors = first_errors if self.resumes and not self._is_new_validation else None
         by_head = start.saved.by_head if start.saved and self.resumes else {}
+        if state.model.decoder and not by_head:  # any scores so far are of CTC alone
+            state.progress.forget_scores()
         start.saved = None  # frees several copies of the weights
         self._dataset, self._saved_at = dataset, time.monotonic()
         # The precision and the workers are stored as they were asked for, to be chosen anew.
