@@ -37,6 +37,7 @@ HAS_HEADER = re.compile(
     rb"(?s)RIF[FX]|RF64|riff|FORM|fLaC|OggS|ID3|caff|\.snd|NIST_1A|#!AMR|wvpk|MAC |0&\xb2u"
     rb"|\x1aE\xdf\xa3|....ftyp|\xff.{3,40}(?:Xing|Info|VBRI)"
 )
+FRAME_START = re.compile(rb"\xff[\xe2-\xfd]|\x0b\x77")  # of MP3, AAC or AC3, with no container
 _LEAD_SECONDS = 0.5  # before a stretch, in which a lossy codec's state settles
 _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.02, 600  # between a stream's times, filled with silence
 _TIMELESS = ("mp3", "aac")  # FFmpeg can find a time in these only by reading all before it
@@ -276,7 +277,7 @@ def is_a_file(start: bytes) -> bool:
     """Are these the first few thousand bytes of an audio file, and not of bare samples?"""
     if HAS_HEADER.match(start):
         return True
-    if not re.match(rb"\xff[\xe2-\xfd]|\x0b\x77", start):  # how MP3, AAC and AC3 frames begin
+    if not FRAME_START.match(start):
         return False
     # Quiet samples may begin so by chance, but then they do not decode as one frame after another.
     with suppress(Exception), ExitStack() as stack:  # FFmpeg has an error for each kind of failure

@@ -98,9 +98,7 @@ def _same_validation(one: Run, other: Run) -> bool:
 
 
 def _same_audio(one: Run, other: Run) -> bool:
-    ours, theirs = (
-        x.trained_on[len(x.trained_on) - x.slots :] for x in (one.history, other.history)
-    )
+    ours, theirs = one.history.trained_in_this_run, other.history.trained_in_this_run
     return len(ours) != len(theirs) or are_alike(ours, theirs)
 
 

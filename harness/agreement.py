@@ -47,8 +47,10 @@ def require_same_settings(given: dict[str, Any]) -> None:
 
 
 def require_same_corpus(name: str, index: Index) -> None:
+    if WORLD_SIZE == 1:
+        return
     facts = {f"the size of {name}": f"{len(index):,} utterances"}
     facts |= {f"the {x} of {name}": f"the digest {y[:8]}" for x, y in index.digests.items()}
-    speakers = index.records["speaker"].sum(dtype="u8") if WORLD_SIZE > 1 else 0
+    speakers = index.records["speaker"].sum(dtype="u8")
     facts[f"the speakers of {name}"] = f"the checksum {speakers:x}"
     _require(facts, "Copy the corpus to every machine again.")

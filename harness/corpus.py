@@ -67,14 +67,14 @@ def announce(entries: list[Entry], device: torch.device) -> None:
 
 def _check_weights(train: Selection, weights: Sequence[float]) -> None:
     sizes = train.index.meta["sizes"]
-    if weights and len(weights) != len(sizes):
+    if len(weights) != len(sizes):
         raise UserError(
             f"--train-weights has {len(weights)} numbers, and --train {len(sizes)} paths. Give one "
             "for each path. Shards that share a weight are given as their folder."
         )
-    if weights and max(np.bincount(train.manifests, minlength=len(sizes)) * weights) < 3:
+    if max(np.bincount(train.manifests, minlength=len(sizes)) * weights) < 3:
         raise UserError("--train-weights leaves an epoch under 3 utterances. Raise them.")
-    if weights and len(train.index) * math.ceil(max(weights)) >= 2**31:
+    if len(train.index) * math.ceil(max(weights)) >= 2**31:
         raise UserError("--train-weights are too large for so many utterances. Lower them all.")
 
 
@@ -97,7 +97,8 @@ def by_manifest(rows: Selection) -> dict[str, np.ndarray]:
 def bucket_sampler(train: Selection, config: Config, model: Model) -> BucketSampler:
     assert config.batch_seconds
     entries = parse_augment(config.augment, model.encoder.domains)
-    _check_weights(train, config.train_weights)
+    if config.train_weights:
+        _check_weights(train, config.train_weights)
     sampler = BucketSampler(train, config.batch_seconds, entries, config.seed, config.train_weights)
     if config.shard_window:
         from extras.shard_windows import WindowedSampler

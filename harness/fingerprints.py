@@ -9,7 +9,6 @@ twelve numbers: as it is, and without that delay. Most have no delay, and the tw
 """
 
 import os
-import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from torch.utils.data import Dataset
 import audio
 import augment
 import data
+import media
 from console import ProgressBar
 from harness import workers
 from manifest import Index, Row, Selection
@@ -32,7 +32,6 @@ from processes import cores
 _BITS, _MOST_DIFFERING_BITS = 96, 18  # unrelated sounds differ in 48, give or take 5
 SLACK_CENTISECONDS = 10  # durations get rounded, and codecs pad
 _DELAYS = {"aac": 1024, "ac3": 256, "eac3": 256, "mp2": 481, "mp3": 1105}  # samples, at its rate
-_BARE_STREAM = re.compile(rb"\xff[\xe2-\xfd]|\x0b\x77")  # no container has noted its delay
 
 
 def no_fingerprints(count: int, width: int = 12) -> np.ndarray:
@@ -71,7 +70,8 @@ def _of_recording(whole: audio.Clip, size: int, _changed_at: int) -> tuple[int, 
         whole._replace(byte_offset=whole.byte_offset + x, byte_size=count) for x in (0, size // 2)
     )
     sample = b"".join(map(audio.file_bytes, parts))
-    if _BARE_STREAM.match(sample) or whole.path.lower().endswith(".aac"):
+    # With no container, nothing has noted the delay for the decoder to take out.
+    if media.FRAME_START.match(sample) or whole.path.lower().endswith(".aac"):
         with audio.open_audio(whole) as file:
             codec = getattr(file, "codec", "").removesuffix("float")
             delay = round(_DELAYS.get(codec, 0) * SAMPLE_RATE / file.samplerate)

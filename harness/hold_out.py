@@ -51,6 +51,11 @@ class History:
     validates_on_trained: bool = False  # its run began before that was refused, and must resume
 
     @property
+    def trained_in_this_run(self) -> np.ndarray:
+        """A fingerprint for each id, or zeros."""
+        return self.trained_on[len(self.trained_on) - self.slots :]
+
+    @property
     def held_out_fingerprints(self) -> np.ndarray:
         return self.held_out[:, 2:]
 
@@ -241,7 +246,9 @@ def _inherit(
         history = replace(history, speakers=np.union1d(history.speakers, theirs))
     is_their_speaker = np.isin(usable.column("speaker"), history.speakers)
     # An unrelated corpus may well number its speakers alike, so that counts only with a link.
-    is_linked = is_inherited.any() or bool(given and is_copy(given, history.held_out).any())
+    is_linked = is_inherited.any()
+    if given and not is_linked and is_their_speaker.any():  # only then is --valid worth reading
+        is_linked = is_copy(given, history.held_out).any()
     is_held_out = is_inherited | (is_their_speaker & is_linked)
     if is_held_out.mean() > 0.9:  # nobody does that by accident
         say("train    an earlier run held nearly all these utterances out. Now they are trained on")

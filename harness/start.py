@@ -179,7 +179,7 @@ def _sounds_as_before(history: History, index: Index, then: dict[str, Any]) -> b
     """By a few of the utterances that it has trained on. Another version may mix channels."""
     if history.slots != len(index) or then["reader"] != manifest.VERSION:
         return True
-    known = history.trained_on[-history.slots :]
+    known = history.trained_in_this_run
     some = Selection(index, np.flatnonzero(known[:, 0])).sample(32)
     return are_alike(fingerprints_of(some), known[some.ids])
 

@@ -228,7 +228,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     embedded.stored(({"audio": rng.bytes(size), "text": "a"} for _ in range(count)), tmp_path)
     _, in_python = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(in_arrow) >= 2 * count and in_python + max(in_arrow) < size * count / 3
+    assert len(in_arrow) == 4 * count and in_python + max(in_arrow) < size * count / 3
 
 
 def test_every_command_takes_parquet_and_a_run_outlives_the_cache(

@@ -12,7 +12,7 @@ from typing import Any
 import console
 import manifest
 from console import UserError
-from extras.corpus import headerless
+from extras.corpus import headerless, kaldi
 from extras.corpus.columns import AUDIO_NAME, NAMES, Record, roles
 
 _DELIMITERS = "\t|;,"
@@ -158,9 +158,8 @@ def _table(path: Path) -> Iterator[tuple[int, Record]]:
 
 
 def _keyed(path: Path) -> Iterator[tuple[int, Record]]:
-    for number, line in console.lines(path):
-        if words := line.split(maxsplit=1):
-            yield number, {"path": words[0], "text": "".join(words[1:]).strip() or None}
+    for number, key, text in kaldi.keyed(path):
+        yield number, {"path": key, "text": text or None}
 
 
 def is_json(path: Path) -> bool:
