@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 import augment
+import cache
 from config import Config
 from extras.augmentation import effects  # noqa: F401, as importing declares them
 from extras.decoders.hybrid import Hybrid
@@ -33,7 +34,7 @@ def freeze(model: Model, config: Config) -> None:
     if config.train_layers is not None:
         is_repeated = all(entry.domain == "encoder" for entry in augment.parse(config.augment))
         encoder: Any = model.encoder
-        encoder.train_top(config.train_layers, is_repeated)
+        encoder.train_top(config.train_layers, cache.root() / "states" if is_repeated else None)
 
 
 def build(config: Config, vocab_size: int, layout: dict[str, Any] | None, to_train: bool) -> Model:

@@ -92,13 +92,14 @@ def _adapt_published(
 
 def _build_published(
     config: Config, layout: dict[str, Any], tokenizer: Tokenizer, saved: Checkpoint | None,
-    train: Selection,
+    train: Selection, device: torch.device,
 ) -> tuple[Tokenizer, Model]:  # fmt: skip
     from extras import variants
     from extras.pretrained import adapting, published
 
     tokenizer, source = variants.tokenizer(config, tokenizer, layout), str(config.pretrained)
     model = build_model(config, len(tokenizer), layout)
+    variants.freeze(model, config)
     if saved:
         _take_over(model, config, tokenizer, saved)
     else:
@@ -107,13 +108,14 @@ def _build_published(
             published.load_head(model, source, weights)
         encoder: Any = model.encoder
         encoder.calibrate(adapting.calibration_waves(train))
-    variants.freeze(model, config)
     millions = sum(weight.numel() for weight in model.trained_weights()) / 1e6
     say(
         f"trains   {millions:.2f} M parameters, with the top {config.train_layers} of "
         f"{layout['num_hidden_layers']} pretrained layers (--train-layers), those at "
         f"{config.encoder_lr:g}"
     )
+    if (folder := getattr(model.encoder, "states_folder", None)) and device.type == "cpu":
+        say(f"frozen   layers encode each utterance once. Their states stay in {folder}")
     return tokenizer, model
 
 
@@ -141,7 +143,7 @@ def prepare(
 
     torch.manual_seed(config.seed)
     if layout:
-        return config, *_build_published(config, layout, tokenizer, saved, train)
+        return config, *_build_published(config, layout, tokenizer, saved, train, device)
     assert saved
     model = build_model(config, len(tokenizer))
     _take_over(model, config, tokenizer, saved)

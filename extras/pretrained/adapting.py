@@ -26,7 +26,8 @@ def own_tokenizer(
 ) -> Tokenizer | None:  # fmt: skip
     """The published model's, if its head is to be kept. `inherited` is that of --init."""
     source, is_asked = config.pretrained, config.tokens == "published"
-    is_usual = inherited if config.init else layout["model_type"] == published.PARAKEET
+    has_good_head = layout["model_type"] in (published.PARAKEET, published.BERT)
+    is_usual = inherited if config.init else has_good_head and not published.has_our_blocks(layout)
     if not source or not (is_asked or (is_usual and not (config.tokens or config.vocab_size))):
         return None
     tokenizer = inherited or (None if config.init else published.tokenizer(source))
@@ -75,8 +76,7 @@ def choose_settings(
     """With the settings that the encoder decides, and its defaults for the others."""
     depth = layout["num_hidden_layers"]
     fixed: dict[str, Any] = {"preset": None, "encoder": "conformer"}
-    has_our_blocks = layout["model_type"] in (published.TDT, published.WHISPER)  # which those size
-    if not has_our_blocks:
+    if not published.has_our_blocks(layout):  # or those are what --layers and --width size
         fixed |= {"layers": depth, "width": layout["hidden_size"], "subsampling": None}
     for name, value in fixed.items():
         if given.get(name, value) != value:

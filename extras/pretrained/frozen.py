@@ -3,7 +3,6 @@
 Their file is named by a digest of them, so it is never replaced by other weights.
 """
 
-import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,11 @@ from torch import Tensor
 
 import console
 from console import UserError
+from extras.pretrained.states import digest
 
 
 def _file_name(weights: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for weight in weights.values():
-        digest.update(weight.contiguous().cpu().numpy().data)
-    return f"frozen-{digest.hexdigest()[:12]}.pt"
+    return f"frozen-{digest(weights.values())[:12]}.pt"
 
 
 def _without(weights: dict[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:

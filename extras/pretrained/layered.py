@@ -1,16 +1,13 @@
-"""What Parakeet and Whisper share: log-mels in, and layers of which only the top ones train.
+"""What Parakeet, Whisper and w2v-BERT share: log-mels in, and layers of which the top ones train.
 
 The frozen layers take most of a step. When nothing augments their input, they would compute the
-same for an utterance in every epoch, so their output is remembered.
+same for an utterance in every epoch, so on a CPU their output is remembered (`states.py`).
 
 Shapes: B utterances, S samples, T frames, M mels, D width.
 """
 
-import hashlib
-import os
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +17,7 @@ import torchaudio
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from extras.pretrained import states
 from model import (
     HOP_SAMPLES,
     SAMPLE_RATE,
@@ -30,7 +28,6 @@ from model import (
     no_augment,
     non_padding_mask,
 )
-from processes import LOCAL_WORLD_SIZE
 
 _MASK_SAMPLES = 320  # `encoder_mask` works on frames of 20 ms
 
@@ -49,18 +46,6 @@ def power(padded: Tensor, window: Tensor, fft_samples: int) -> Tensor:
     return spectra.real.square() + spectra.imag.square()
 
 
-def room_bytes() -> int:
-    """A third of the memory that this job may use, shared among its ranks."""
-    has_size = hasattr(os, "sysconf")
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_size else 8 << 30
-    with suppress(OSError):  # a container or a cluster may allow less
-        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
-        for group in own, *own.parents:
-            with suppress(OSError, ValueError):
-                total = min(total, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
-    return total // 3 // LOCAL_WORLD_SIZE
-
-
 class Layered(AnyEncoder):
     layout: dict[str, Any]
     layers: nn.ModuleList  # the published ones
@@ -73,8 +58,7 @@ class Layered(AnyEncoder):
     def __init__(self, layout: dict[str, Any]) -> None:
         super().__init__()
         self.layout, self._first_trained = layout, 0
-        self._memory: dict[bytes, Tensor] | None = None
-        self._room = 0
+        self.states_folder: Path | None = None
 
     # A family supplies these.
 
@@ -90,29 +74,42 @@ class Layered(AnyEncoder):
     def _through(self, layers: Iterable[nn.Module], x: Tensor, mask: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _unused_frames(self, sample_lengths: Tensor) -> Tensor | int:
+        """How many fewer frames it was trained with than `frame_count` gives."""
+        return 1
+
     def calibrate(self, waves: Iterable[Tensor]) -> None:
         """Before step 1, with a few of the corpus's waveforms."""
 
-    def train_top(self, layers: int, remember: bool = False) -> None:
-        """Freeze all below these. `remember` is for an input that is the same in each epoch."""
+    def train_top(self, layers: int, states_folder: Path | None = None) -> None:
+        """Freeze all below these. Give a folder only if the input is the same in each epoch."""
         self._first_trained = len(self.layers) - layers
         if self._first_trained:
-            for module in *self.subsampling_modules, *self.layers[: self._first_trained]:
-                freeze(module)
-            if remember:
-                self._memory, self._room = {}, room_bytes()
+            freeze(self._frozen_modules())
+            self.states_folder = states_folder
+
+    def _frozen_modules(self) -> nn.Module:
+        return nn.ModuleList([*self.subsampling_modules, *self.layers[: self._first_trained]])
+
+    @cached_property
+    def _frozen_digest(self) -> str:
+        return states.digest(self._frozen_modules().state_dict().values())[:20]
 
     def features(
         self, waves: Tensor, sample_lengths: Tensor, augment: Augment = no_augment
     ) -> tuple[Tensor, ...]:
         """Log-mels (B, T, M) and their lengths. Training adds (B, T', D), 0 where to mask."""
         waves, sample_lengths = augment("signal", waves, sample_lengths)
-        waves = F.pad(waves, (0, max(WINDOW_SAMPLES - waves.shape[1], 0)))
+        waves, dtype = F.pad(waves, (0, max(WINDOW_SAMPLES - waves.shape[1], 0))), waves.dtype
+        if self.states_folder and waves.is_cpu:
+            waves = waves.double()  # so that the mels, which name the states, are alike in any batch
         spectra = self._power(waves, non_padding_mask(sample_lengths, waves.shape[1], waves.device))
         spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
-        spectra, lengths = spectra[:, :-1], (lengths - 1).clamp(min=1)  # as they were trained
+        spectra = spectra[:, :-1]
+        lengths = (lengths - self._unused_frames(sample_lengths)).clamp(min=1)
         mask = non_padding_mask(lengths, spectra.shape[1], waves.device)[..., None]
-        mels, lengths = augment("features", self._log_mels(spectra, mask) * mask, lengths)
+        mels = self._log_mels(spectra, mask).to(dtype) * mask
+        mels, lengths = augment("features", mels, lengths)
         return self._with_masks(mels, lengths, augment)
 
     def _with_masks(self, mels: Tensor, lengths: Tensor, augment: Augment) -> tuple[Tensor, ...]:
@@ -127,28 +124,23 @@ class Layered(AnyEncoder):
         mask = non_padding_mask(lengths, x.shape[1], x.device)
         return self._through(self.layers[: self._first_trained], x, mask), lengths
 
-    def _remembered(self, mels: Tensor) -> Tensor:
-        """For one utterance. It runs alone, so its result is the same whenever it is computed."""
-        assert self._memory is not None
-        key = hashlib.sha256(mels.contiguous().numpy().data).digest()
-        if key in self._memory:
-            return self._memory[key]
-        x = self._lower(mels[None], torch.tensor([len(mels)]))[0][0].half()
-        if x.nbytes < self._room:
-            self._memory[key], self._room = x, self._room - x.nbytes
-        return x
+    def _alone(self, mels: Tensor) -> Tensor:
+        """For one utterance, so its result is the same whenever it is computed."""
+        x, lengths = self._lower(mels[None], torch.tensor([len(mels)]))
+        return x[0, : lengths[0]]
 
     def _piece(self, mels: Tensor, lengths: Tensor, kept: Tensor | None) -> Tensor:
-        if self._memory is None or not mels.is_cpu:
+        if not (self.states_folder and mels.is_cpu):
             x, lengths = self._lower(mels, lengths)
         else:
+            precision = "mixed" if torch.is_autocast_enabled("cpu") else "float32"
+            folder = self.states_folder / f"{self._frozen_digest}-{precision}"
             utterances = [
-                self._remembered(utterance[:n]) for utterance, n in zip(mels, lengths, strict=True)
+                states.remembered(folder, utterance[:length], self._alone)
+                for utterance, length in zip(mels, lengths, strict=True)
             ]
-            x, lengths = (
-                pad_sequence(utterances, True).float(),
-                torch.tensor(list(map(len, utterances))),
-            )
+            x = pad_sequence(utterances, batch_first=True).float()
+            lengths = torch.tensor([len(each) for each in utterances])
             frames = -(-mels.shape[1] * HOP_SAMPLES // self.mask_samples)
             x = F.pad(x, (0, 0, 0, frames - x.shape[1]))
         mask = non_padding_mask(lengths, x.shape[1], x.device)

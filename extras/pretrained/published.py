@@ -1,6 +1,7 @@
 """A published model by its name or folder: which family it is, its weights, and its head."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from console import UserError, say
 from decode import Trained
 from extras.decoders.hybrid import Hybrid
 from extras.decoders.vocabulary import Paired, described
-from extras.pretrained import alphabet, hub, parakeet, wav2vec2, whisper
+from extras.pretrained import alphabet, hub, parakeet, w2v_bert, wav2vec2, whisper
 from model import SAMPLE_RATE, AnyEncoder, Model
 from text import Normalizer, Tokenizer
 
-PARAKEET, TDT, WHISPER = "parakeet_ctc", "parakeet_tdt", "whisper"
+PARAKEET, TDT, WHISPER, BERT = "parakeet_ctc", "parakeet_tdt", "whisper", "wav2vec2-bert"
+_OUTER = re.compile(r"^(model|wav2vec2_bert)\.")  # where a model was saved with a head
 _FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 _PREPROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -33,10 +35,10 @@ def read_layout(source: str) -> dict[str, Any]:
     """All that it takes to build the encoder, which a checkpoint keeps."""
     config = hub.settings(source, "config.json")
     family = config.get("model_type")
-    if family not in (*wav2vec2.FAMILIES, PARAKEET, TDT, WHISPER):
+    if family not in (*wav2vec2.FAMILIES, PARAKEET, TDT, WHISPER, BERT):
         raise UserError(
             f"{source} is a {family or 'different kind of'} model. Give a Parakeet CTC or TDT, "
-            "Whisper, wav2vec2, XLS-R, HuBERT or WavLM one, as transformers saves it."
+            "Whisper, w2v-BERT, wav2vec2, XLS-R, HuBERT or WavLM one, as transformers saves it."
         )
     preprocessor = hub.settings(source, *_PREPROCESSOR_FILES)
     preprocessor = preprocessor.get("feature_extractor", preprocessor)
@@ -47,6 +49,8 @@ def read_layout(source: str) -> dict[str, Any]:
     elif family == WHISPER:
         only, layout = whisper.ONLY, {ours: config.get(its) for ours, its in whisper.NAMES.items()}
         layout["true_silence"] = True
+    elif family == BERT:
+        only, layout = w2v_bert.ONLY, w2v_bert.read_layout(config)
     else:
         only = wav2vec2.ONLY
         layout = {name: config.get(name, usual) for name, usual in wav2vec2.LAYOUT.items()}
@@ -63,6 +67,11 @@ def read_layout(source: str) -> dict[str, Any]:
     say(f"licence  of {source}: {(licence := hub.licence(source))}")
     hub_name = None if Path(source).is_dir() else source
     return layout | {"model_type": family, "licence": licence, "hub_name": hub_name}
+
+
+def has_our_blocks(layout: dict[str, Any]) -> bool:
+    """They lie between CTC and an encoder that was not trained for CTC."""
+    return layout["model_type"] in (TDT, WHISPER) or layout.get("is_topped", False)
 
 
 def files(source: str) -> dict[str, str]:
@@ -88,15 +97,19 @@ def encoder(layout: dict[str, Any], config: Config) -> AnyEncoder:
     """With no weights yet."""
     dropout = config.dropout
     assert dropout is not None, "sized chooses it"
-    if layout["model_type"] in (TDT, WHISPER):
+    if has_our_blocks(layout):
         assert config.layers and config.width and config.subsampling
         size = config.layers, config.width, config.subsampling, dropout
         if layout["model_type"] == TDT:
             return parakeet.TdtEncoder(layout, *size)
+        if layout["model_type"] == BERT:
+            return w2v_bert.ToppedBertEncoder(layout, *size)
         kind = whisper.PaddedEncoder if "files" in layout else whisper.WhisperEncoder
         return kind(layout, *size)
     if layout["model_type"] == PARAKEET:
         return parakeet.ParakeetEncoder(layout, dropout)
+    if layout["model_type"] == BERT:
+        return w2v_bert.BertEncoder(layout, dropout)
     return wav2vec2.WaveEncoder(layout, dropout)
 
 
@@ -104,6 +117,8 @@ def published_names(model: Model) -> dict[str, str]:
     """From our name of each weight that transformers has too, but for a CTC head's, to theirs."""
     assert model.encoder.layout
     prefixes = {"encoder.": "encoder."}
+    if model.encoder.layout["model_type"] == BERT:
+        prefixes = {f"encoder.{ours}": theirs for ours, theirs in w2v_bert.NAMES.items()}
     if isinstance(model, Hybrid):
         prefixes |= {f"decoder.{ours}": theirs for ours, theirs in model.decoder.NAMES.items()}
     outer = "model." if model.encoder.layout["model_type"] == WHISPER else ""
@@ -127,9 +142,9 @@ def load_weights(model: Model, source: str, assign: bool = False) -> dict[str, T
             renamed = wav2vec2.renamed(weights, model.encoder)
             found = {f"encoder.{name}": renamed[name] for name in model.encoder.state_dict()}
         else:
-            weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+            weights = {_OUTER.sub("", name): tensor for name, tensor in weights.items()}
             names = published_names(model).items()
-            found = {ours: weights[theirs.removeprefix("model.")] for ours, theirs in names}
+            found = {ours: weights[_OUTER.sub("", theirs)] for ours, theirs in names}
         wanted = model.state_dict()
         found = {name: tensor.to(wanted[name].dtype) for name, tensor in found.items()}
         model.load_state_dict(found, strict=False, assign=assign)
@@ -210,7 +225,7 @@ def recogniser(source: str, device: torch.device) -> Trained:
     layout = read_layout(source)
     if whole := with_decoder(layout, source):
         return with_its_decoder(source, whole, device)
-    if not (tokens := tokenizer(source)):
+    if has_our_blocks(layout) or not (tokens := tokenizer(source)):
         raise UserError(_no_head(source))
     with torch.device("meta"):
         model = Model(encoder(layout, Config(dropout=0)), len(tokens))

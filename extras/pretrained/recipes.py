@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from config import Config
-from extras.pretrained.published import PARAKEET, TDT, WHISPER
+from extras.pretrained.published import BERT, PARAKEET, TDT, WHISPER, has_our_blocks
 
 _REMEMBERING = ("encoder_mask[rate=2]",)  # nothing before the frozen layers, so they run only once
 
@@ -58,15 +58,17 @@ def defaults(
     config: Config, layout: dict[str, Any], hours: float, on_cpu: bool, keeps_head: bool
 ) -> dict[str, Any]:
     depth, family = layout["num_hidden_layers"], layout["model_type"]
-    if family in (TDT, WHISPER):
+    if has_our_blocks(layout):
         chosen = _on_our_blocks(config, depth, hours, on_cpu)
         if family == TDT:
             chosen["subsampling"] = 4
+        if family == BERT and not on_cpu:  # it has never met a transcript, so it gains the most
+            chosen["train_layers"] = max(chosen["train_layers"], depth // 3)
         if config.head == "published":
             chosen |= _with_its_decoder(family, depth, hours, on_cpu)
         return chosen
     chosen = {"train_layers": depth, "augment": ("speed", "encoder_mask")}
-    if family == PARAKEET:
+    if family in (PARAKEET, BERT):
         chosen["train_layers"] = min(4, depth) if on_cpu else depth
         chosen["augment"] = ("encoder_mask",) if on_cpu else ("speed", "specaugment")
     return chosen | _with_its_head(depth, hours, on_cpu) if keeps_head else chosen

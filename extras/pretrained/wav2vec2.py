@@ -139,7 +139,7 @@ class WaveEncoder(AnyEncoder):
     def calibrate(self, waves: object) -> None:
         """It needs no statistics of the corpus."""
 
-    def train_top(self, layers: int, remember: bool = False) -> None:
+    def train_top(self, layers: int, states_folder: object = None) -> None:
         if layers == len(self.blocks):
             return
         below = [self.feature_projection, self.transformer.pos_conv_embed, self.transformer.dropout]

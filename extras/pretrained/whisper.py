@@ -11,6 +11,7 @@ Shapes: B utterances, T frames, D width, H heads.
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -191,7 +192,7 @@ class PaddedEncoder(WhisperEncoder):
             x = layer(x, shares)
         return x
 
-    def train_top(self, layers: int, remember: bool = False) -> None:
+    def train_top(self, layers: int, states_folder: Path | None = None) -> None:
         super().train_top(layers)  # what is sampled depends on the batch, so it is not remembered
 
     def published(self, mels: Tensor, lengths: Tensor, kept: Tensor | None = None) -> Tensor:
