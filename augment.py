@@ -3,7 +3,7 @@
 `speed[p=0.5,factor=1~0.1]` changes the speed of half of the utterances, by a factor from 0.9 to
 1.1: `a~r` is a uniform draw within r of a, and `a:b` moves from a to b as training goes on. Each
 such word is an `Entry`, which `augment_syntax.py` parses. This file has the default effects, the
-operations that they are built from, and then drawing and applying. `extras/` has 17 more effects.
+operations that they are built from, and then drawing and applying. `extras/` has 18 more effects.
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
 on its "spectrogram" (the power at each frequency, in frames of 10 ms), or on the "features" that
@@ -97,34 +97,31 @@ def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
     return x.clamp(-limit, limit)
 
 
-@effect("spectrogram", voices=Parameter("3~3", 0, 8, whole=True), erases=True)
-def _music(x: Tensor, chosen: Chosen, voices: ndarray) -> Tensor:
-    """Drums and tunes, or with no `voices` a hiss, in the place of the speech and of its text.
+@effect("spectrogram", level=Parameter("0~12", -60, 60), size=Parameter("250~200", 10, 2000))
+def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray) -> Tensor:
+    """A beep, a knock or a click of `size` ms, `level` dB over the loudest frame, beside the words.
 
-    A model that has trained only on speech takes any sound for words. Each voice is a run of notes,
-    whose pace, pitch and tone come from draws between 0 and 1.
+    A model that has trained only on speech takes any loud sound for speech.
     """
-    hertz = on(x, np.linspace(1, SAMPLE_RATE / 2, x.shape[2]))
-    y = 1e-4 * hiss(x, chosen)
-    for voice in range(voices.max()):
-        pace, fading, rising = chosen.uniform(3).T[..., None]  # each (B, 1)
-        # Each (B, T). A note lasts from 0.1 to 1.3 s, over which its age runs from 0 to 1.
-        notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)
-        keys = mix(chosen.keys[:, None], notes)  # so that each note has draws of its own
-        loudness, tone, pitch = (on(x, to_uniform(mix(keys, n)))[..., None] for n in range(3))
-        swell = np.minimum((age + 0.02) / (rising**3 + 1e-3), 1) ** 2  # struck, or bowed
-        level = on(x, swell * np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
-        band = 1 / (1 + (hertz / (200 * 30**tone)).log() ** 4)  # somewhere from 200 to 6,000 Hz
-        if voice % 3 == 2:  # a drum is noise
-            sound = hiss(x, chosen)
-        else:  # a tune has only what is near a multiple of its pitch, each with a gain of its own
-            pitch = 60 * 15**pitch  # up to 900 Hz
-            multiples = (hertz / pitch).round().clamp(min=1)  # (B, T, F), and at most 133
-            timbre = on(x, 100 * 30 ** -chosen.uniform(134))[:, None]
-            gains = timbre.take_along_dim(multiples.long(), 2)
-            sound = gains / (1 + ((hertz - pitch * multiples) / 35) ** 6)
-        y += sound * band * level * 100**-loudness
-    return y
+    frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int)[:, None] + 1
+    power, ends = x.sum(2), np.arange(x.shape[1]) + frames  # each (B, T)
+    so_far = F.pad(power.sqrt().cumsum(1), (1, 0))
+    covered = so_far.gather(1, on(x, ends.clip(max=x.shape[1]))) - so_far[:, :-1]
+    overruns = on(x, ends > chosen.lengths[:, None])
+    start = covered.masked_fill(overruns, math.inf).argmin(1, keepdim=True)  # where it is quietest
+
+    pitch, spread, dullness, fading = chosen.uniform(4).T[..., None]  # each (B, 1)
+    age = (torch.arange(x.shape[1], device=x.device) - start) / on(x, frames)  # 0 to 1 as it sounds
+    envelope = torch.where((age >= 0) & (age < 1), (age * on(x, -15 * fading**2)).exp(), 0)
+    # A peak at each multiple of the pitch. Narrow ones make a tone, and wide ones a noise.
+    hertz, pitch = np.linspace(0, SAMPLE_RATE / 2, x.shape[2]), 100 * 40**pitch
+    multiples = np.rint(hertz / pitch).clip(1)
+    distances = (hertz - pitch * multiples) / (30 * 100 ** (spread**2))
+    tone = multiples ** (-16 * dullness**2) / (1 + distances**4)
+    tone *= 10 ** (level[:, None] / 10) / tone.sum(1, keepdims=True)
+    loudness = (envelope * power.amax(1, keepdim=True))[..., None]
+    grain = hiss(x, chosen).lerp_(x.new_ones(()), on(x, 1 - spread[..., None]))  # a tone has none
+    return x.addcmul_(grain.mul_(loudness), on(x, tone)[:, None])
 
 
 @effect(
@@ -143,14 +140,13 @@ def _pause(x: Tensor, chosen: Chosen, factor: ndarray, level: ndarray) -> Tensor
     """
     added = (chosen.lengths / factor - chosen.lengths).astype(int)
     before = (chosen.uniform(1)[:, 0] * added).astype(int)
-    is_padding = on(x, np.arange(x.shape[1]) >= chosen.lengths[:, None])
-    quietest = x.sum(2).masked_fill(is_padding, math.inf).argmin(1)  # (B,)
+    is_padding = np.arange(x.shape[1]) >= chosen.lengths[:, None]
+    quietest = x.sum(2).masked_fill(on(x, is_padding), math.inf).argmin(1)  # (B,)
     tone = x.take_along_dim(quietest[:, None, None], 1) * on(x, 10 ** (level / 10))[:, None, None]
     y = hiss(resize(x, x.shape[1] + added.max() + 1), chosen) * tone
-    for place, (start, length) in enumerate(
-        zip(before.tolist(), chosen.lengths.tolist(), strict=True)
-    ):
-        y[place, start : start + length] = x[place, :length]
+    utterance, frame = np.nonzero(~is_padding)
+    utterance, old, new = on(x, np.stack([utterance, frame, frame + before[utterance]]))
+    y[utterance, new] = x[utterance, old]
     return y
 
 
@@ -257,42 +253,39 @@ def on(x: Tensor, array: ndarray) -> Tensor:
     return to_device(torch.from_numpy(array), x.device)
 
 
+def _zero(x: Tensor, is_hidden: Tensor) -> Tensor:
+    """In place, where `is_hidden` (B, T) is true."""
+    return x.masked_fill_(is_hidden if x.ndim == 2 else is_hidden[..., None], 0)
+
+
 def zero_padding(x: Tensor, lengths: ndarray) -> Tensor:
-    short = [
-        (place, length) for place, length in enumerate(lengths.tolist()) if length < x.shape[1]
-    ]
-    if short:
-        torch._foreach_zero_([x[place, length:] for place, length in short])
+    if (shortest := int(lengths.min())) < x.shape[1]:  # no padding comes before that
+        places = torch.arange(shortest, x.shape[1], device=x.device)
+        _zero(x[:, shortest:], places >= on(x, lengths[:, None]))
     return x
 
 
 def _spans(
-    chosen: Chosen, counts: ndarray, sizes: ndarray, extents: ndarray | int
-) -> list[tuple[int, slice]]:
-    """`counts` (B,) spans in each utterance, at random places. `sizes` is (B, 1) or (B, spans)."""
+    chosen: Chosen, counts: ndarray, sizes: ndarray, extents: ndarray | int, length: int
+) -> ndarray:
+    """(B, length): true in `counts` (B,) spans, at random places within the first `extents`.
+
+    `sizes` is (B, 1) or (B, spans).
+    """
     sizes = np.minimum(sizes, extents).astype(int) * (np.arange(counts.max()) < counts[:, None])
     starts = (chosen.uniform(counts.max()) * (extents - sizes + 1)).astype(int)
-    ends = starts + sizes
-    return [
-        (place, slice(starts[place, n], ends[place, n])) for place, n in np.argwhere(sizes).tolist()
-    ]
+    places = np.arange(length)
+    return ((places >= starts[..., None]) & (places < (starts + sizes)[..., None])).any(1)
 
 
 def zero_times(x: Tensor, chosen: Chosen, counts: ndarray, sizes: ndarray) -> Tensor:
     """Zero `counts` stretches of time in each utterance, of these sizes, at random places."""
-    if spans := _spans(chosen, counts, sizes, chosen.lengths[:, None]):
-        torch._foreach_zero_([x[place, span] for place, span in spans])  # one kernel for them all
-    return x
+    return _zero(x, on(x, _spans(chosen, counts, sizes, chosen.lengths[:, None], x.shape[1])))
 
 
 def zero_bands(x: Tensor, chosen: Chosen, counts: ndarray, sizes: ndarray) -> Tensor:
     """Zero `counts` bands of frequency in each utterance, of these sizes, at random places."""
-    if spans := _spans(chosen, counts, sizes, x.shape[2]):
-        keep = np.ones((len(x), 1, x.shape[2]), np.float32)
-        for place, span in spans:
-            keep[place, 0, span] = 0
-        x *= on(x, keep)
-    return x
+    return x.mul_(on(x, ~_spans(chosen, counts, sizes, x.shape[2], x.shape[2])[:, None]))
 
 
 def resample(x: Tensor, chosen: Chosen, takes: ndarray, bands: ndarray) -> Tensor:
@@ -450,9 +443,10 @@ def most_frames(entries: list[Entry], samples: int) -> int:
 def apply(domain: str, x: Tensor, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     """Run the entries of one domain, and give the result and its lengths. It may overwrite `x`."""
     sizes = lengths.numpy()
-    for entry in draws.entries:
-        if entry.domain == domain:
-            x, sizes = _apply_entry(entry, x, sizes, draws)
+    if entries := [entry for entry in draws.entries if entry.domain == domain]:
+        x = zero_padding(x, sizes)
+    for entry in entries:
+        x, sizes = _apply_entry(entry, x, sizes, draws)
     return x, torch.from_numpy(sizes)
 
 
@@ -477,8 +471,8 @@ def _apply_entry(entry: Entry, x: Tensor, lengths: ndarray, draws: Draws) -> tup
         values["source"] = effect.source(entry.source, x.device)
     chosen = Chosen(lengths[applies], mix(keys[applies], entry.slot))
     places = None if applies.all() else on(x, np.flatnonzero(applies))  # on its device
-    taken = x if places is None else x[places]
-    changed = effect.function(zero_padding(taken, chosen.lengths), chosen, **values)
+    taken = x if places is None else x.index_select(0, places)
+    changed = effect.function(taken, chosen, **values)
     if entry.domain == "spectrogram" and effect.movable:
         changed = changed.clamp_(min=0)  # noise must not leave a negative power
 

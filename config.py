@@ -182,8 +182,8 @@ class Config:
         least=0, below=1)
     augment: tuple[str, ...] = setting(
         # They grow from zero: a new model that gets them all may never find the words.
-        ("speed", "overload[p=0:0.15]", "music[p=0:0.08]", "pause[p=0:0.4]", "fade[p=0:0.4]",
-         "room[p=0:0.4]", "noise[p=0:0.5]", "line[p=0:0.2]", "specaugment[bands=0:3,rate=0:1]",
+        ("speed", "overload[p=0:0.15]", "pause[p=0:0.4]", "fade[p=0:0.4]", "room[p=0:0.4]",
+         "noise[p=0:0.5]", "burst[p=0:0.3]", "line[p=0:0.2]", "specaugment[bands=0:3,rate=0:1]",
          "join[p=0:0.8]"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(
@@ -191,8 +191,8 @@ class Config:
         "the whole run, and for a new model at least 600 steps.", above=0)
     splice: float | None = setting(
         None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
-        "into a new sentence. By default 0.5 for under 10 hours, but 0 with "
-        "--augment none, --init, --streaming or --pretrained.", least=0, below=1)
+        "into a new sentence, in a share of the steps that grows over --augment-ramp. By default "
+        "0.5 for under 10 hours, but 0 with --augment none, --init, --streaming or --pretrained.", least=0, below=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)

@@ -142,7 +142,7 @@ class BucketSampler:
         self._weights = np.array(weights, np.float32)[train.manifests] if weights else None  # by id
         self.ramp_epochs = math.inf  # over which the augmentation's clock goes from 0 to 1
         self._joins = [entry for entry in entries if entry.name == "join"]
-        self._latest: tuple[int, Epoch] | None = None
+        self.latest: tuple[int, Epoch] | None = None  # the one epoch that is held, and its number
         ids = self.epoch_ids(0)
         self.boundaries = self._choose_boundaries(ids, batch_seconds)
         self.batch_sizes = buckets.batch_sizes(self.boundaries, batch_seconds, len(ids))
@@ -185,10 +185,10 @@ class BucketSampler:
                 yield GlobalBatch(epoch, number, len(starts), bucket, ids, seconds)
 
     def epoch(self, epoch: int) -> Epoch:
-        if self._latest is None or self._latest[0] != epoch:
-            self._latest = None  # free the last one before making the next
-            self._latest = epoch, self._shuffle(epoch)
-        return self._latest[1]
+        if self.latest is None or self.latest[0] != epoch:
+            self.latest = None  # free the last one before making the next
+            self.latest = epoch, self._shuffle(epoch)
+        return self.latest[1]
 
     def epoch_steps(self, epoch: int) -> int:
         """It differs a little from epoch to epoch, as augmentation changes the lengths."""
@@ -399,7 +399,7 @@ class TrainingSet(Dataset):
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
             utterances[place] = self._fit(utterances[place], length, boundary)
-        # The effect `music` will replace the speech of a few, so their transcripts must be empty.
+        # An effect such as `music` will replace the speech, so the transcript must be empty.
         for place in np.flatnonzero(augment.is_erased(draws)).tolist():
             utterances[place] = utterances[place]._replace(tokens=[])
 

@@ -5,15 +5,11 @@ in all of them, and a model learns in fewer steps. That suits the matrices insid
 `train.py` gives every other weight to AdamW.
 """
 
-from functools import reduce
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-
-from model import linear
 
 
 class Muon(Optimizer):
@@ -34,11 +30,11 @@ class Muon(Optimizer):
         for group in self.param_groups:
             matrices = group["params"]
             direction = self._direction(matrices, group["momentum"])
-            changes = orthogonalise(direction).contiguous().float()
+            changes = orthogonalise(direction).contiguous().float().unbind()
             # This size matches AdamW's, so one learning rate serves both (Liu and others, 2025).
             size = 0.18 * max(matrices[0].shape) ** 0.5
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_sub_(matrices, changes.mul_(group["lr"] * size).unbind())
+            torch._foreach_sub_(matrices, changes, alpha=group["lr"] * size)
 
     def _direction(self, matrices: list[Any], momentum: float) -> Tensor:
         grads = torch.stack([matrix.grad for matrix in matrices])
@@ -68,7 +64,7 @@ def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
 def orthogonalise(x: Tensor) -> Tensor:
     """Push the singular values of each matrix in (N, height, width) to about 1 (Newton-Schulz)."""
     if x.is_cpu and x.dtype == torch.float32:
-        return torch.stack([_orthogonalise_in_float32(matrix) for matrix in x])
+        return _orthogonalise_by_inverse(x)
     if x.shape[1] > x.shape[2]:
         return orthogonalise(x.mT).mT  # the Gram matrix of the short side is the cheap one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
@@ -81,20 +77,20 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def _orthogonalise_in_float32(x: Tensor) -> Tensor:
-    """The same for one matrix, in less time: with so little rounding, all four steps go together.
+def _orthogonalise_by_inverse(x: Tensor) -> Tensor:
+    """The same in half the time, where there is so little rounding that a matrix can be inverted.
 
-    `linear(a, b)` is a @ b.T, and all but `x` are symmetric.
+    With r = 1 / (1 + c s^2), the factor a + b r takes whatever s is from 0.003 to 1 to between 0.35
+    and 1 (Nakatsukasa and others, 2010). One step of Newton-Schulz then does the rest.
     """
-    is_tall = x.shape[0] > x.shape[1]
-    x = x / (x.norm() + 1e-12)
-    wide = x.T.contiguous() if is_tall else x
-    gram = linear(wide, wide)
-    factors: list[Tensor] = []
-    for a, b, c in chain(*_PAIRS_OF_STEPS):
-        if factors:
-            gram = linear(linear(factors[-1], gram), factors[-1])
-        factors.append(linear(gram, gram).mul_(c).add_(gram, alpha=b))
-        factors[-1].diagonal().add_(a)
-    product = reduce(linear, reversed(factors))  # this order rounds best
-    return linear(x, product) if is_tall else linear(product, x.T)
+    a, b, c = 0.9678, 120.19, 3729.6
+    is_tall = x.shape[1] > x.shape[2]
+    gram = x.mT @ x if is_tall else x @ x.mT
+    squared_norms = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
+    gram, identity = gram.div_(squared_norms), torch.eye(gram.shape[1])
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(identity.add(gram, alpha=c)).L)
+    factor = (a * identity).add(inverse, alpha=b)
+    # That is factor @ gram @ factor, in one product, since c * gram @ inverse = identity - inverse.
+    gram = gram.mul_(a).add_(identity - inverse, alpha=b / c) @ factor
+    factor = torch.baddbmm(factor, factor, gram, beta=2.56, alpha=-1.74).mul_(squared_norms.rsqrt())
+    return x @ factor if is_tall else factor @ x

@@ -46,13 +46,13 @@ from harness.corpus import bucket_sampler, with_python_rows
 from harness.loading import Transcriber, load_trained_run
 from harness.models import build_model
 from harness.monitor import Monitor
-from harness.progress import Progress
+from harness.progress import Progress, estimate_steps
 from harness.run import Run, State, open_run
 from manifest import Selection
 from model import Model
 from muon import Muon
 from processes import LAUNCHED, RANK, WORLD_SIZE
-from splice import splice_batch
+from splice import make_aligner, splice_batch
 from text import Normalizer, Tokenizer, read_rules
 from threads import sharing_cores
 
@@ -71,7 +71,8 @@ def main(flags: list[str] | Config) -> None:
 
         # The sampler decides each step's utterances. The length of its epochs decides the schedule.
         sampler = bucket_sampler(corpus.train, config, model)  # a `data.BucketSampler`
-        settings = choose_schedule(config, run.distinct.hours, sampler.epoch_steps(0), run.resumes)
+        epoch_steps = sampler.epoch_steps(progress.epoch)
+        settings = choose_schedule(config, run.distinct.hours, epoch_steps, run.resumes)
         sampler.ramp_epochs = settings.augment_ramp
         run.prepare(model, tokenizer, sampler)
         if progress.is_finished(settings):
@@ -99,9 +100,11 @@ def main(flags: list[str] | Config) -> None:
         if settings.dry_run:
             return summary.print_dry_run(dataset)
 
+        steps = estimate_steps(settings, sampler)
         run.restore(state, dataset)  # loads the weights and optimizers of a run that resumes
         with (
-            machine.compile_blocks(model, settings, sampler),  # torch.compile, in a long GPU run
+            # torch.compile in a long run on a GPU, and smaller savings in others.
+            machine.speed_up(model, ema, settings, steps, shapes=len(sampler.boundaries)),
             Monitor(settings, run.folder, sampler, progress) as monitor,
             # A DataLoader over the dataset. Each item is one step's `dataset.micro_batches(batch)`.
             workers.training_loader(dataset, progress, settings, device) as loader,
@@ -147,6 +150,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
     # With `device_ids`, DDP would move the lengths to the GPU too, so that is not given.
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if LAUNCHED else model
     weights, ema_weights = model.trained_weights(), state.ema.trained_weights()
+    aligner = make_aligner(state.ema, settings)
 
     if progress.validation_due:  # before a published model's first step, or after a stop
         validate(state, run, monitor)
@@ -158,7 +162,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
             # The averaged model finds the words, whose audio and text are then shuffled together.
             with mixed_precision(settings, model.device):
                 micro_batches = [
-                    splice_batch(batch, state.ema, state.tokenizer, settings.splice)
+                    splice_batch(batch, aligner, state.tokenizer, settings.splice)
                     for batch in micro_batches
                 ]
         model.encoder.frozen = progress.step < settings.freeze_steps  # only pretrained weights wait

@@ -26,7 +26,7 @@ class WindowedSampler(BucketSampler):
     """The same buckets, with each epoch's utterances and steps sorted by their window of tars."""
 
     def __init__(self, sampler: BucketSampler, window_tars: int) -> None:
-        vars(self).update(vars(sampler), _latest=None)
+        vars(self).update(vars(sampler), latest=None)
         in_tars = np.flatnonzero(self.index.records["byte_size"] > 0)
         if not len(in_tars):
             raise UserError("--shard-window is for a corpus in tars. Make them: prepare.py shard")

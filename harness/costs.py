@@ -18,7 +18,7 @@ from config import Settings, first_splice_step
 from data import Batch, BucketSampler
 from harness.progress import estimate_steps
 from model import Model
-from splice import splice_batch
+from splice import make_aligner, splice_batch
 from text import Tokenizer
 
 _MEASURED_STEPS, _LEAST_PERIOD = 40, 50
@@ -46,11 +46,12 @@ class Costs:
         self._step_seconds += time.perf_counter() - self._began
         durations = self._sampler.index.records["duration"]
         self._joined_seconds += durations[list(batches[0].partners)].sum()
+        aligner = make_aligner(model, self._settings)
         for batch in batches:
             self._audio_seconds += durations[batch.ids].sum()
             if step > first_splice_step(self._settings):
                 with self._timing("--splice", model.device):
-                    splice_batch(batch, model, tokenizer, self._settings.splice)
+                    splice_batch(batch, aligner, tokenizer, self._settings.splice)
             self._time_effects(batch, model)
 
     @contextmanager

@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,9 @@ from torch import nn
 import threads
 from config import Config, Settings
 from console import UserError, say, warn
-from data import BucketSampler
 from harness import ranks, workers
-from harness.progress import estimate_steps
+from harness.casts import cast_together
+from harness.heap import keep_freed_memory
 from model import Model
 from processes import LAUNCHED, LOCAL_RANK, LOCAL_WORLD_SIZE, WORLD_SIZE
 
@@ -41,6 +41,8 @@ def find_device(device: str | torch.device | None) -> torch.device:
         raise UserError("DDP cannot use --device mps. Run with python, not with torchrun.")
     if name != "cuda":
         return torch.device(name)
+    # cuDNN's attention takes about a second to plan each new shape, and speech has hundreds.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise UserError(f"there is no device {device}. The last is cuda:{count - 1}.")
     return torch.device("cuda", int(index or LOCAL_RANK) % count)
@@ -141,23 +143,30 @@ def choose_precision(settings: Config, device: torch.device) -> str:
 
 
 def choose_precision_and_workers(settings: Settings, device: torch.device) -> Settings:
-    count = workers.default_count(device) if settings.workers is None else settings.workers
+    usual = workers.default_count(device, settings.batch_seconds / WORLD_SIZE)
+    count = usual if settings.workers is None else settings.workers
     return replace(settings, precision=choose_precision(settings, device), workers=count)
 
 
-def should_compile(settings: Settings, device_type: str, steps: int, shapes: int) -> bool:
+def should_compile(settings: Config, device_type: str, steps: int, shapes: int) -> bool:
     """The compiler works once for each bucket's shape, which pays only in a long run on a GPU."""
     pays = steps > 1000 * shapes and device_type == "cuda" and not settings.pretrained
     return settings.compile == "on" or (settings.compile == "auto" and pays)
 
 
-def compile_blocks(
-    model: Model, settings: Settings, sampler: BucketSampler
-) -> AbstractContextManager[None]:
-    steps, shapes = estimate_steps(settings, sampler), len(sampler.boundaries)
-    if should_compile(settings, model.device.type, steps, shapes):
-        return _compile(model.encoder.blocks, shapes)
-    return nullcontext()
+@contextmanager
+def speed_up(model: Model, ema: Model, settings: Config, steps: int, shapes: int) -> Iterator[None]:
+    """Within this, steps give the same results in less time. There are `shapes` buckets."""
+    compiles = should_compile(settings, model.device.type, steps, shapes)
+    with ExitStack() as stack:
+        if compiles:
+            stack.enter_context(_compile(model.encoder.blocks, shapes))
+        if settings.precision != "fp32" and not settings.pretrained:
+            for each in [ema] if compiles else {model, ema}:  # the compiler fuses the casts itself
+                cast_together(each.encoder.blocks)
+        if model.device.type == "cpu" and not settings.pretrained:  # where memory may be short
+            stack.enter_context(keep_freed_memory())
+        yield
 
 
 @contextmanager

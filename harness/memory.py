@@ -24,10 +24,9 @@ from harness import ranks
 from model import FRAME_RATE, HOP_SAMPLES, Framing, Model
 from processes import WORLD_SIZE
 
-# cuBLAS, cuDNN and cuFFT have their own ways to say it.
-_SIGNS_OF_NO_MEMORY = (
-    "out of memory", "ALLOC", "INTERNAL_ERROR", "NOT_INITIALIZED", "unable to find an engine",
-)  # fmt: skip
+# cuBLAS, cuDNN and cuFFT have their own ways to say it, some of which have other causes too.
+_SIGNS_OF_NO_MEMORY = "out of memory", "ALLOC"
+_SIGNS_ON_A_FULL_CARD = "INTERNAL_ERROR", "NOT_INITIALIZED", "unable to find an engine"
 
 
 def _heaviest_draws(entries: list[Entry], count: int, frames: int) -> tuple[Draws, int]:
@@ -55,6 +54,10 @@ def worst_batch(entries: list[Entry], count: int, boundary: int, framing: Framin
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
+    """Ask while the error is being handled, as its traceback still holds the memory."""
+    if torch.cuda.is_available() and any(sign in str(error) for sign in _SIGNS_ON_A_FULL_CARD):
+        free, total = torch.cuda.mem_get_info()
+        return free < 0.1 * total
     return any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
 
 

@@ -74,6 +74,13 @@ class Progress:
 
 
 def estimate_steps(settings: Settings, sampler: BucketSampler) -> int:
-    """In the whole run. Joins make the epochs longer and longer, so this counts the middle one."""
-    epochs = settings.epochs or 0
-    return settings.max_steps or epochs * sampler.epoch_steps(epochs // 2)
+    """In the whole run. Joins make the epochs longer and longer, so this is for the middle one.
+
+    Planning that one would take seconds for a large corpus, so it is scaled from the one at hand.
+    """
+    if not settings.epochs:
+        return settings.max_steps or 0
+    planned, middle = sampler.latest[0] if sampler.latest else 0, settings.epochs // 2
+    sample = sampler.ids[:: 1 + len(sampler.ids) // 10_000]
+    now, then = (sampler.frames(sample, x, sampler.clock(x)).sum() for x in (planned, middle))
+    return round(settings.epochs * sampler.epoch_steps(planned) * then / now)

@@ -28,6 +28,7 @@ from harness.checkpoint import Checkpoint, Resumable
 from harness.code import this_code
 from harness.corpus import open_corpus, parse_augment
 from harness.costs import Costs
+from harness.decoded import KeepDecoded
 from harness.fingerprints import FingerprintSet, distinct
 from harness.folder import lock_folder, set_up
 from harness.health import Health
@@ -111,7 +112,7 @@ class Run:
         # The defaults follow these, as listing a clip twice gives the model no more to learn from.
         self.distinct = self.corpus.train if self.resumes else distinct(self.corpus.train)
         held_out = FingerprintSet(self.corpus.history.held_out_fingerprints)
-        self.load_utterance = partial(load_unless_held_out, held_out=held_out)
+        self.load_utterance = KeepDecoded(partial(load_unless_held_out, held_out=held_out))
         self._identity = corpus_identity(self.corpus)
 
         self.stop = threading.Event()

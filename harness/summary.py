@@ -86,7 +86,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     frame_ms = 1000 * model.encoder.framing.hop_samples / SAMPLE_RATE
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
     boundaries = dataset.sampler.boundaries
-    padding_share, padding = waste(dataset, (settings.epochs or 0) // 2)
+    padding_share, padding = waste(dataset, progress.epoch)
     counts, sizes = np.array([dataset.accumulation(bucket) for bucket in range(len(boundaries))]).T
     optimizers = " and ".join(type(each).__name__ for each in state.optimizers)
     schedule = f"after {settings.warmup_steps:,} steps of warm-up"
@@ -105,7 +105,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
         f"machine  {machine}, {settings.precision}, {settings.workers} workers each"
     )
     if steps > (first := first_splice_step(settings)):
-        say(f"splice   {settings.splice:g}, from step {first:,}, when the loss will rise a little")
+        say(f"splice   {settings.splice:g}, in more and more of the steps from {first:,} on")
     _warn_of_schedule(settings, steps)
     warn_of_waste(settings, dataset, padding_share, model.device.type)
     ranks.on_first_rank(lambda: reserve_space(run.folder, model, run.corpus.history))

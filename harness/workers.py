@@ -1,5 +1,6 @@
 """A `DataLoader` whose workers outlive a stop signal, and whose failures end a run cleanly."""
 
+import math
 import multiprocessing
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,10 +17,16 @@ from harness import ranks, signals
 from harness.progress import Progress
 from processes import Halt, cores, death_of
 
+_SECONDS_A_WORKER = 35  # of Opus, that a core decodes in the 50 ms of a GPU's step
 
-def default_count(device: torch.device) -> int:
-    """Reading processes for this rank. On a CPU they would take cores from the model."""
-    return cores() // 8 if device.type == "cpu" else max(1, min(cores() - 1, 8))
+
+def default_count(device: torch.device, step_seconds: float = 0) -> int:
+    """Reading processes for a rank that takes so much audio in each step.
+
+    On a CPU they would take cores from the model.
+    """
+    needed = max(8, math.ceil(step_seconds / _SECONDS_A_WORKER))
+    return cores() // 8 if device.type == "cpu" else max(1, min(cores() - 1, needed))
 
 
 def _share(item: Any) -> Any:

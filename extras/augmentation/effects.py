@@ -19,7 +19,19 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from augment import Chosen, effect, on, resample, specaugment, zero_bands, zero_padding, zero_times
+from augment import (
+    Chosen,
+    effect,
+    hiss,
+    mix,
+    on,
+    resample,
+    specaugment,
+    to_uniform,
+    zero_bands,
+    zero_padding,
+    zero_times,
+)
 from augment_syntax import Parameter
 from extras.augmentation import sounds
 from model import FRAME_RATE, SAMPLE_RATE
@@ -245,3 +257,33 @@ def _encoder_mask(
     # Those are 20 ms long, where `specaugment` assumes 10: hence the factors of 2.
     band_size = np.minimum(band_size, x.shape[2] // 8)
     return specaugment(x, chosen, bands, band_size, 2 * rate, size / 2)
+
+
+@effect("spectrogram", voices=Parameter("3~3", 0, 8, whole=True), erases=True)
+def _music(x: Tensor, chosen: Chosen, voices: ndarray) -> Tensor:
+    """Drums and tunes, or with no `voices` a hiss, in the place of the speech and of its text.
+
+    A model that has trained only on speech takes any sound for words. Each voice is a run of notes,
+    whose pace, pitch and tone come from draws between 0 and 1.
+    """
+    hertz = on(x, np.linspace(1, SAMPLE_RATE / 2, x.shape[2]))
+    y = 1e-4 * hiss(x, chosen)
+    for voice in range(voices.max()):
+        pace, fading, rising = chosen.uniform(3).T[..., None]  # each (B, 1)
+        # Each (B, T). A note lasts from 0.1 to 1.3 s, over which its age runs from 0 to 1.
+        notes, age = np.divmod(np.arange(x.shape[1]) / (10 + 120 * pace**2), 1)
+        keys = mix(chosen.keys[:, None], notes)  # so that each note has draws of its own
+        loudness, tone, pitch = (on(x, to_uniform(mix(keys, n)))[..., None] for n in range(3))
+        swell = np.minimum((age + 0.02) / (rising**3 + 1e-3), 1) ** 2  # struck, or bowed
+        level = on(x, swell * np.exp(-10 * fading * age) * (voice < voices[:, None]))[..., None]
+        band = 1 / (1 + (hertz / (200 * 30**tone)).log() ** 4)  # somewhere from 200 to 6,000 Hz
+        if voice % 3 == 2:  # a drum is noise
+            sound = hiss(x, chosen)
+        else:  # a tune has only what is near a multiple of its pitch, each with a gain of its own
+            pitch = 60 * 15**pitch  # up to 900 Hz
+            multiples = (hertz / pitch).round().clamp(min=1)  # (B, T, F), and at most 133
+            timbre = on(x, 100 * 30 ** -chosen.uniform(134))[:, None]
+            gains = timbre.take_along_dim(multiples.long(), 2)
+            sound = gains / (1 + ((hertz - pitch * multiples) / 35) ** 6)
+        y += sound * band * level * 100**-loudness
+    return y
