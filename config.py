@@ -133,8 +133,8 @@ class Config:
         None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.",
         architecture=True)
     language: str | None = setting(
-        None, "For the decoder of --pretrained: an ISO 639-1 code, such as fr. By default, it is "
-        "found from the corpus.", needs_init=True)
+        None, "For the decoder of --pretrained: an ISO 639-1 code, such as fr. A column `language` "
+        "comes first. With neither, each utterance's is detected.", needs_init=True)
     train_layers: int | None = setting(
         None, "How many layers of a pretrained encoder train, from the top. 0 freezes it. By "
         "default, fewer on a CPU and for a small corpus.", least=0, needs_init=True)

@@ -4,9 +4,15 @@ A validation scores each by greedy search. The checkpoint keeps those scores, an
 decoding takes the head that did better.
 """
 
-from decode import HeadScores, Trained
+from decode import HeadScores, Hypothesis, Trained
 
 MOST_CER = 0.5  # a head with more has not yet learnt
+
+
+class Cased(Hypothesis):
+    """As a published decoder writes it, and in the language that it was told."""
+
+    display_text = language = ""
 
 
 def better_head(head: str, by_head: HeadScores) -> str:

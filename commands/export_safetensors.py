@@ -21,12 +21,13 @@ import outputs
 from config import Settings
 from console import UserError, say, warn
 from extras.decoders.tdt import Tdt
-from extras.pretrained import hub, published
+from extras.pretrained import hub, published, whisper_files
+from extras.pretrained.published import OUR_TOKENS
 from harness import checkpoint
-from harness.checkpoint import OUR_TOKENS, OUR_WEIGHTS, Checkpoint
+from harness.checkpoint import Checkpoint
 from harness.layout import BEST, LAST, folder_of, is_published
 from harness.loading import load
-from harness.migrations import FORMAT
+from harness.migrations import FORMAT, our_weights_file
 from harness.recall import history_of
 from harness.scoring import infer_batches, score, total
 from harness.seen import is_trained_on
@@ -45,6 +46,15 @@ def _base(saved: Checkpoint) -> str | None:
     name = str(saved.config.pretrained)
     is_name = is_published(name) and not Path(name).exists()
     return saved.layout.get("hub_name", name if is_name else None)
+
+
+def _languages(saved: Checkpoint) -> list[str]:
+    listed = list((saved.layout or {}).get("languages", ()))
+    return listed if len(listed) > 1 or not saved.config.language else [saved.config.language]
+
+
+def _only_language(saved: Checkpoint) -> str | None:
+    return found[0] if len(found := _languages(saved)) == 1 else None
 
 
 def _for_transformers(saved: Checkpoint, model: Model) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -69,10 +79,11 @@ def _for_transformers(saved: Checkpoint, model: Model) -> tuple[dict[str, Tensor
     elif isinstance(model.decoder, Tdt):
         banned = torch.tensor(model.decoder.banned, dtype=torch.long)
         weights["joint.head.bias"] = weights["joint.head.bias"].index_fill(0, banned, _NEVER)
-    elif len(model.decoder.languages) > 1:
-        usual = files.setdefault("generation_config.json", {})
-        usual |= {"language": saved.config.language, "task": "transcribe"}
-        usual["forced_decoder_ids"] = files["config.json"]["forced_decoder_ids"] = None
+    else:
+        usual = files["generation_config.json"] = whisper_files.generation_config(layout)
+        if usual["is_multilingual"]:
+            usual |= {"language": _only_language(saved), "task": "transcribe"}
+            usual["forced_decoder_ids"] = files["config.json"]["forced_decoder_ids"] = None
     return weights, files
 
 
@@ -124,7 +135,8 @@ def _scores(saved: Checkpoint, run: str, recogniser: decode.Recogniser) -> Itera
 
 
 def _card(saved: Checkpoint, run: str, recogniser: decode.Recogniser, is_theirs: bool) -> str:
-    header = {"pipeline_tag": "automatic-speech-recognition", "language": saved.config.language}
+    header: dict[str, Any] = {"pipeline_tag": "automatic-speech-recognition"}
+    header["language"] = _only_language(saved) or _languages(saved)
     header["library_name"] = "transformers" if is_theirs else "plainasr"
     lines = ["A speech recogniser, trained with plainasr."]
     if saved.layout:
@@ -155,7 +167,7 @@ def write(run: str, folder: Path, overwrite: bool) -> None:
     ours = {name: x for name, x in saved.weights.items() if id(x) not in shared}
     saved.history = history_of(saved, saved.config)
     files.setdefault("config.json", {"model_type": "plainasr"})["plainasr"] = _described(saved)
-    tensors = {_WEIGHTS: theirs, OUR_WEIGHTS: ours} if theirs else {_WEIGHTS: ours}
+    tensors = {_WEIGHTS: theirs, our_weights_file(): ours} if theirs else {_WEIGHTS: ours}
 
     folder.mkdir(parents=True, exist_ok=True)
     names = [*tensors, OUR_TOKENS, _CARD, *sorted(files, key="config.json".__eq__)]
@@ -171,4 +183,6 @@ def write(run: str, folder: Path, overwrite: bool) -> None:
                 plain = {key: tensor.contiguous() for key, tensor in tensors[name].items()}
                 contents[name] = safetensors.torch.save(plain, {"format": "pt"})
             file.write(contents.pop(name))
+    if (earlier := folder / our_weights_file(3)).exists() and outputs.is_replaceable(earlier):
+        earlier.unlink()  # of the export that this has replaced
     say(f"{folder} opens in place of a run{', and in transformers' if theirs else ''}.")

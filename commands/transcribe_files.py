@@ -23,6 +23,7 @@ from harness.layout import BEST
 from harness.loading import Transcriber
 
 _SUFFIXES = {"manifest": ".jsonl", "textgrid": ".TextGrid"}
+_NEED_WORD_TIMES = "json", "eaf", "textgrid"
 _BLOCK_WORDS = 20
 _NOT_PLAIN = r'^(?=[-+=@"])'
 
@@ -111,7 +112,7 @@ def _channels(recognise: Transcriber, path: Path, apart: bool, text: str | None)
 
 
 def _warn_of_unspoken(words: list[Word], source: Path) -> None:
-    remedy = "See that it is the text of this recording, with its numbers spelt out."
+    remedy = "See that it is the text of this recording, and give --language for its numbers."
     doubtful = [word for word in words if word.confidence <= LEAST_CONFIDENCE]
     if 5 * len(doubtful) > len(words):
         warn(
@@ -134,6 +135,16 @@ def _is_mostly_lost(words: list[Word]) -> bool:
     return 4 * sum(word.confidence <= LEAST_CONFIDENCE for word in words) >= 3 * len(words)
 
 
+def _say_passed_over(channels: Channels, path: Path) -> None:
+    if gaps := [gap for each in channels.values() for gap in getattr(each, "passed_over", ())]:
+        seconds, (first, last) = sum(b - a for a, b in gaps), max(gaps, key=lambda x: x[1] - x[0])
+        say(
+            f"{escaped(path)}: passed over {len(gaps):,} stretch{'es' * (len(gaps) > 1)} with no "
+            f"speech, {seconds:,.1f} s in all. The longest is from {first:,.1f} to {last:,.1f} s "
+            "(see --vad)."
+        )
+
+
 def _listed(path: Path, text: str) -> str:
     """Lines of a name, a tab and words. A spreadsheet takes neither for a formula or a quote."""
     name = re.sub(_NOT_PLAIN, "./", escaped(path))
@@ -145,6 +156,7 @@ def _do(
 ) -> Channels:
     path, target, source = job
     channels = _channels(recognise, path, args.channels == "apart", text)
+    _say_passed_over(channels, path)
     if text:
         _warn_of_unspoken(channels[None].words, args.align)
     folder = target.parent if target else Path()
@@ -160,8 +172,8 @@ def _do(
 
 
 def run(recognise: Transcriber, jobs: list[Job], text: str | None, args: Namespace) -> None:
-    if args.format not in ("txt", "manifest") and not (text or has_times(recognise.recogniser)):
-        what = f"Whisper has no word times. It can write txt and manifest, but {args.format}"
+    if args.format in _NEED_WORD_TIMES and not (text or has_times(recognise.recogniser)):
+        what = f"Whisper has no word times. It writes txt, srt, vtt and manifest, but {args.format}"
         require_ctc(recognise.recogniser.trained, what)
     failed, many = 0, len(jobs) > 1
     kept_seconds: dict[bool, list[float]] = {True: [], False: []}

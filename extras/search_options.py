@@ -9,9 +9,10 @@ from config import BONUS_PER_WEIGHT, USUAL_BEAM, USUAL_LM_WEIGHT
 from console import UserError, say
 from decode import Recogniser, Scorer
 from extras.decoders import search
+from extras.decoders.segments import published_search
 from extras.heads.rescoring import Rescoring
 from extras.ngrams import fast_search, fusion
-from extras.ngrams.hotwords import Boosted, read_hotwords
+from extras.ngrams.hotwords import Boosted, read_hotwords, written_phrases
 from heads import better_head
 
 
@@ -37,11 +38,12 @@ def build_recogniser(
     if mode not in (None, "ctc", trained.head):
         raise UserError(f"this model has no {mode} head. Leave --mode out, or train --head {mode}.")
     if trained.head == "published":
-        mode = search.chosen_mode(trained, mode, bool(recogniser.beam or lm or hotwords))
+        model: Any = trained.model
+        is_searched = (recogniser.beam or hotwords) and not model.is_whisper
+        needs_ctc = "--lm" if lm else "a search with --beam or --hotwords" if is_searched else ""
+        mode = search.chosen_mode(trained, mode, needs_ctc)
         if language:
-            trained.model.keep_to(language)  # type: ignore[operator]
-    elif language:
-        raise UserError("--language is for the decoder of Whisper or Parakeet TDT. Leave it out.")
+            model.keep_to(language)
     mode = mode or better_head(trained.head, trained.by_head)
     has_weights = (lm_weight, word_bonus, blank_penalty) != (None, None, None)
     if not lm and (has_weights or lexicon):
@@ -53,19 +55,23 @@ def build_recogniser(
         trained.model.encoder.set_chunk_ms(chunk_ms)  # type: ignore[operator]
 
     if mode == "published":
-        return search.Published(trained)
+        return published_search(
+            trained, recogniser.beam, [*written_phrases(hotwords)] if hotwords else []
+        )
 
     phrases = read_hotwords(hotwords, tokenizer) if hotwords else frozenset()
     chosen = weights(lm_weight, word_bonus, lexicon, blank_penalty)
     fused, cased = None, not tokenizer.normalize.enabled
     if lm:
-        model, recogniser = fusion.load(lm), replace(recogniser, searching=fast_search.best_text)
+        ngrams, recogniser = fusion.load(lm), replace(recogniser, searching=fast_search.best_text)
         if not has_weights:
             # At the usual beam and with CTC alone, so that one answer serves every search.
-            plain = replace(recogniser, beam=USUAL_BEAM, scorer=fusion.Fusion(model, chosen, cased))
+            plain = replace(
+                recogniser, beam=USUAL_BEAM, scorer=fusion.Fusion(ngrams, chosen, cased)
+            )
             chosen = tune(plain) or chosen
             say(f"the LM has {chosen}")
-        fused = fusion.Fusion(model, chosen, cased, phrases)
+        fused = fusion.Fusion(ngrams, chosen, cased, phrases)
     scorer: Scorer | None = Boosted(phrases, fused) if phrases else fused
     beam = recogniser.beam or (USUAL_BEAM if scorer or mode == "attention" else 0)
     if mode == "ctc":

@@ -28,7 +28,7 @@ from decode import HeadScores
 from harness.code import describe_code
 from harness.hold_out import ANY_TEXT, History
 from harness.layout import BEST, LAST, PREVIOUS, is_published
-from harness.migrations import FORMAT, Unrecorded, migrate, take_head_scores
+from harness.migrations import FORMAT, Unrecorded, migrate, our_weights_file, take_head_scores
 from harness.models import make_model
 from harness.progress import Progress
 from model import Model
@@ -224,8 +224,6 @@ def restore_model(saved: Checkpoint, to_train: Config | None = None) -> Model:
 
 # A folder of safetensors, which `export.py` writes.
 
-OUR_WEIGHTS, OUR_TOKENS = "plainasr.safetensors", "plainasr-tokens.model"
-
 
 def _load_export(source: str) -> Checkpoint:
     """From a folder or its name on the hub."""
@@ -236,13 +234,12 @@ def _load_export(source: str) -> Checkpoint:
             raise UserError(f"{source} has no {name}. Copy the whole folder, or export it again.")
         return path
 
-    contents = hub.settings(source, "config.json").get("plainasr")
-    if not contents:
+    if not published.is_ours(source):
         raise UserError(
             f"{source} is a published model, and not a plainasr one. To start from it, give it to "
             "train.py as --pretrained."
         )
-    contents = migrate(contents, Path(source))
+    contents = migrate(hub.settings(source, "config.json")["plainasr"], Path(source))
     contents["config"]["out"] = source
     contents["normalizer"]["rules"] = tuple(map(tuple, contents["normalizer"]["rules"]))
     if (layout := contents["layout"]) and layout.pop("has_files"):
@@ -253,13 +250,13 @@ def _load_export(source: str) -> Checkpoint:
         [np.full_like(held_out[:, :1], ANY_TEXT), held_out[:, :1], held_out]
     )
     contents |= {"weights": hub.tensors(source), "history": to_stored(history)}
-    contents["tokenizer"] = find(OUR_TOKENS).read_bytes()
+    contents["tokenizer"] = find(published.OUR_TOKENS).read_bytes()
     saved = from_contents(contents, Path(source))
     if "head.weight" not in saved.weights:  # those are under their published names
         with torch.device("meta"):
             model = make_model(saved.config, len(saved.tokenizer), saved.layout)
         names = published.published_names(model).items()
         saved.weights = {ours: saved.weights[its] for ours, its in names if its in saved.weights}
-        saved.weights |= hub.loaded(find(OUR_WEIGHTS))
+        saved.weights |= hub.loaded(find(our_weights_file(contents["format"])))
     saved.by_head |= take_head_scores(saved.weights, None)
     return saved

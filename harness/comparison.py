@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from console import UserError, lines
-from decode import count_errors
+from decode import Hypothesis
 from harness.report import interval
-from harness.scoring import Result
+from harness.scoring import Result, total
 from harness.seen import Seen
+from heads import Cased
 from manifest import Selection
 from text import Normalizer
 
@@ -44,16 +45,24 @@ def paired_interval(changes: np.ndarray, sizes: np.ndarray, speakers: list[str])
     return [min(low, 0.0), max(high, 0.0)] if len(changed) < _FEWEST_CHANGES else [low, high]
 
 
+def _changes(results: list[Result], theirs: list[Result]) -> np.ndarray:
+    pairs = zip(results, theirs, strict=True)
+    return np.array([ours.errors.word_errors - other.errors.word_errors for ours, other in pairs])
+
+
+def difference(results: list[Result], theirs: list[Result]) -> dict[str, Any]:
+    """Our WER minus theirs, on the same utterances, and its interval."""
+    changes, sizes = _changes(results, theirs), np.array([x.errors.words for x in results])
+    bounds = paired_interval(changes, sizes, [each.row.speaker for each in results])
+    return {"difference": float(changes.sum() / max(sizes.sum(), 1)), "difference_interval": bounds}
+
+
 def compared(
-    results: list[Result], theirs: list[str], seen: Seen, path: Path
+    results: list[Result], theirs: list[Result], seen: Seen, path: Path
 ) -> tuple[dict[str, Any], list[str]]:
-    """The figures, and the lines to show. `theirs` are the other system's hypotheses."""
-    errors, sizes = np.array([(x.errors.word_errors, x.errors.words) for x in results]).T
-    counts = (count_errors([x.reference], [text]) for x, text in zip(results, theirs, strict=True))
-    their_errors = np.array([each.word_errors for each in counts])
-    changes, size = errors - their_errors, max(sizes.sum(), 1)
-    difference = float(changes.sum() / size)
-    low, high = paired_interval(changes, sizes, [each.row.speaker for each in results])
+    """The figures, and the lines to show. `theirs` are the other system's results."""
+    changes, figures = _changes(results, theirs), difference(results, theirs)
+    low, high = figures["difference_interval"]
     verdict = f"That is unlikely to be chance: this system is {'better' if high < 0 else 'worse'}."
     if not changes.any():
         verdict = "Both make as many errors in every utterance."
@@ -62,16 +71,16 @@ def compared(
     elif high < 0 and seen.is_flattering:
         verdict = "This system has seen these utterances, so compare the two on others."
     shown = [
-        f"against {path}, with WER {their_errors.sum() / size:.2%}: "
-        f"{100 * difference:+.2f} points, with a 95% interval of {100 * low:+.2f} to "
+        f"against {path}, with WER {total(theirs).wer:.2%}: "
+        f"{100 * figures['difference']:+.2f} points, with a 95% interval of {100 * low:+.2f} to "
         f"{100 * high:+.2f}. {verdict}"
     ]
     for row in np.argsort(-abs(changes), kind="stable")[: min(3, np.count_nonzero(changes))]:
         each, change = results[row], changes[row]
         shown.append(each.row.named(f"has {abs(change)} {'more' if change > 0 else 'fewer'} wrong"))
-        texts = {"ref:": each.reference, "this:": each.hypothesis, "other:": theirs[row]}
+        texts = {"ref:": each.reference, "this:": each.hypothesis, "other:": theirs[row].hypothesis}
         shown += (f"  {label:7}{text[:94]}" for label, text in texts.items())
-    return {"difference": difference, "difference_interval": [low, high]}, shown
+    return figures, shown
 
 
 def _key(fields: dict[str, Any]) -> tuple[str, float, int]:
@@ -81,7 +90,7 @@ def _key(fields: dict[str, Any]) -> tuple[str, float, int]:
     return "" if size else name, round(fields.get("offset") or 0, 2), size
 
 
-def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
+def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[Hypothesis]:
     """Another system's, for these utterances. It must have had the same ones, in any order."""
     theirs, as_output = defaultdict(list), replace(normalize, rules=())
     for number, line in lines(path):
@@ -89,7 +98,8 @@ def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
             if line.strip():
                 fields = json.loads(line)
                 key = *_key(fields), normalize(fields["text"] or "")
-                hypothesis = as_output(fields["pred_text"])
+                hypothesis = Cased(as_output(fields["pred_text"]))
+                hypothesis.display_text = fields["pred_text"]
                 theirs[key].append((fields["audio_filepath"], number, hypothesis))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise UserError(
@@ -97,7 +107,7 @@ def hypotheses(path: Path, rows: Selection, normalize: Normalizer) -> list[str]:
                 "Give --against the --output of decode.py for the other system."
             ) from None
     remedy = "Both systems must be scored on the same utterances, with the same transcripts."
-    found = []
+    found: list[Hypothesis] = []
     for row in rows:
         alike = theirs[*_key(row.fields()), normalize(row.text)]
         if not alike:

@@ -106,7 +106,8 @@ def recognising_flags(script: str, about: str) -> Parser:
     add("run", help="a run folder, a checkpoint, or a published model's hub name or folder")
     about = "the head to use (default: ctc, or a published decoder where that is the better one)"
     add("--mode", choices=HEADS, help=about)
-    about = "for a published decoder, such as fr (default: the run's, or else it is detected)"
+    about = "of the speech, such as fr, for a published decoder and for reading numbers as words "
+    about += "(default: the model's, or Whisper detects it). A column `language` comes first"
     add("--language", metavar="CODE", help=about)
     about = f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)"
     add("--beam", type=within(int, 1, 10_000), metavar="N", help=about)
@@ -121,6 +122,8 @@ def recognising_flags(script: str, about: str) -> Parser:
     add("--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one on a line")
     about = "for a --streaming model: take this much at a time, as for live speech"
     add("--chunk-ms", type=within(int, 20, 10_000), metavar="N", help=about)
+    about = "whether a voice detector keeps from the model what is not speech (default: on)"
+    add("--vad", choices=("on", "off"), help=about)
     add("--device", choices=("cpu", "cuda", "mps"), help="cuda if there is one")
     about = "the tiers of ELAN and Praat files that hold the speech"
     add("--tier", nargs="+", action="extend", default=[], metavar="NAME", help=about)
@@ -136,6 +139,8 @@ def decode_flags(argv: list[str]) -> argparse.Namespace:
     about = "write the utterances with their results"
     add("--output", type=outputs.of_format(".jsonl"), metavar="FILE.jsonl", help=about)
     add("--against", type=Path, metavar="FILE.jsonl", help="compare with another system's --output")
+    about = "replacements to make in both texts before scoring, written as for train.py"
+    add("--text-rules", metavar="FILE", help=about)
     add("--by", metavar="COLUMN", help="give the rates for each value of this column")
     add("--nbest", type=within(int, 1, 10_000), metavar="N", help="add the N best to --output")
     add("--tune", action="store_true", help="find the LM's weights on these utterances instead")

@@ -1,6 +1,7 @@
 """Opening a model by name: a run's folder, a checkpoint, an export or a published model."""
 
 import json
+import re
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from harness import checkpoint, machine
 from harness.hold_out import History
 from harness.layout import CONFIG, DEMO_OUT, VALID, folder_of, is_published
 from model import Model
+from numerals import language_code
 from processes import LAUNCHED
 from text import Tokenizer
 
@@ -30,6 +32,7 @@ class Transcriber:
     step: int | None = None  # of its run, if that is known
     is_unchanged: bool = False  # is it a fine-tuning's step 0?
     is_tuned: bool = False  # were the LM's weights found on the run's validation utterances?
+    language: str = ""  # in which numbers are read, where a row does not say
 
     @property
     def model(self) -> Model:
@@ -46,7 +49,7 @@ class Transcriber:
         """The `text`, `words` and `duration` of a recording of any length: see docs/decoding.md."""
         from extras.recordings import transcripts
 
-        return transcripts.transcribed(self.recogniser, sound, rate, text, channel)
+        return transcripts.transcribed(self.recogniser, sound, rate, text, channel, self.language)
 
 
 def load_model(source: str | Path, device: torch.device) -> Transcriber:
@@ -61,7 +64,8 @@ def load_model(source: str | Path, device: torch.device) -> Transcriber:
     model = checkpoint.restore_model(saved).to(device).eval()
     model.encoder.takes_fragments |= saved.trained_on_joins
     trained = Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.by_head)
-    return Transcriber(Recogniser(trained), saved.history, saved.step, saved.is_unchanged)
+    loaded = Transcriber(Recogniser(trained), saved.history, saved.step, saved.is_unchanged)
+    return replace(loaded, language=language_code(saved.config.language))
 
 
 def _tune_lm(
@@ -95,6 +99,7 @@ def load(
     lm: str | Path | None = None, lm_weight: float | None = None, word_bonus: float | None = None,
     device: str | None = None, chunk_ms: int | None = None, hotwords: str | Path | None = None,
     language: str | None = None, lexicon: str | None = None, blank_penalty: float | None = None,
+    vad: str | None = None,
 ) -> Transcriber:  # fmt: skip
     """From a run folder, a checkpoint or a published model. The options are the flags'."""
     found = machine.find_device(device)
@@ -102,7 +107,13 @@ def load(
         torch.cuda.set_device(found)  # or every rank would take memory on the first GPU too
     loaded, tuned = load_model(run, found), []
     recogniser = replace(loaded.recogniser, beam=beam or 0)
-    more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms, language
+    if vad not in (None, "on", "off"):
+        raise UserError(f'vad cannot be {vad!r}. Give "on" or "off".')
+    vars(loaded.model)["uses_vad"] = vad != "off"
+    is_code = re.fullmatch("[a-z]{2,3}", language_code(language))
+    if language and not is_code and recogniser.trained.head != "published":  # which has its list
+        raise UserError(f"--language takes a code, such as fr, and not {language}.")
+    more = lm, lm_weight, word_bonus, blank_penalty, lexicon, hotwords, chunk_ms
     is_plain = mode in (None, "ctc") and all(each is None for each in more)
     if not is_plain or recogniser.trained.head != "ctc":
         from extras import search_options
@@ -111,8 +122,9 @@ def load(
             tuned.append(_tune_lm(plain, run, lm, lexicon, options=chunk_ms))
             return tuned[0]
 
-        recogniser = search_options.build_recogniser(recogniser, tune, mode, *more)
-    return replace(loaded, recogniser=recogniser, is_tuned=any(tuned))
+        recogniser = search_options.build_recogniser(recogniser, tune, mode, *more, language)
+    language = language_code(language) or loaded.language
+    return replace(loaded, recogniser=recogniser, is_tuned=any(tuned), language=language)
 
 
 def load_by_flags(args: Namespace) -> Transcriber:

@@ -4,7 +4,8 @@ Format 2 added the normalisation, `mel_norm`, the ids of the held-out utterances
 held_out.jsonl. Format 3 has the history in the checkpoint in place of that file, and a record of
 the code. Format 4 adds the weights' step, the validation of step 0, what is known of the effects'
 sources, and in an export what was held out. Where those are absent, they are taken as unknown.
-It also has `by_head`, where format 3 kept a published decoder's scores among the weights.
+It also has `by_head`, where format 3 kept a published decoder's scores among the weights, and a
+new name for the second file of weights in an export.
 """
 
 from pathlib import Path
@@ -49,6 +50,11 @@ def _to_format_3(contents: dict[str, Any], folder: Path) -> dict[str, Any]:
     known = Config(**{name: config[name] for name in config.keys() & vars(Config()).keys()})
     unrecorded = Unrecorded(known, training, folder)
     return contents | {"history": {"is_whole": False}, "code": {}, "unrecorded": unrecorded}
+
+
+def our_weights_file(version: int = FORMAT) -> str:
+    """In an export, beside the published ones. vLLM loads every *.safetensors of a folder."""
+    return "plainasr.safetensors" if version < 4 else "plainasr.weights"
 
 
 def take_head_scores(weights: dict[str, Any], training: Any) -> HeadScores:

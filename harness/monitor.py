@@ -26,7 +26,15 @@ from harness import ranks
 from harness.curves import draw_curves, read_lines
 from harness.layout import CURVES, METRICS
 from harness.progress import Progress, estimate_steps
-from harness.scoring import Result, head_scores, manifest_errors, mean_loss, rates, total
+from harness.scoring import (
+    Result,
+    head_scores,
+    language_errors,
+    manifest_errors,
+    mean_loss,
+    rates,
+    total,
+)
 from harness.summary import FEW_STEPS
 from heads import MOST_CER
 from manifest import Selection
@@ -200,14 +208,16 @@ class Monitor:
         step = self.progress.step
         errors, loss, by_head = total(results), mean_loss(results), head_scores(results)
         parts = manifest_errors(results, valid) if valid else {}
+        languages = language_errors(results)
         several = {"by_head": by_head, "by_manifest": {x: rates(y) for x, y in parts.items()}}
+        several["by_language"] = {name: rates(part) for name, part in languages.items()}
         line = {"step": step, "valid_loss": loss, "wer": errors.wer, "cer": errors.cer}
         self._log(line | self._totals() | {name: x for name, x in several.items() if x})
         best = "  (best)" if is_best else ""
         say(f"step {step:,}  {errors}  loss {loss:.3f}{best}")
         for name, scores in by_head.items():
             say(f"    WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  {name}")
-        for name, part in parts.items():
+        for name, part in (parts | languages).items():
             say(f"    {part}  {escaped(name)}")
         for place in sorted({len(results) // 3, 2 * len(results) // 3}):
             say(f"    ref: {results[place].reference[:90]}")

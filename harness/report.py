@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
 
 import jiwer
 import numpy as np
 
+import numerals
 from console import printable
 from harness.loading import Transcriber
 from harness.scoring import Result, rates, total
@@ -41,19 +42,36 @@ def interval(
     return [min(bounds), max(bounds)]
 
 
+def _errors_with_digits(aligned: Any) -> int:
+    """A number's words are several errors in a row, so each such run counts whole."""
+    count = 0
+    for is_right, chunks in groupby(aligned.alignments[0], lambda chunk: chunk.type == "equal"):
+        sides = [
+            (aligned.references[0][x.ref_start_idx : x.ref_end_idx],
+             aligned.hypotheses[0][x.hyp_start_idx : x.hyp_end_idx])
+            for x in chunks
+        ]  # fmt: skip
+        if not is_right and any(map(str.isdecimal, "".join(x for a, b in sides for x in a + b))):
+            count += sum(max(map(len, pair)) for pair in sides)
+    return count
+
+
 def _error_lines(results: list[Result]) -> Iterator[str]:
     """The commonest errors, and the three worst utterances with an S, D or I under each error."""
     wrong = [each for each in results if each.errors.word_errors]
     wrong.sort(key=lambda each: each.errors.word_errors, reverse=True)
     confusions: Counter[str] = Counter()
-    worst = []
+    worst, with_digits = [], Counter[str]()  # the second by language
     for place, each in enumerate(wrong):
-        aligned = jiwer.process_words(scored_words(each.reference), scored_words(each.hypothesis))
+        aligned = jiwer.process_words(
+            scored_words(each.compared[0]), scored_words(each.compared[1])
+        )
         for chunk in aligned.alignments[0]:
             expected = aligned.references[0][chunk.ref_start_idx : chunk.ref_end_idx]
             found = aligned.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx]
             pairs = zip_longest(expected, found, fillvalue="*")
             confusions.update(f"{old} > {new}" for old, new in pairs if old != new)
+        with_digits[each.language] += _errors_with_digits(aligned)
         if place < 3:
             count = f"has {each.errors.word_errors} of {each.errors.words} wrong"
             worst.append(each.row.named(count))
@@ -64,6 +82,12 @@ def _error_lines(results: list[Result]) -> Iterator[str]:
     if confusions:
         yield "commonest errors: " + ", ".join(f"{x} ({n})" for x, n in confusions.most_common(8))
     yield from worst
+    for language, errors in with_digits.items():
+        if errors and not numerals.can_read(language):
+            remedy = "Give --language, and numbers are read as words."
+            if language:
+                remedy = f"There are no rules to read them in {language}: see --text-rules."
+            yield f"{errors:,} of the errors involve digits, on one side or both. {remedy}"
 
 
 def _unlikely_lines(results: list[Result], most: int) -> Iterator[str]:
@@ -94,11 +118,6 @@ def print_report(results: list[Result], loaded: Transcriber, seen: Seen) -> dict
         bounds = interval(counts, sizes, speakers=[each.row.speaker for each in results])
         lines.append(f"95% interval: {bounds[0]:.2%} to {bounds[1]:.2%} of the words")
     lines += _error_lines(results)
-    missed = (Counter(x.reference.split()) - Counter(x.hypothesis.split()) for x in results)
-    if numbers := sum(any(map(str.isdecimal, word)) for each in missed for word in each.elements()):
-        lines.append(
-            f"{numbers:,} of the missed words have digits. Write numbers as they are said."
-        )
     lines += seen.caveats()
     if loaded.is_unchanged:
         lines.append("this is the model that its run started from, unchanged: no step did better.")

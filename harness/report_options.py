@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+import numpy as np
+
 import decode
 from console import UserError, nearest, printable
-from decode import Errors, Recogniser
+from decode import Recogniser
 from harness import comparison, scoring
-from harness.scoring import Inferred, Result, infer_batches, score, total
+from harness.scoring import Counting, Inferred, Result, infer_batches, score, total
 from harness.seen import Seen
 from manifest import Selection
 from processes import WORLD_SIZE
@@ -22,10 +24,13 @@ _LISTED = 40
 class ReportOptions:
     """It is made before the model runs, so that a mistake in its flags costs no waiting."""
 
-    def __init__(self, args: Namespace, rows: Selection, recogniser: Recogniser) -> None:
-        self._args, self._rows, normalize = args, rows, recogniser.tokenizer.normalize
+    def __init__(
+        self, args: Namespace, rows: Selection, recogniser: Recogniser, counting: Counting
+    ) -> None:
+        self._args, self._rows, self._counting = args, rows, counting
+        normalize, rescores = counting.normalize, args.mode in ("attention", "transducer")
         too_long = rows.where(rows.column("duration") > scoring.LONGEST_SECONDS)
-        for row in too_long if args.mode not in (None, "ctc") and recogniser.beam else ():
+        for row in too_long if rescores and recogniser.beam else ():
             problem = f"is over the {scoring.LONGEST_SECONDS} s that a second head can rescore"
             raise UserError(f"{row.named(problem)}. Use --mode ctc, or transcribe.py.")
         if args.by and not any(args.by in row.fields() for row in rows):
@@ -48,7 +53,7 @@ class ReportOptions:
         kept = list(infer_batches(recogniser.trained, rows))
 
         def error_rate(weights: fusion.Weights) -> float:
-            results = score(kept, tuning.weighted(recogniser, weights))
+            results = score(kept, tuning.weighted(recogniser, weights), counting=self._counting)
             return total(results).wer
 
         weights = tuning.lowest(error_rate, self._args.lexicon)
@@ -70,11 +75,15 @@ class ReportOptions:
             from extras import pictures
 
             pictures.draw_search(args.plot, results[0].row, results[0].reference, recogniser)
+        pairs = zip(results, self._theirs, strict=False)
+        theirs = [
+            self._counting.scored(each, text)._replace(hypotheses=[text]) for each, text in pairs
+        ]
         if args.by:
-            figures["by"] = _by_value(results, args.by)
+            figures["by"] = _by_value(results, theirs, args.by)
             lines += _table(figures["by"], args.by)
         if args.against:
-            more, shown = comparison.compared(results, self._theirs, seen, args.against)
+            more, shown = comparison.compared(results, theirs, seen, args.against)
             figures, lines = figures | more, lines + shown
         if args.tune:
             lines.append(f"best here: {scorer.weights}")
@@ -83,22 +92,31 @@ class ReportOptions:
         return figures
 
 
-def _by_value(results: list[Result], column: str) -> dict[str, dict[str, Any]]:
-    totals: dict[str, Errors] = defaultdict(Errors)
-    for each in results:
+def _by_value(
+    results: list[Result], theirs: list[Result], column: str
+) -> dict[str, dict[str, Any]]:
+    groups: dict[str, list[int]] = defaultdict(list)
+    for place, each in enumerate(results):
         value = each.row.fields().get(column)
         name = "" if value is None else value if isinstance(value, str) else json.dumps(value)
-        totals[name] += each.errors
-    return {
-        name: {"wer": errors.wer, "cer": errors.cer, "utterances": errors.utterances}
-        for name, errors in sorted(totals.items())
-    }
+        groups[name].append(place)
+    by: dict[str, dict[str, Any]] = {}
+    for name, places in sorted(groups.items()):
+        errors = total(ours := [results[place] for place in places])
+        by[name] = {"wer": errors.wer, "cer": errors.cer, "utterances": errors.utterances}
+        if theirs:
+            by[name] |= comparison.difference(ours, [theirs[place] for place in places])
+    return by
 
 
 def _table(by: dict[str, dict[str, Any]], column: str) -> Iterator[str]:
-    yield f"{'WER':>8} {'CER':>8} {'count':>7}  {column}"
+    is_compared = any("difference" in each for each in by.values())
+    yield f"{'WER':>8} {'CER':>8} {'count':>7}{'  difference, and its interval' * is_compared}  {column}"
     for name in sorted(by, key=lambda name: by[name]["wer"], reverse=True)[:_LISTED]:
         figures = "{wer:8.2%} {cer:8.2%} {utterances:7,}".format(**by[name])
+        if is_compared:
+            points = 100 * np.array([by[name]["difference"], *by[name]["difference_interval"]])
+            figures += "  {:+8.2f}  {:+7.2f} to {:+7.2f}".format(*points)
         yield f"{figures}  {' '.join(name.split())[:60] or '(none)'}"
     if len(by) > _LISTED:
         yield f"and {len(by) - _LISTED:,} with fewer errors, which are in the JSON below"

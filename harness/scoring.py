@@ -1,11 +1,12 @@
 """Scoring a corpus: the model runs on each batch, and then its output is searched and counted."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import repeat, takewhile
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset
 
 import data
 import manifest
+import numerals
 from console import ProgressBar
 from data import Batch, Utterance
 from decode import Errors, HeadScores, Hypothesis, Recogniser, Trained, count_errors
@@ -25,7 +27,7 @@ from heads import better_head
 from manifest import Index, Row, Selection
 from model import FRAME_RATE, SAMPLE_RATE, Model, Output, ctc_losses
 from processes import RANK, WORLD_SIZE, Halt, cores
-from text import Tokenizer
+from text import Normalizer, Tokenizer
 
 LONGEST_SECONDS = 120  # of an utterance that gets a loss, whose table grows with the square of this
 
@@ -41,6 +43,8 @@ class Result(NamedTuple):
     hypotheses: list[Hypothesis] = []
     errors: Errors = Errors()
     by_head: dict[str, Errors] = {}  # in a validation of two heads. The rest is of the better.
+    language: str = ""  # if it is known
+    compared: tuple[str, str] = ("", "")  # the reference and the hypothesis, as they were counted
 
     @property
     def hypothesis(self) -> str:
@@ -49,6 +53,32 @@ class Result(NamedTuple):
 
 # For one batch: the model's output, and by id the results, which as yet lack a text.
 Inferred = tuple[Output, dict[int, Result]]
+
+
+@dataclass(frozen=True)
+class Counting:
+    """What is done to both normalised texts before their errors are counted."""
+
+    normalize: Normalizer
+    language: str = ""  # for a row that names none
+    rules: tuple[tuple[str, str], ...] = ()  # of decode.py's --text-rules
+
+    @cached_property
+    def _with_rules(self) -> Normalizer:
+        return replace(self.normalize, rules=self.rules)
+
+    def scored(self, result: Result, hypothesis: Hypothesis) -> Result:
+        """With this hypothesis's errors."""
+        reference, text = result.reference, hypothesis.text
+        if self.rules:  # which find their text as it is written
+            reference = self._with_rules(self.normalize.ruled(result.row.text))
+            text = self._with_rules(hypothesis.display_text)
+        both = numerals.as_said(reference, text, result.language, replace(self.normalize, rules=()))
+        return result._replace(errors=count_errors([both[0]], [both[1]]), compared=both)
+
+    def language_of(self, row: Row, hypotheses: list[Hypothesis]) -> str:
+        used = next(filter(None, (getattr(x, "language", "") for x in hypotheses)), "")
+        return used or numerals.language_code(row.columns.get("language")) or self.language
 
 
 def total(results: Iterable[Result]) -> Errors:
@@ -71,6 +101,14 @@ def manifest_errors(results: list[Result], rows: Selection) -> dict[str, Errors]
     return {name: total(results[x] for x in places) for name, places in by_manifest(rows).items()}
 
 
+def language_errors(results: list[Result]) -> dict[str, Errors]:
+    """Where there are several. A few short utterances always seem to be in another."""
+    counts = Counter(each.language for each in results if each.language).most_common()
+    if len(counts) < 2 or 20 * counts[1][1] < len(results):
+        return {}
+    return {name: total(x for x in results if x.language == name) for name, _ in counts}
+
+
 def mean_loss(results: Iterable[Result]) -> float:
     known = [(x.loss, x.seconds) for x in results if x.loss is not None and x.loss != math.inf]
     return sum(loss * seconds for loss, seconds in known) / max(sum(s for _, s in known), 1e-9)
@@ -88,18 +126,19 @@ def evaluate(
         else:
             from extras.heads.both import BothHeads
 
-            results = _of_better_head(score(wanted, BothHeads(trained), 2), trained.head)
+            results = _of_better_head(score(wanted, BothHeads(trained), 2), trained)
     return results if len(results) == len(rows.ids) else []
 
 
-def _of_better_head(results: list[Result], head: str) -> list[Result]:
-    for place, each in enumerate(results):
-        of_second = count_errors([each.reference], [each.hypotheses[1].text])
-        results[place] = each._replace(by_head={"ctc": each.errors, head: of_second})
-    better = better_head(head, head_scores(results))
+def _of_better_head(results: list[Result], trained: Trained) -> list[Result]:
+    counting, head = Counting(trained.tokenizer.normalize), trained.head
+    seconds = [counting.scored(each, each.hypotheses[1]) for each in results]
+    by_head = [{"ctc": a.errors, head: b.errors} for a, b in zip(results, seconds, strict=True)]
+    results = [each._replace(by_head=both) for each, both in zip(results, by_head, strict=True)]
+    is_second = better_head(head, head_scores(results)) != "ctc"
     return [
-        each._replace(hypotheses=[each.hypotheses[better != "ctc"]], errors=each.by_head[better])
-        for each in results
+        each._replace(hypotheses=[each.hypotheses[is_second]], by_head=both)
+        for each, both in zip(seconds if is_second else results, by_head, strict=True)
     ]
 
 
@@ -195,18 +234,22 @@ def _infer_batch(model: Model, batch: data.Batch, index: Index) -> Inferred:
     return output._replace(lengths=output.lengths * batch.weights.long()), results
 
 
-def score(batches: Iterable[Inferred], recogniser: Recogniser, nbest: int = 1) -> list[Result]:
+def score(
+    batches: Iterable[Inferred], recogniser: Recogniser, nbest: int = 1,
+    counting: Counting | None = None,
+) -> list[Result]:  # fmt: skip
     """Every rank scores its share, and gets the results of all, in the manifest's order."""
+    count = counting or Counting(recogniser.tokenizer.normalize)
 
     def share() -> dict[int, Result]:
         mine = {}
         for results, found in _search_ahead(batches, recogniser):
             for (number, result), hypotheses in zip(results.items(), found, strict=True):
-                reference = recogniser.tokenizer.normalize(result.row.text)
-                errors = count_errors([reference], [hypotheses[0].text])
-                mine[number] = result._replace(
-                    reference=reference, hypotheses=hypotheses[:nbest], errors=errors
-                )
+                result = result._replace(
+                    reference=count.normalize(result.row.text), hypotheses=hypotheses[:nbest],
+                    language=count.language_of(result.row, hypotheses),
+                )  # fmt: skip
+                mine[number] = count.scored(result, hypotheses[0])
         return mine
 
     merged = {

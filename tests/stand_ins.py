@@ -1,5 +1,7 @@
 """Small random models with a decoder and its tokens, saved as transformers saves the real ones."""
 
+import json
+
 import tokenizers
 import torch
 import transformers
@@ -74,6 +76,27 @@ def saved_with_decoder(folder, family):
     tokens.save(str(folder / "tokenizer.json"))
     (folder / "README.md").write_text("---\nlicense: cc0-1.0\n---\n")
     return model.eval(), extractor, tokens
+
+
+def saved_w2v_bert(folder, with_head=False, **options):
+    """The model and its feature extractor."""
+    torch.manual_seed(0)
+    letters = ["|", *"abcdefghijklmnopqrstuvwxyz'", "[UNK]", "[PAD]"]
+    config = transformers.Wav2Vec2BertConfig(
+        hidden_size=16, output_hidden_size=16, num_hidden_layers=4, num_attention_heads=2,
+        intermediate_size=24, conv_depthwise_kernel_size=5, left_max_position_embeddings=6,
+        right_max_position_embeddings=2, vocab_size=len(letters), pad_token_id=len(letters) - 1,
+        **options,
+    )  # fmt: skip
+    kind = transformers.Wav2Vec2BertForCTC if with_head else transformers.Wav2Vec2BertModel
+    model, extractor = kind(config), transformers.SeamlessM4TFeatureExtractor()
+    for weight in model.state_dict().values():
+        weight += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    extractor.save_pretrained(folder)
+    if with_head:
+        (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(letters)}))
+    return model.eval(), extractor
 
 
 def transformers_tokens(model, extractor, wave, **options):

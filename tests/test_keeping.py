@@ -73,7 +73,7 @@ def test_step_0_is_the_published_model_and_capitals_survive(tuned, source, corpu
     text, words, duration = transcribe.load(tuned, mode="published")(row["audio_filepath"])
     assert text == row["text"] == " ".join(each.word for each in words)
     assert 0 <= words[0].start < words[-1].end <= duration
-    assert decoded(capsys, tuned, corpus, "--beam", 4)[0]["cer"] < 0.5  # by the CTC head
+    assert decoded(capsys, tuned, corpus, "--mode", "ctc", "--beam", 4)[0]["cer"] < 0.5
 
 
 @pytest.mark.learning
@@ -91,8 +91,8 @@ def test_a_ctc_head_that_has_not_learnt_is_used_only_by_name(flags, corpus, tmp_
     train(*flags, "--head", "published", "--max-steps", 1, "--out", tmp_path)
     with pytest.raises(UserError, match="ONNX file needs a CTC head that has learnt.*% CER"):
         export.main([str(tmp_path), str(tmp_path / "x")])
-    with pytest.raises(UserError, match="that has learnt"):
-        load(tmp_path, beam=4)
+    with pytest.raises(UserError, match="that has learnt.* with a larger --epochs"):
+        load(tmp_path, lm="absent")
     assert decoded(capsys, tmp_path, corpus, "--mode", "ctc")[0]["cer"] > 0.5
 
 
@@ -197,7 +197,8 @@ def test_an_export_opens_here_and_in_transformers(tuned, corpus, tmp_path, capsy
         here, there = (decoded(capsys, each, corpus, *mode)[0] for each in (tuned, folder))
         assert here | {"trained_on": None} == there
 
-    is_whisper = bool(checkpoint.load(tuned).config.language)
+    is_whisper = "whisper" in tuned.name
+    assert [path.name for path in folder.glob("*.safetensors")] == ["model.safetensors"]  # for vLLM
     kind = transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForTDT
     model, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
@@ -223,6 +224,32 @@ def test_an_export_trains_on_and_keeps_a_changed_card(tuned, corpus, tmp_path):
         exported(tuned, folder)
     with pytest.raises(UserError, match="for the export alone"):
         exported(tuned, tuned)
+
+
+@pytest.mark.parametrize("source", ["whisper"], indirect=True)
+def test_an_export_that_transformers_has_saved_again_opens(tuned, corpus, tmp_path, capsys):
+    folder, again = exported(tuned, tmp_path / "x"), tmp_path / "again"
+    transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder).save_pretrained(again)
+    for name in "tokenizer.json", "preprocessor_config.json":
+        shutil.copy(folder / name, again)
+    assert decoded(capsys, again, corpus)[0]["raw_wer"] == 0
+    flags = ["--train", corpus, "--valid", corpus, *SIZE, "--max-steps", 1]
+    train(*flags, "--pretrained", again, "--out", tmp_path / "child")
+    assert read_lines(tmp_path / "child" / "metrics.jsonl")[0]["wer"] == 0
+
+
+@pytest.mark.parametrize("source", ["whisper"], indirect=True)
+def test_a_base_with_no_generation_config_gives_an_export_that_generates(flags, corpus, tmp_path):
+    flags[5] = shutil.copytree(flags[5], tmp_path / "base")
+    (flags[5] / "generation_config.json").write_text('{"is_multilingual": true}')
+    train(
+        *flags, "--head", "published", "--language", "fr", "--max-steps", 1, "--out", tmp_path / "r"
+    )
+    folder = exported(tmp_path / "r", tmp_path / "x")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    assert model.generation_config.language == "fr" == load(folder).model.decoder.language
+    assert transformers_tokens(model, extractor, audio.read(rows_of(corpus)[0]["audio_filepath"]))
 
 
 def test_a_new_export_in_the_same_folder_transcribes_anew(tuned, trained, corpus, tmp_path):

@@ -1,6 +1,7 @@
 """Parakeet and Whisper against transformers, and fine-tuning only the top of a published model."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,24 +20,26 @@ from helpers import (
     train,
     write_lines,
 )  # fmt: skip
+from stand_ins import saved_w2v_bert
 from torch.nn.utils.rnn import pad_sequence
 
 import transcribe
 from config import Config
 from console import UserError
-from extras.pretrained import layered, published
+from extras.pretrained import published, states
 from harness import checkpoint, memory
 from harness.loading import load_model
 from model import Model
 
 CPU = torch.device("cpu")
-FAMILIES = ["parakeet", "whisper", "wav2vec2"]
+FAMILIES = ["parakeet", "whisper", "wav2vec2", "w2v-bert"]
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folders = {family: tmp_path_factory.mktemp(family) for family in FAMILIES}
     saved_by_transformers(folders["wav2vec2"])
+    saved_w2v_bert(folders["w2v-bert"])
     for family in "parakeet", "whisper":
         saved_with_mels(folders[family], family)
     return folders
@@ -46,7 +49,8 @@ def sources(tmp_path_factory):
 def tuning(speech, sources):
     def flags(family):
         corpus = ["--train", speech[0], "--valid", speech[1], "--pretrained", sources[family]]
-        size = ["--layers", 1, "--width", 16, "--head", "ctc"] if family == "whisper" else []
+        size = ["--layers", 1, "--width", 16, "--head", "ctc"]
+        size = size if family in ("whisper", "w2v-bert") else []
         return [*corpus, *size, "--batch-seconds", 8, "--log-every", 1, "--device", "cpu"]
 
     return flags
@@ -267,19 +271,28 @@ def test_the_same_losses_when_resumed_and_on_two_ranks(tuning, speech, tmp_path,
     )
 
 
-def test_frozen_layers_encode_a_row_once_and_forgetting_changes_nothing(
-    tuning, speech, tmp_path, monkeypatch
+@pytest.mark.parametrize("family", ["whisper", "w2v-bert"])
+def test_frozen_layers_encode_an_utterance_once_and_forgetting_changes_nothing(
+    tuning, speech, tmp_path, monkeypatch, family
 ):
-    calls, real = [], torch.nn.functional.conv1d  # which only the lowest layers have
-    monkeypatch.setattr(torch.nn.functional, "conv1d", lambda *a: calls.append(1) or real(*a))
-    flags = ["--train", speech[1], "--valid", speech[1], *tuning("whisper")[4:], "--epochs", 4]
-    flags += ["--augment", "encoder_mask"]
-    train(*flags, "--out", tmp_path / "remembering")
-    once = len(calls)
-    monkeypatch.setattr(layered, "room_bytes", lambda: 0)
-    train(*flags, "--out", tmp_path / "forgetting")
-    assert once < 0.5 * (len(calls) - once)
-    assert metric(tmp_path / "remembering", "loss") == metric(tmp_path / "forgetting", "loss")
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/states/*/*")}
+
+    monkeypatch.setenv("PLAINASR_CACHE", str(tmp_path / "cache"))
+    flags = ["--train", speech[1], "--valid", speech[1], *tuning(family)[4:]]
+    train(*flags, "--epochs", 2, "--out", tmp_path / "first")
+    stored = files()
+    assert len(stored) == len(rows_of(speech[1]))
+    train(*flags, "--epochs", 3, "--out", tmp_path / "first")  # resumed
+    train(*flags, "--epochs", 2, "--batch-seconds", 3, "--out", tmp_path / "other batches")
+    assert files() == stored
+    for path in stored:
+        path.write_bytes(path.read_bytes()[:99])
+    monkeypatch.setattr(states.shutil, "disk_usage", lambda _: SimpleNamespace(free=1e9))
+    train(*flags, "--epochs", 2, "--out", tmp_path / "forgetting")
+    forgetting = metric(tmp_path / "forgetting", "loss")
+    assert forgetting == metric(tmp_path / "first", "loss")[: len(forgetting)]
+    assert all(path.stat().st_size == 99 for path in stored)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "ours"])

@@ -11,7 +11,7 @@ from helpers import ROOT, SOURCES, copy_source, metric, run, train
 
 from extras import synth
 
-GROUND = "audio media text manifest console cache outputs processes threads".split()
+GROUND = "audio media text numerals manifest console cache outputs processes threads".split()
 PARTS = "config data augment model decode muon buckets splice augment_syntax heads".split()
 FLOORS = ["ground", "parts", "extras", "harness", "commands"]
 

@@ -9,7 +9,7 @@ import transformers
 from helpers import decoded, read_lines, rows_of, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
-from stand_ins import TDT_PIECES, WHISPER_SECONDS, saved_with_decoder, transformers_tokens
+from stand_ins import TDT_PIECES, saved_with_decoder, transformers_tokens
 from torch.nn.utils.rnn import pad_sequence
 from transformers.loss.loss_tdt import tdt_loss
 
@@ -17,7 +17,7 @@ import audio
 import export
 import transcribe
 from console import UserError
-from extras.decoders import tdt, whisper
+from extras.decoders import segments, tdt, whisper_search
 from extras.decoders.vocabulary import DecodedToken
 from harness.hold_out import History
 from harness.loading import Transcriber, load
@@ -41,7 +41,7 @@ def heard_together(recogniser, waves):
 
 
 def our_tokens(recogniser, waves):
-    said = recogniser.decoded(heard_together(recogniser, waves))
+    said = recogniser.decoded([heard_together(recogniser, waves)])
     return [[each.token for each in row] for row in said]
 
 
@@ -74,7 +74,8 @@ def test_a_padded_batch_has_the_losses_and_gradients_of_transformers(
     written = [[20, 21, 20, 30], [14], [15, 15, 16, 17, 18, 19, 25]]
     output = heard_together(load(folder, device="cpu"), waves[:3])
     frames = model.decoder_frames(output.lengths)
-    found = model.decoder.losses(output.encoded.clone(), frames, written)
+    states = [each.states for each in output.encoded] if family == "whisper" else output.encoded
+    found = model.decoder.losses(torch.stack(list(states)), frames, written)
     found.sum().backward()
 
     reference.zero_grad()
@@ -104,8 +105,8 @@ def test_a_padded_batch_has_the_losses_and_gradients_of_transformers(
 def test_a_padded_batch_has_the_greedy_tokens_of_transformers(
     models, waves, monkeypatch, family, options
 ):
-    monkeypatch.setattr(whisper, "unlooped", list)  # a random model never ends
-    monkeypatch.setattr(whisper, "_SPARE_CHARACTERS", 999)
+    monkeypatch.setattr(segments, "unlooped", list)  # a random model never ends
+    monkeypatch.setattr(whisper_search, "_SPARE_CHARACTERS", 999)
     folder, reference, extractor, _ = models[family]
     found = our_tokens(load(folder, device="cpu", **options).recogniser, waves)
     assert found == [transformers_tokens(reference, extractor, x, **options) for x in waves]
@@ -147,19 +148,10 @@ def test_silence_and_steady_noise_give_no_words(models, waves, family):
     assert Transcriber(recogniser, History())(torch.zeros(160_000), 16000).text == ""
 
 
-def test_whisper_writes_nothing_for_the_silent_end_of_a_long_row(models, waves, monkeypatch):
-    monkeypatch.setattr(whisper, "unlooped", list)  # so it writes all its 60 tokens for a window
-    recogniser = load(models["whisper"][0], device="cpu").recogniser
-    window = torch.cat(waves * 2)[: 16000 * WHISPER_SECONDS]
-    silent, sounding = (torch.cat([window, end]) for end in (torch.zeros(32_000), waves[0]))
-    lengths = list(map(len, our_tokens(recogniser, [window, silent, sounding])))
-    assert lengths[0] == lengths[1] == 60 < lengths[2]
-
-
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 5), st.integers(12, 40))
 def test_a_loop_is_cut_to_one_round(before, period, length):
     tokens = [*before, *(10 + place % period for place in range(length))]
-    found = whisper.unlooped([DecodedToken(token, 1.0) for token in tokens])
+    found = segments.unlooped([DecodedToken(token, 1.0) for token in tokens])
     assert [each.token for each in found] == tokens[: len(before) + period]
 
 
@@ -191,8 +183,8 @@ def test_an_untrained_whisper_labels_a_corpus_and_says_that_it_has_no_times(mode
     transcribe.main([folder, sound, "--format", "manifest"])
     [row] = map(json.loads, capsys.readouterr().out.splitlines())
     assert row["text"] == text and row["duration"] == pytest.approx(duration, abs=0.05)
-    for kind in "srt", "vtt", "json", "eaf", "textgrid":
-        with pytest.raises(UserError, match="no word times.* needs a CTC head"):
+    for kind in "json", "eaf", "textgrid":
+        with pytest.raises(UserError, match="no word times.* srt.* needs a CTC head"):
             transcribe.main([folder, sound, "--format", kind])
 
 
@@ -211,19 +203,20 @@ def test_decoding_scores_normalised_text_with_the_raw_wer_beside_it(
 
 def test_what_an_untrained_decoder_cannot_do_is_refused(models, trained, speech, tmp_path):
     folder = models["whisper"][0]
-    for options in {"beam": 4}, {"mode": "ctc"}, {"hotwords": "absent"}:
+    refused = [("tdt", {"beam": 4}), ("tdt", {"hotwords": "absent"})]
+    for family, options in *refused, ("whisper", {"mode": "ctc"}), ("whisper", {"lm": "absent"}):
         with pytest.raises(UserError, match="needs a CTC head"):
-            load(folder, **options)
+            load(models[family][0], **options)
     with pytest.raises(UserError, match="needs a CTC head"):
         transcribe.load(folder)(rows_of(speech[1])[0]["audio_filepath"], text="red")
     with pytest.raises(UserError, match="needs a CTC head"):
         export.main([str(folder), str(tmp_path)])
-    with pytest.raises(UserError, match="does not know --language french. It has en fr ml"):
-        load(folder, language="french")
+    with pytest.raises(UserError, match="does not know --language de. It has en fr ml"):
+        load(folder, language="de")
     with pytest.raises(UserError, match="does not know --language ja"):
         load(models["tdt"][0], language="ja")
-    with pytest.raises(UserError, match="--language is for the decoder"):
-        load(trained, language="en")
+    with pytest.raises(UserError, match="--language takes a code"):
+        load(trained, language="english")
 
 
 def test_whisper_tiny_writes_what_transformers_writes(real):
@@ -237,4 +230,5 @@ def test_whisper_tiny_writes_what_transformers_writes(real):
     waves = [soundfile.read(rows[i]["audio_filepath"], dtype="float32")[0] for i in (3, 200)]
     waves = [torch.from_numpy(wave) for wave in waves]
     found = our_tokens(load(name, device="cpu").recogniser, waves)
-    assert found == [transformers_tokens(reference, extractor, wave) for wave in waves]
+    theirs = (transformers_tokens(reference, extractor, x, return_timestamps=True) for x in waves)
+    assert found == [[token for token in each if token < 50_257] for each in theirs]

@@ -53,6 +53,22 @@ def joined(speech, tmp_path_factory):
     ]
 
 
+@pytest.fixture
+def tones_are_speech(monkeypatch):
+    def detector_for(model):
+        waiting = torch.zeros(0)
+
+        def detect(piece):
+            nonlocal waiting
+            waiting = torch.cat([waiting, piece])
+            frames, waiting = waiting.tensor_split([len(waiting) // 512 * 512])
+            return (frames.view(-1, 512).std(1) > 0.02).numpy()
+
+        return detect
+
+    monkeypatch.setattr(windows, "detector_for", detector_for)
+
+
 def printed(capsys, *flags):
     capsys.readouterr()
     transcribe.main([str(flag) for flag in flags])
@@ -127,6 +143,7 @@ def test_a_device_is_named_as_in_torch(trained):
 
 
 @pytest.mark.parametrize("takes_fragments", [False, True])
+@pytest.mark.usefixtures("tones_are_speech")
 def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fragments):
     """Its two words are two tones, so this does not depend on what any model has learnt."""
     space, a, b = (LETTERS.spellings.index(each) for each in " ab")
@@ -151,6 +168,7 @@ def test_windows_lose_and_double_nothing_of_a_model_that_is_never_wrong(takes_fr
 
 @pytest.mark.parametrize("takes_fragments", [False, True])
 @pytest.mark.parametrize("noise", [0.001, 0.3])
+@pytest.mark.usefixtures("tones_are_speech")
 def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragments, noise):
     """Each word has a stop in it that is as quiet as the gap after it, so loudness cannot tell."""
     space, a, b = (LETTERS.spellings.index(each) for each in " ab")
@@ -222,17 +240,6 @@ def test_silence_gives_no_words(recognise, seconds, kind):
     hiss = 1e-3 * np.random.default_rng(0).normal(size=len(times))
     samples = {"zeros": 0 * times, "hiss": hiss, "hum": hiss + 0.1 * np.sin(2 * np.pi * 50 * times)}
     assert recognise(samples[kind], 16000) == ("", [], seconds)
-
-
-@pytest.mark.parametrize("decibels", [15, 5])
-def test_speech_in_steady_noise_is_not_taken_for_silence(real, decibels):
-    torch.manual_seed(0)
-    for row in rows_of(real("librispeech/dev-clean-2.jsonl"))[::50]:
-        wave = audio.read(row["audio_filepath"])
-        noise = torch.randn_like(wave) * wave.std() * 10 ** (-decibels / 20)
-        still = windows.still_spans(wave + noise)
-        energy = wave[: len(wave) // 800 * 800].view(-1, 800).square().sum(1)
-        assert not (energy.unfold(0, 21, 1).sum(1)[still] > 0.02 * energy.sum()).any()
 
 
 @pytest.mark.parametrize(

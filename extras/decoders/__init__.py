@@ -1,5 +1,5 @@
 """The decoders that Parakeet TDT and Whisper were published with, kept beside a CTC head of ours.
 
-Each has `losses(states, frames, written)` to train it, `greedy(states, frames)` to search,
-and `keep_to(language)`. Both write capitals and punctuation, in tokens of their own.
+Each has `losses(states, frames, targets, languages)` to train it, and `keep_to(language)`. Both
+write capitals and punctuation, in tokens of their own.
 """

@@ -5,16 +5,26 @@ CTC starts from scratch, so its gradient stops short of the published layers, an
 Shapes: B utterances, T frames.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from console import UserError
 from extras.decoders.tdt import Tdt
 from extras.decoders.whisper import WhisperDecoder
-from extras.recordings.windows import still_spans
+from extras.recordings.voice import detector_for
 from model import Augment, Metadata, Model, Output, ctc_losses, no_augment, to_device
+
+
+class Window(NamedTuple):
+    """What Whisper's decoding needs of an utterance. A list of these is its `Output.encoded`."""
+
+    states: Tensor
+    wave: Tensor
+    voiced: np.ndarray  # by the frames of `voice.py`
+    language: str | None  # from its row of the manifest
 
 
 class Hybrid(Model):
@@ -22,20 +32,22 @@ class Hybrid(Model):
 
     def __init__(self, encoder: Any, vocab_size: int, dropout: float) -> None:
         """With no tokens there is no CTC head, as in a model that has not trained here."""
-        kind = WhisperDecoder if encoder.layout["model_type"] == "whisper" else Tdt
+        is_whisper = encoder.layout["model_type"] == "whisper"
+        kind = WhisperDecoder if is_whisper else Tdt
         super().__init__(encoder, max(vocab_size, 1), kind(encoder.layout, dropout))
-        self.has_ctc = vocab_size > 0
+        self.has_ctc, self.is_whisper = vocab_size > 0, is_whisper
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return [*super().pretrained_weights(), *self.decoder.parameters()]
 
     def keep_to(self, language: str) -> None:
-        if language not in (known := self.decoder.languages):
+        if not (code := self.decoder.known(language)):
+            known = self.decoder.languages
             raise UserError(
                 f"this model does not know --language {language}. It has {' '.join(known)}. To "
                 "train it on another language, leave the flag out."
             )
-        self.decoder.keep_to(language)
+        self.decoder.keep_to(code)
 
     def decoder_frames(self, ctc_frames: Tensor) -> Tensor:
         samples = ctc_frames * self.encoder.framing.hop_samples
@@ -62,7 +74,8 @@ class Hybrid(Model):
                 each["decoder_tokens"] if length else [] for each, length in pairs
             ]
             frames = self.decoder_frames(output.lengths)
-            losses["decoder"] = self.decoder.losses(output.encoded, frames, targets)
+            languages = [self.decoder.known(each.get("language")) for each in metadata]
+            losses["decoder"] = self.decoder.losses(output.encoded, frames, targets, languages)
         return output, losses
 
     @torch.inference_mode()
@@ -70,11 +83,13 @@ class Hybrid(Model):
         output = self._infer(
             self.encoder.features(to_device(waves, self.head.weight.device), lengths)
         )
-        # A decoder would make words up for silence, so it is given nothing to read.
-        frames = self.decoder.most_frames or output.encoded.shape[1]
-        samples = frames * self.encoder.mask_samples
-        for utterance, length in enumerate(lengths.tolist()):
-            for number, states in enumerate(output.encoded[utterance].split(frames)):
-                if still_spans(waves[utterance, :length][number * samples :][:samples].cpu()).all():
-                    states.zero_()
-        return output
+        # A decoder would make words up for what is not speech, so it is given nothing to read.
+        windows: Any = []
+        for place, length in enumerate(lengths.tolist()):
+            wave, states = waves[place, :length].cpu(), output.encoded[place]
+            voiced = detector_for(self)(wave)
+            if not voiced.any():
+                states.zero_()
+            language = self.decoder.known(metadata[place].get("language")) if metadata else None
+            windows.append(Window(states[: self.encoder.piece_frames // 2], wave, voiced, language))
+        return output._replace(encoded=windows) if self.is_whisper else output

@@ -1,4 +1,4 @@
-"""Whether a run keeps the published decoder, and in which language.
+"""Whether a run keeps the published decoder, and in which languages.
 
 The one rule: it stays if, untrained, it gets half the characters right on a few training
 utterances. A list of languages would not do, as Whisper names many that its smaller sizes cannot
@@ -12,18 +12,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import audio
 from config import Config
-from console import ProgressBar, UserError, say
+from console import ProgressBar, UserError, say, warn
 from decode import Trained, count_errors
-from extras.decoders import tdt
-from extras.decoders.search import Published
+from extras.decoders import languages, tdt, whisper_search
+from extras.decoders.segments import published_search
 from extras.decoders.vocabulary import described, scripts, vocabulary
 from extras.pretrained import published
 from manifest import Selection
-from model import Output
+from model import SAMPLE_RATE, Output
 from text import Normalizer
 
 _TRIED_UTTERANCES, _LONGEST_SECONDS = 16, 30
@@ -60,25 +59,62 @@ def _infer(trained: Trained, train: Selection) -> list[tuple[Output, str]]:
         for row in rows:
             with suppress(audio.BadAudio):  # it is named when the run meets it
                 wave = audio.read(row.clip)
-                found.append((trained.model.infer(wave[None], torch.tensor([len(wave)])), row.text))
+                output = trained.model.infer(wave[None], torch.tensor([len(wave)]), [row.fields()])
+                found.append((output, row.text))
             bar.update()
     return found
 
 
-def _spoken(decoder: Any, rows: list[tuple[Output, str]]) -> str:
-    """The language that Whisper detects. A longer utterance has more of a say."""
-    votes: Counter[str] = Counter()
-    for output, _ in rows:
-        odds: Tensor = decoder.language_odds(output.encoded)[0] * int(output.lengths[0])
-        votes.update(dict(zip(decoder.languages, odds.tolist(), strict=True)))
-    return votes.most_common(1)[0][0]
+def listed_languages(train: Selection) -> Counter[str]:
+    """Of a sample of the rows, how many have each of Whisper's codes, or "", in `language`."""
+    return Counter(
+        languages.whisper_code(row.columns.get("language")) for row in train.sample(2000)
+    )
 
 
-def decided(
+@torch.inference_mode()
+def _detected(decoder: Any, windows: list[Any]) -> Counter[str]:
+    """Each language's share of these windows' speech, for those that are surely among them."""
+    votes, surely = Counter[str](), set()
+    for window in windows:
+        audio = whisper_search.audio_memory(decoder, [window.states[: decoder.most_frames]])
+        odds, seconds = (
+            decoder.language_odds(decoder.opening(audio))[0],
+            len(window.wave) / SAMPLE_RATE,
+        )
+        votes.update(dict(zip(decoder.languages, (odds * seconds).tolist(), strict=True)))
+        if odds.max() > languages.SURE and seconds >= languages.SURE_SECONDS:
+            surely.add(decoder.languages[odds.argmax()])
+    least = min(0.15 * votes.total(), max(votes.values()))
+    kept = {code: x for code, x in votes.items() if x >= least or code in surely}
+    return Counter({code: x / sum(kept.values()) for code, x in kept.items()})
+
+
+def _language_shares(decoder: Any, train: Selection, windows: list[Any]) -> dict[str, float]:
+    """By the column `language`, else by --language or the model's own, else by the audio."""
+    listed, sources = listed_languages(train), []
+    if unknown := [code for code in listed if code and not decoder.known(code)]:
+        warn(f"the column `language` has {' '.join(unknown[:9])}, which this model does not know.")
+    counts = Counter({code: count for code, count in listed.items() if decoder.known(code)})
+    if counts:
+        sources.append("the column `language`")
+    if rest := listed.total() - counts.total():
+        unlisted = [each for each in windows if not each.language] or windows
+        found = {decoder.language: 1.0} if decoder.language else _detected(decoder, unlisted)
+        counts.update({code: share * rest for code, share in found.items()})
+        if not decoder.language:
+            sources.append("the audio of each utterance (see --language)")
+    shares = {code: count / counts.total() for code, count in counts.most_common()}
+    shown = [f"{code} ({x:.0%})" if len(shares) > 1 else code for code, x in shares.items()]
+    say(f"language {', '.join(shown)}" + f", by {' and '.join(sources)}" * bool(sources))
+    return shares
+
+
+def decide(
     config: Config, layout: dict[str, Any], train: Selection, normalize: Normalizer,
     device: torch.device,
-) -> Config:  # fmt: skip
-    """The settings, with the published head and its language if the decoder stays."""
+) -> tuple[Config, dict[str, Any]]:  # fmt: skip
+    """The settings, with the published head if the decoder stays, and the layout."""
     source, language = str(config.pretrained), config.language
     trained = published.with_its_decoder(source, layout, device)
     model: Any = trained.model
@@ -90,25 +126,25 @@ def decided(
             "the decoder. Cut the utterances into sentences, or give --head ctc."
         )
 
-    def cer(language: str | None) -> float:
-        if language:
-            model.keep_to(language)
-        texts = [next(Published(trained).search(output))[0].text for output, _ in rows]
+    def cer() -> float:
+        search = published_search(trained)
+        texts = [normalize(search.text(x)) for x in search.decoded([each for each, _ in rows])]
         return count_errors([normalize(text) for _, text in rows], texts).cer
 
     if layout["model_type"] == published.TDT:
-        error = cer(language)
+        error = cer()
         say(f"language its letters are {' and '.join(layout['scripts']).title() or 'of no script'}")
     else:
-        spoken = _spoken(model.decoder, rows)
-        error = cer(language or spoken)
-        if language not in (None, spoken) and cer(spoken) < error / 2:
+        decoder, windows = model.decoder, [output.encoded[0] for output, _ in rows]
+        spoken = list(_detected(decoder, windows)) if language else []
+        decoder.shares = _language_shares(decoder, train, windows)
+        error, language, layout = cer(), decoder.language, layout | {"languages": decoder.shares}
+        decoder.language, decoder.shares = None, {}
+        if spoken not in ([], [language]) and cer() < error / 2:
             raise UserError(
-                f"this speech is in {spoken}: with --language {language}, {source} makes over "
-                "twice the errors. Correct the flag, or leave it out."
+                f"this speech is in {' and '.join(spoken)}: with --language {language}, {source} "
+                "makes over twice the errors. Correct the flag, or leave it out."
             )
-        say(f"language {language or f'{spoken}, by the audio (see --language)'}")
-        language = language or spoken
 
     stays = error < _MOST_CER or config.head == "published"
     outcome = "it is kept" if stays else "it does not know this speech, and a new head replaces it"
@@ -116,4 +152,4 @@ def decided(
         f"decoder  untrained, it has {error:.0%} CER on {len(rows)} utterances: {outcome} (see "
         "--head)"
     )
-    return replace(config, head="published", language=language) if stays else config
+    return replace(config, head="published", language=language) if stays else config, layout

@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from console import UserError
 from extras.decoders.vocabulary import DecodedToken, described, scripts, vocabulary
 from model import non_padding_mask, to_device
+from numerals import language_code
 
 _LATIN = "cs da de en es et fi fr hr hu it lt lv mt nl pl pt ro sk sl sv".split()
 SCRIPTS = dict.fromkeys(_LATIN, "LATIN") | dict.fromkeys(["bg", "ru", "uk"], "CYRILLIC")
@@ -117,7 +118,6 @@ class Tdt(nn.Module):
     }  # fmt: skip
     languages = sorted(SCRIPTS)
     has_times = True
-    most_frames = None  # that it reads at once
 
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
@@ -141,12 +141,17 @@ class Tdt(nn.Module):
         others = (token for name, token in names if scripts(Counter(name)).keys() - allowed)
         return sorted(set(others) - vocabulary(self.layout).silent)
 
+    def known(self, language: object) -> str | None:
+        return code if (code := language_code(language)) in SCRIPTS else None
+
     def keep_to(self, language: str) -> None:
         if SCRIPTS[language] not in self.layout.get("scripts", ()):  # a run may have several
             self.banned = self._outside([SCRIPTS[language]])
 
-    def losses(self, states: Tensor, frames: Tensor, targets: Sequence[list[int]]) -> Tensor:
-        """(B,): each utterance's negative log-likelihood."""
+    def losses(
+        self, states: Tensor, frames: Tensor, targets: Sequence[list[int]], languages: object = ()
+    ) -> Tensor:
+        """(B,): each utterance's negative log-likelihood. It is told of no language."""
         counts = torch.tensor(list(map(len, targets)))
         tokens = [torch.tensor([self.blank, *each, self.blank]) for each in targets]
         padded = pad_sequence(tokens, True, self.blank)  # (B, U + 2)

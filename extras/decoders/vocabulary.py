@@ -17,7 +17,7 @@ _PROMPT_TOKENS = 4  # with which Whisper begins
 
 
 class DecodedToken(NamedTuple):
-    """One token of a decoder's output. Whisper gives it no times."""
+    """One token of a decoder's output. Whisper's has the times of its segment."""
 
     token: int
     probability: float

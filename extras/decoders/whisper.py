@@ -1,9 +1,9 @@
 """Whisper's decoder (Radford et al., 2022), which writes a text one token after another.
 
-It begins with a prompt that names the language. Its keys and values are kept from one token to the
-next (a key-value cache), so each token costs one pass over one position.
+It begins with a prompt that names the language. Between its words it writes timestamps, which are
+tokens too. `whisper_search.py` has the search, and `segments.py` makes timed text of its result.
 
-Try: python transcribe.py openai/whisper-base talk.wav
+Try: python transcribe.py openai/whisper-base talk.wav --format srt
 
 Shapes: B utterances, T frames, U tokens, D width, H heads, V vocabulary.
 """
@@ -17,14 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from extras.decoders.vocabulary import DecodedToken, described, vocabulary
+from extras.decoders.languages import whisper_code, with_prior
+from extras.decoders.vocabulary import described, vocabulary
 from extras.pretrained.whisper import Attention, Pair, sampled
 from model import to_device
 
-_FRAME_RATE = 50
-_MULTILINGUAL_TOKENS = 51_865  # a model with fewer knows only English
-# Nobody says more, so a longer text is a loop.
-_MOST_CHARACTERS_A_SECOND, _SPARE_CHARACTERS = 30, 30
+FRAME_RATE = 50  # of the encoder's states, and of the timestamps
+MULTILINGUAL_TOKENS = 51_865  # a model with fewer knows only English
 
 
 class _Layer(nn.Module):
@@ -38,36 +37,24 @@ class _Layer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, x: Tensor, audio: Pair, past: Pair | None, shares: Tensor | None
-    ) -> tuple[Tensor, Pair]:
-        """With the keys and values of the `past`, `x` is one more token."""
+        self, x: Tensor, audio: Pair, shares: Tensor | None, cache: Any, visible: Tensor | None
+    ) -> Tensor:
         normed = self.self_attn_layer_norm(x)
-        keys, values = self.self_attn.pair(normed)
-        if past:
-            keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
-        x = x + self.dropout(self.self_attn(normed, (keys, values), is_causal=not past))
+        pair = self.self_attn.pair(normed)
+        if cache is not None:  # the new keys and values go at its end, and nothing is copied
+            cache[0, :, :, -x.shape[1] :], cache[1, :, :, -x.shape[1] :] = pair
+            pair = cache
+        x = x + self.dropout(
+            self.self_attn(normed, pair, attn_mask=visible, is_causal=visible is None)
+        )
         normed = self.encoder_attn_layer_norm(x)
         x = x + self.dropout(self.encoder_attn(normed, audio, attn_mask=shares))
-        x = x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
-        return x, (keys, values)
-
-
-def unlooped(decoded: list[DecodedToken]) -> list[DecodedToken]:
-    """Up to the end of the first round of the loop in which it was stopped."""
-    tokens = [each.token for each in decoded]
-
-    def first_round(period: int) -> int:
-        end = len(tokens)
-        while end > period and tokens[end - 1] == tokens[end - 1 - period]:
-            end -= 1
-        return end if len(tokens) - end >= period else len(tokens)
-
-    return decoded[: min(map(first_round, range(1, len(tokens) // 2 + 1)), default=len(tokens))]
+        return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
 
 
 class WhisperDecoder(nn.Module):
     NAMES = {"": "decoder."}  # for each of our weights, how its published name begins
-    has_times = False
+    has_times = False  # of words
 
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
@@ -77,126 +64,117 @@ class WhisperDecoder(nn.Module):
         self.layout, self.blocks = layout, nn.ModuleList()  # nothing here is for Muon
         self.embed_tokens = nn.Embedding(config["vocab_size"], width).requires_grad_(False)
         self.embed_positions = nn.Embedding(config["max_target_positions"], width)
-        self.layers = nn.ModuleList(_Layer(*size) for _ in range(config["decoder_layers"]))
+        self.layers: Any = nn.ModuleList(_Layer(*size) for _ in range(config["decoder_layers"]))
         self.layer_norm = nn.LayerNorm(width)
 
         self.most_frames = layout["max_source_positions"]  # that it reads at once: 30 s
-        self.end, self.language = ids["<|endoftext|>"], None
-        self._banned = usual.get("suppress_tokens") or []  # such as ♪ and brackets
-        self._banned_first = usual.get("begin_suppress_tokens") or []
+        self.end, self.first_timestamp = self.token("endoftext"), self.token("notimestamps") + 1
+        self.has_timestamps = config["vocab_size"] > self.first_timestamp
+        self.banned = usual.get("suppress_tokens") or []  # such as ♪ and brackets
+        self.banned_first = usual.get("begin_suppress_tokens") or []
         self._is_multilingual = usual.get(
-            "is_multilingual", config["vocab_size"] >= _MULTILINGUAL_TOKENS
+            "is_multilingual", config["vocab_size"] >= MULTILINGUAL_TOKENS
         )
         codes = [name[2:-2] for name in ids if re.fullmatch(r"<\|[a-z]{2,3}\|>", name)]
         self.languages = sorted(codes) if self._is_multilingual else ["en"]
+        self.shares: dict[str, float] = layout.get("languages", {})  # of its own corpus
+        self.language = None if self.shares else self._stored_language(usual)
 
-    def keep_to(self, language: Any) -> None:
+    def _stored_language(self, usual: dict[str, Any]) -> str | None:
+        forced = dict(usual.get("forced_decoder_ids") or ()).get(1)
+        by_token = (code for code in self.languages if forced and self.token(code) == forced)
+        only = None if self._is_multilingual else "en"
+        return only or self.known(usual.get("language")) or next(by_token, None)
+
+    def token(self, name: str) -> int:
+        return vocabulary(self.layout).ids.get(f"<|{name}|>", -1)
+
+    def known(self, language: object) -> str | None:
+        """Its own code for a language, if it has one."""
+        return code if (code := whisper_code(language)) in self.languages else None
+
+    def keep_to(self, language: str) -> None:
         self.language = language
 
-    def _prompt(self, language: str | None) -> list[int]:
+    def prompt(self, language: str, with_timestamps: bool) -> list[int]:
         task = [language, "transcribe"] if self._is_multilingual else []
-        names = "startoftranscript", *task, "notimestamps"
-        return [vocabulary(self.layout).ids[f"<|{name}|>"] for name in names]
-
-    def _audio(self, states: Tensor) -> list[Pair]:
-        """For each layer, the keys and values of the first 30 s."""
-        states = states[:, : self.most_frames]
-        return [layer.encoder_attn.pair(states) for layer in self.layers]  # type: ignore[union-attr,operator]
+        names = "startoftranscript", *task, *([] if with_timestamps else ["notimestamps"])
+        return list(map(self.token, names))
 
     def forward(
-        self, tokens: Tensor, audio: list[Pair], pasts: Sequence[Pair] = (),
-        shares: Tensor | None = None,
-    ) -> tuple[Tensor, list[Pair]]:  # fmt: skip
-        """States (B, U, D), and each layer's keys and values so far."""
-        first = pasts[0][0].shape[2] if pasts else 0
-        x = self.embed_tokens(tokens) + self.embed_positions.weight[first : first + tokens.shape[1]]
-        presents = []
-        for depth, layer in enumerate(self.layers):
-            x, present = layer(x, audio[depth], pasts[depth] if pasts else None, shares)
-            presents.append(present)
-        return self.layer_norm(x), presents
+        self, tokens: Tensor, audio: Any, shares: Tensor | None = None, cache: Any = None,
+        visible: Tensor | None = None, places: Any = None,
+    ) -> Tensor:  # fmt: skip
+        """States (B, U, D). `audio` has each layer's keys and values of the encoder's states.
 
-    def _logits(self, x: Tensor) -> Tensor:
+        A search gives the new tokens alone, with their `places` in the text, and with a `cache`
+        (layers, 2, B, H, all so far, D / H) of which they see the `visible` part.
+        """
+        places = slice(tokens.shape[1]) if places is None else places
+        x = self.embed_tokens(tokens) + self.embed_positions.weight[places]
+        for depth, layer in enumerate(self.layers):
+            x = layer(x, audio[depth], shares, cache if cache is None else cache[depth], visible)
+        return self.layer_norm(x)
+
+    def logits(self, x: Tensor) -> Tensor:
         return F.linear(x, self.embed_tokens.weight).float()
 
-    def losses(self, states: Tensor, frames: Tensor, targets: Sequence[list[int]]) -> Tensor:
-        """(B,): each utterance's negative log-likelihood."""
-        prompt, most = self._prompt(self.language), len(self.embed_positions.weight)
-        utterances = [
-            [*prompt, *each][:most] for each in targets
-        ]  # only the memory trial's is longer
-        tokens = pad_sequence(
-            [torch.tensor([*utterance, self.end]) for utterance in utterances], True, self.end
-        )
+    def opening(self, audio: Any, shares: Tensor | None = None) -> Tensor:
+        """(B, V): its scores for the prompt's second token, which is a language or "no speech"."""
+        keys = audio[0][0]
+        tokens = torch.full((len(keys), 1), self.token("startoftranscript"), device=keys.device)
+        return self.logits(self(tokens, audio, shares)[:, 0])
+
+    def language_odds(self, opening: Tensor) -> Tensor:
+        """(B, languages)"""
+        odds = opening[:, list(map(self.token, self.languages))].softmax(1)
+        return with_prior(odds, self.languages, self.shares)
+
+    def _languages(self, given: Sequence[str | None], audio: Any, shares: Tensor) -> list[str]:
+        chosen = [each or self.language for each in given]
+        if all(chosen):
+            return list(map(str, chosen))
+        with torch.no_grad():
+            best = self.language_odds(self.opening(audio, shares)).argmax(1).tolist()
+        return [each or self.languages[place] for each, place in zip(chosen, best, strict=True)]
+
+    def losses(
+        self, states: Tensor, frames: Tensor, targets: Sequence[list[int]],
+        languages: Sequence[str | None] = (),
+    ) -> Tensor:  # fmt: skip
+        """(B,): each utterance's negative log-likelihood. A language that is None is detected.
+
+        People decode with timestamps and without, so half of the utterances are taught each way.
+        A transcript does not say where timestamps belong, or what they are. So they are left out of
+        the choice for each of its tokens, and any one of them will do for its end.
+        """
+        given = languages or [None] * len(targets)
+        audio = [layer.encoder_attn.pair(states[:, : self.most_frames]) for layer in self.layers]
         _, shares = sampled(states, self.most_frames)
-        x, _ = self(to_device(tokens[:, :-1], states.device), self._audio(states), shares=shares)
+        texts, scored = [], []  # the second has (utterance, place) of each token that is taught
+        for n, language in enumerate(self._languages(given, audio, shares)):
+            is_timed = self.has_timestamps and bool(
+                targets[n] and (sum(targets[n]) + frames[n]) % 2
+            )
+            prompt = self.prompt(language, is_timed) + [self.first_timestamp] * is_timed
+            text = [*prompt, *targets[n]][
+                : len(self.embed_positions.weight)
+            ]  # as in a memory trial
+            texts.append(torch.tensor([*text, self.first_timestamp if is_timed else self.end]))
+            scored += [(n, place) for place in range(len(prompt) - 1, len(text))]
+            if given[n] and len(self.shares) > 1:  # it also learns to tell its languages apart
+                scored.append((n, 0))
+        tokens = pad_sequence(texts, batch_first=True, padding_value=self.end)
+        x = self(to_device(tokens[:, :-1], states.device), audio, shares)
+
         # Only real tokens meet the vocabulary, which is the largest product here.
-        places = [
-            (n, u)
-            for n, utterance in enumerate(utterances)
-            for u in range(len(prompt) - 1, len(utterance))
-        ]
-        utterance, place = torch.tensor(places).T
+        utterance, place = torch.tensor(scored).T
         utterance, place, wanted = (
             to_device(y, x.device) for y in (utterance, place, tokens[utterance, place + 1])
         )
-        losses = F.cross_entropy(self._logits(x[utterance, place]), wanted, reduction="none")
-        return losses.new_zeros(len(utterances)).index_add(0, utterance, losses)
-
-    @torch.inference_mode()
-    def language_odds(self, states: Tensor, audio: list[Pair] | None = None) -> Tensor:
-        """(B, languages): what it would write first, if its prompt ended there."""
-        ids = vocabulary(self.layout).ids
-        tokens = torch.full((len(states), 1), ids["<|startoftranscript|>"], device=states.device)
-        x, _ = self(tokens, audio or self._audio(states))
-        choices = [ids[f"<|{language}|>"] for language in self.languages]
-        return F.linear(x[:, 0], self.embed_tokens.weight[choices]).softmax(1)
-
-    @torch.inference_mode()
-    def greedy(self, states: Tensor, frames: Tensor) -> list[list[DecodedToken]]:
-        """A longer utterance is written 30 s at a time."""
-        decoded: list[list[DecodedToken]] = [[] for _ in frames]
-        for number, piece in enumerate(states.split(self.most_frames, 1)):
-            seconds = (frames - number * self.most_frames).clamp(max=self.most_frames) / _FRAME_RATE
-            utterances = ((seconds > 0) & piece[:, 0].any(1).cpu()).nonzero()[:, 0].tolist()
-            found = (
-                self._generate(piece[utterances], seconds[utterances].tolist())
-                if utterances
-                else []
-            )
-            for utterance, more in zip(utterances, found, strict=True):
-                decoded[utterance] += more
-        return decoded
-
-    def _generate(self, states: Tensor, seconds: list[float]) -> list[list[DecodedToken]]:
-        audio, languages = self._audio(states), [self.language] * len(states)
-        if not self.language:
-            best = self.language_odds(states, audio).argmax(1).tolist()
-            languages = [self.languages[each] for each in best]
-        tokens = torch.tensor([self._prompt(each) for each in languages], device=states.device)
-        most_tokens = len(self.embed_positions.weight) - tokens.shape[1]
-        decoded: list[list[DecodedToken]] = [[] for _ in seconds]
-        utterances, pasts = list(range(len(states))), list[Pair]()
-        while utterances:
-            banned = self._banned if pasts else self._banned + self._banned_first
-            x, pasts = self(tokens, audio, pasts)
-            logits = self._logits(x[:, -1])
-            logits[:, banned] = -torch.inf
-            probabilities, tokens = logits.softmax(1).max(1, keepdim=True)
-            going = []
-            for place, (utterance, [token]) in enumerate(
-                zip(utterances, tokens.tolist(), strict=True)
-            ):
-                if token == self.end:
-                    continue
-                decoded[utterance].append(DecodedToken(token, float(probabilities[place])))
-                text = vocabulary(self.layout).decode(each.token for each in decoded[utterance])
-                most = _SPARE_CHARACTERS + _MOST_CHARACTERS_A_SECOND * seconds[utterance]
-                if len(text) > most or len(decoded[utterance]) == most_tokens:
-                    decoded[utterance] = unlooped(decoded[utterance])
-                else:
-                    going.append(place)
-            if len(going) < len(utterances):  # those that have ended cost no more
-                utterances, tokens = [utterances[place] for place in going], tokens[going]
-                audio, pasts = ([(k[going], v[going]) for k, v in each] for each in (audio, pasts))
-        return decoded
+        logits, times = self.logits(x[utterance, place]).tensor_split([self.first_timestamp], 1)
+        any_time = times.logsumexp(1).masked_fill(wanted != self.first_timestamp, -torch.inf)
+        losses = F.cross_entropy(
+            torch.cat([logits, any_time[:, None]], 1), wanted, reduction="none"
+        )
+        return losses.new_zeros(len(texts)).index_add(0, utterance, losses)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from decode import Hypothesis, Recogniser
-from extras.decoders.search import Published
+from extras.decoders.segments import published_search
 from model import Output
 
 
@@ -12,7 +12,7 @@ class BothHeads(Recogniser):
 
     def search(self, output: Output) -> Iterator[list[Hypothesis]]:
         if self.trained.head == "published":
-            second = Published(self.trained).search(output)
+            second = published_search(self.trained).search(output)
         else:
             best = self.model.decoder.greedy(output.encoded, output.lengths)
             second = ([Hypothesis(self.tokenizer.decode(tokens))] for tokens in best)

@@ -21,9 +21,9 @@ _COMMA = re.compile(r"[;，、；،]|,(?!\d{3})")
 _WEIGHT = re.compile(r"(?:(?<!\d)[:：]|\t) *[-+]?\d*\.?\d+$")  # as other programs take
 
 
-def read_hotwords(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:
-    """The phrases, between line ends or commas, normalised as the model's text is."""
-    path, phrases, unwritable = expanded(path), set(), []
+def written_phrases(path: str | Path) -> dict[str, int]:
+    """Those between line ends or commas, as they are written, each with its line."""
+    path, phrases = expanded(path), dict[str, int]()
     if not path.is_file():
         raise UserError(f"there is no file {path}. Give --hotwords a word or phrase on each line.")
     for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), 1):
@@ -33,14 +33,24 @@ def read_hotwords(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:
                     f"{path}:{number}: {weight[0].strip()} is a weight, and hotwords have none "
                     "here. Leave it out."
                 )
-            if len(phrase := tokenizer.normalize(written)) > _MOST_CHARACTERS:
+            if len(written) > _MOST_CHARACTERS:
                 raise UserError(
                     f"{path}:{number}: this is over {_MOST_CHARACTERS} letters. Cut it."
                 )
-            if phrase and not tokenizer.for_output.unknown(phrase):
-                phrases.add(phrase)
-            else:
-                unwritable.append(f"{path}:{number}: {written[:40]}")
+            phrases.setdefault(" ".join(written.split()), number)
+    if not phrases:
+        raise UserError(f"{path} has no hotword to use. Put a word or phrase on each line.")
+    return phrases
+
+
+def read_hotwords(path: str | Path, tokenizer: Tokenizer) -> frozenset[str]:
+    """Normalised, as the model's text is."""
+    phrases, unwritable = set(), []
+    for written, number in written_phrases(path).items():
+        if (phrase := tokenizer.normalize(written)) and not tokenizer.for_output.unknown(phrase):
+            phrases.add(phrase)
+        else:
+            unwritable.append(f"{path}:{number}: {written[:40]}")
     if unwritable:
         warn(
             f"the model cannot write {len(unwritable):,} of the hotwords, such as {unwritable[0]}. "

@@ -56,16 +56,21 @@ def choose_decoder(
     if parent:
         if is_asked and parent.head != "published":
             raise UserError(f"{config.init} no longer has that decoder. Leave --head out.")
-        if is_asked and config.language:
-            say(f"language {config.language}. For speech in another, give --language.")
-        return config, keeping.with_text(layout, config, train) if is_asked else layout
+        if not is_asked:
+            return config, layout
+        listed = keeping.listed_languages(train)
+        if layout["model_type"] == published.WHISPER and not listed[""]:
+            layout = layout | {"languages": {x: n / listed.total() for x, n in listed.items()}}
+        elif shown := config.language or " and ".join(layout.get("languages", ())):
+            say(f"language {shown}. For speech in another, give --language.")
+        return config, keeping.with_text(layout, config, train)
     whole = published.with_decoder(layout, source) if is_asked or not config.head else None
     if is_asked and not whole:
         raise UserError(f"{source} has no decoder. Leave --head out.")
     if not whole:
         return config, layout
     whole = keeping.with_text(whole, config, train)
-    config = keeping.decided(config, whole, train, normalize, device)
+    config, whole = keeping.decide(config, whole, train, normalize, device)
     return config, whole if config.head == "published" else layout
 
 

@@ -38,7 +38,8 @@ def find(source: str, *names: str, download: bool = True) -> Path | None:
                 return Path(hub.hf_hub_download(source, name))
             except hub.errors.EntryNotFoundError as error:  # a mirror's 404 is only its cause
                 answer = getattr(error, "response", getattr(error.__cause__, "response", None))
-                if name == "config.json" or getattr(answer, "status_code", 0) != 404:
+                is_absent = hub.is_offline_mode() or getattr(answer, "status_code", 0) == 404
+                if name == "config.json" or not is_absent:
                     raise
     except Exception as error:  # the hub's client has many, from several libraries
         raise UserError(

@@ -13,10 +13,11 @@ from console import UserError, say
 from decode import Trained
 from extras.decoders.hybrid import Hybrid
 from extras.decoders.vocabulary import Paired, described
-from extras.pretrained import alphabet, hub, parakeet, w2v_bert, wav2vec2, whisper
+from extras.pretrained import alphabet, hub, parakeet, w2v_bert, wav2vec2, whisper, whisper_files
 from model import SAMPLE_RATE, AnyEncoder, Model
 from text import Normalizer, Tokenizer
 
+OUR_TOKENS = "plainasr-tokens.model"  # in an export
 PARAKEET, TDT, WHISPER, BERT = "parakeet_ctc", "parakeet_tdt", "whisper", "wav2vec2-bert"
 _OUTER = re.compile(r"^(model|wav2vec2_bert)\.")  # where a model was saved with a head
 _FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
@@ -27,8 +28,14 @@ _PREPROCESSOR_FILES = (
 
 
 def is_ours(source: str) -> bool:
-    """Did export.py write it?"""
-    return "plainasr" in hub.settings(source, "config.json")
+    """Did export.py write it? What transformers saves again keeps our key, but not our files."""
+    config = hub.settings(source, "config.json")
+    is_whole = (
+        config.get("model_type") == "plainasr"
+        or "plainasr" in config
+        and hub.find(source, OUR_TOKENS)
+    )
+    return bool(is_whole)
 
 
 def read_layout(source: str) -> dict[str, Any]:
@@ -85,11 +92,16 @@ def with_decoder(layout: dict[str, Any], source: str) -> dict[str, Any] | None:
     if layout["model_type"] not in (TDT, WHISPER):
         return None
     layout = layout | {"files": files(source)}
+    if layout["model_type"] == WHISPER and "tokenizer.json" not in layout["files"]:
+        layout["files"]["tokenizer.json"] = whisper_files.tokenizer_json(source)
     if not described(layout, "tokenizer.json").get("decoder"):
         raise UserError(
             f"{source} has no tokenizer.json, which its decoder needs. Copy in that of the model "
             "that it was made from, or train it without its decoder: --head ctc."
         )
+    if layout["model_type"] == WHISPER:
+        whole = whisper_files.generation_config(layout)
+        layout["files"]["generation_config.json"] = json.dumps(whole)
     return layout
 
 

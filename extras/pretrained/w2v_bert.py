@@ -166,7 +166,7 @@ class _AdapterLayer(nn.Module):
             nn.LayerNorm(width) for _ in range(3)
         )
         self.self_attn = _Attention(layout)
-        self.ffn = _FeedForward(layout | {"intermediate_size": width}, nn.ReLU())
+        self.ffn = _FeedForward(layout, nn.ReLU())
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         is_real = non_padding_mask(lengths, x.shape[1], x.device)[..., None]

@@ -6,15 +6,16 @@ the best one is kept, and old frames are settled, so a recording of any length f
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 import regex
 import torch
 
+import numerals
 from model import ctc_losses
-from text import BLANK, TAG, Tokenizer, split_words
+from text import BLANK, TAG, Tokenizer, join_words, split_words
 
 _BAND_STATES = 8192
 _UNSETTLED_FRAMES = 3000
@@ -23,6 +24,7 @@ _UNSPOKEN_COST, _UNSPOKEN_STATE_COST = 100.0, 0.01  # for leaping over words, su
 _MARGIN_SECONDS = 0.3  # the most that a word's confidence reaches into a pause
 LEAST_CONFIDENCE = 0.001  # of a word that found room, so that 0 marks one that did not
 
+_DIGIT = re.compile(r"\d")
 CLOSING = regex.compile(r"[\p{Pe}\p{Pf}\p{Terminal_Punctuation}…]+")
 OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…][\p{Pe}\p{Pf}\"']*$")
@@ -42,12 +44,17 @@ class _Frame(NamedTuple):
     moves: np.ndarray  # by how many states the best path into each one advanced
 
 
-def _words_of(written: str) -> list[str]:
+def words_of(written: str) -> list[str]:
     """A text with no spaces, cut only between grapheme clusters: a letter keeps its marks."""
     cuts = set(accumulate(map(len, split_words(written))))
     cuts |= {marks.end() for cut in cuts if (marks := CLOSING.match(written, cut))}
     cuts &= {cluster.end() for cluster in regex.finditer(r"\X", written)}
     return [written[start:end] for start, end in pairwise([0, *sorted(cuts)])]
+
+
+def is_title(written: str) -> bool:
+    """Such as Mr., which stays with its name."""
+    return written.endswith(".") and written[:-1].lstrip('("“«').lower() in numerals.TITLES
 
 
 def sentence_starts(words: list[Word]) -> list[bool]:
@@ -56,7 +63,7 @@ def sentence_starts(words: list[Word]) -> list[bool]:
     for word in words:
         is_closing = bool(CLOSING.fullmatch(word.word))
         starts.append(not is_closing and bool(_SENTENCE_END.search(ending)))
-        ending = ending + word.word if is_closing else word.word
+        ending = ending + word.word if is_closing else "" if is_title(word.word) else word.word
     return [*starts, bool(_SENTENCE_END.search(ending))]
 
 
@@ -146,14 +153,49 @@ class _Confidences:
         return self._found
 
 
+def _as_said(
+    words: list[str], stretches: list[tuple[float, np.ndarray]], tokenizer: Tokenizer, language: str
+) -> list[str]:
+    """For each word with digits, the reading that is most like what the model hears, else ""."""
+    heard: list[str] = []
+    for _, log_probs in stretches:
+        heard += split_words(
+            tokenizer.decode([x for x, _ in groupby(log_probs.argmax(1).tolist())])
+        )
+    normalize = tokenizer.for_output.normalize
+    parts = [
+        (place, x) for place, word in enumerate(words) for x in tokenizer.normalize(word).split()
+    ]
+    numbers = [part for _, part in parts if _DIGIT.search(part)]
+    language = language or numerals.likeliest_language(numbers[:20], set(heard), normalize)
+
+    def options(part: str) -> numerals.Readings:
+        as_written = () if tokenizer.unknown(part) else (part,)
+        return *as_written, *numerals.readings(part, language, normalize)
+
+    ours = [options(part) if _DIGIT.search(part) else (part,) for _, part in parts]
+    chosen, _ = numerals.choose(ours, [(word,) for word in heard])
+    said = [""] * len(words)
+    for (place, _), reading in zip(parts, chosen, strict=True):
+        if _DIGIT.search(words[place]):
+            said[place] += f" {reading} "
+    return said
+
+
 def align(
     stretches: Iterable[tuple[float, np.ndarray]], frame_seconds: float, text: str,
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer, language: str | None = None,
 ) -> list[Word]:  # fmt: skip
     """The words of `text` as written, in order. A stretch is a start and log-probabilities.
 
     A word that the model cannot spell, or that found no room, has no length and no confidence.
+    Numbers are read in `language`. If that is "", it is found, and with None they stay digits.
     """
+    said: Iterator[str] = repeat("")
+    if language is not None and _DIGIT.search(text):
+        stretches = [(start, log_probs.astype("f2")) for start, log_probs in stretches]
+        all_words = [word for written in text.split() for word in words_of(written)]
+        said = iter(_as_said(all_words, stretches, tokenizer, language))
     spellings = [each.strip() for each in tokenizer.spellings]
     silent = [token for token, spelling in enumerate(spellings) if not spelling]
     alphabet, between_words = set("".join(spellings)), len(spellings)
@@ -171,18 +213,21 @@ def align(
         spoken = "".join(
             char for place, char in enumerate(written, match.start()) if place not in in_tags
         )
+        readings = list(zip(words_of(written), said, strict=False))
+        if spoken == written and any(reading for _, reading in readings):
+            spoken = join_words((reading or word).strip() for word, reading in readings)
         for token in tokenizer.encode(spoken):
             owners += [len(columns) // 2] * len(spellings[token])
             columns += [token, BLANK] * bool(spellings[token])
         columns[-1] = between_words
-        for word in _words_of(written):
-            count = sum(letter in alphabet for letter in tokenizer.normalize(word))
+        for word, reading in readings:
+            count = sum(letter in alphabet for letter in tokenizer.normalize(reading or word))
             words.append((word, first, first := min(first + count, len(owners))))
 
     def frames() -> Iterator[tuple[float, np.ndarray]]:
         for start, log_probs in stretches:
             gaps = np.maximum(log_probs[:, silent].max(1), log_probs.max(1) - _UNWRITTEN_COST)
-            for number, frame in enumerate(np.column_stack([log_probs, gaps])):
+            for number, frame in enumerate(np.column_stack([log_probs, gaps]).astype("f4")):
                 yield start + number * frame_seconds, frame
 
     # Where a script has no spaces, one token may hold several words. They are scored as one.

@@ -1,10 +1,11 @@
 """Live speech: raw samples from a pipe, and text as it comes, with a line for each pause.
 
-After a second of steady sound, such as silence or a fan, the model gets no more of it. It then
+After a second with no speech, such as silence or music, the model gets no more of it. It then
 starts afresh, as it did for each utterance in training. Nothing that is held grows with time.
 """
 
 import signal
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -16,7 +17,7 @@ import media
 from audio import SAMPLE_RATE
 from console import UserError, printable, say
 from decode import Recogniser
-from extras.recordings import windows
+from extras.recordings import transcripts, voice, windows
 from extras.streaming.encoder import StreamingSession
 from model import Output
 from text import BLANK, join_words
@@ -58,13 +59,13 @@ def blocks(source: BinaryIO) -> Iterator[Tensor]:
         signal.signal(signal.SIGINT, before)
 
 
-def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
+def _sounds(pieces: Iterable[Tensor], detect: voice.Detector) -> Iterator[Tensor | None]:
     """The audio without its long pauses, with None in place of each, and at the end."""
-    recent, pending, is_paused = torch.zeros(0), torch.zeros(0), False
+    recent, pending, is_paused = np.zeros(0, bool), torch.zeros(0), True
     for piece in pieces:
-        recent = torch.cat([recent, piece])[-windows.STILL_SAMPLES :]
+        recent = np.append(recent[-voice.SECOND :], detect(piece))
         pending = torch.cat([pending[-_LEAD_SAMPLES:], piece])
-        is_still = len(recent) == windows.STILL_SAMPLES and windows.still_spans(recent)[0]
+        is_still = not recent.any()
         if not is_still:
             yield pending
             pending = pending[:0]
@@ -76,7 +77,7 @@ def _sounds(pieces: Iterable[Tensor]) -> Iterator[Tensor | None]:
 
 
 def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> Iterator[str]:
-    buffered, longest = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE
+    buffered, longest, votes = torch.zeros(0), _LINE_SECONDS * SAMPLE_RATE, Counter[str]()
     for sound in sounds:
         if sound is None:
             cut = len(buffered)
@@ -85,8 +86,9 @@ def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> 
         else:
             continue
         stretches = windows.stretches(recogniser.trained, iter([buffered[:cut]]))
-        found = [next(recogniser.search(output))[0] for _, output in stretches]
-        if text := join_words(each.display_text for each in found if each.text):
+        if text := join_words(
+            x.text for x in transcripts.search(recogniser, stretches, votes) if x.text
+        ):
             yield text + "\n"
         buffered = buffered[cut:]
 
@@ -139,13 +141,14 @@ class _Line:
 def texts(recogniser: Recogniser, pieces: Iterable[Tensor]) -> Iterator[str]:
     """What to show, as soon as it is known. A model that cannot stream waits for each pause."""
     encoder: Any = recogniser.model.encoder
+    sounds = _sounds(pieces, voice.detector_for(recogniser.model))
     if "context" not in encoder.domains:
-        yield from _pause_by_pause(recogniser, _sounds(pieces))
+        yield from _pause_by_pause(recogniser, sounds)
         return
     if not encoder.chunk_frames:
         encoder.set_chunk_ms(_USUAL_CHUNK_MS)
     session, line = StreamingSession(encoder), _Line(recogniser)
-    for sound in _sounds(pieces):
+    for sound in sounds:
         yield from map(line.add, session.end() if sound is None else session.infer(sound))
         if sound is None:
             yield line.end()

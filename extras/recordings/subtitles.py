@@ -4,17 +4,18 @@ import html
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby, pairwise, starmap
+from itertools import groupby, pairwise, repeat, starmap
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pysubs2
 
 from console import printable
 from extras.annotations import drafts
 from extras.annotations.drafts import Phrase
-from extras.recordings.align import CLOSING, OPENING, Word, sentence_starts
+from extras.recordings.align import CLOSING, OPENING, Word, is_title, sentence_starts, words_of
 from text import Normalizer, join_words, split_words
 
 _LINE_CHARACTERS, _CUE_SECONDS, _CUE_PAUSE_SECONDS = 42, 7, 1.0
@@ -31,10 +32,9 @@ class Transcript(NamedTuple):
     duration: float  # of the recording, in seconds
 
 
-class Untimed(Transcript):
-    """From a model that cannot time its words. Each stretch of the audio stands for one."""
-
-    stretches: list[Word]
+class Detailed(Transcript):
+    segments: list[Word] | None  # in place of the words, from a model that cannot time those
+    passed_over: list[tuple[float, float]]  # from and to, for each stretch that has no words
 
 
 # A recording's transcripts by channel. One that was mixed has a single one, under None.
@@ -42,7 +42,8 @@ Channels = dict[int | None, Transcript]
 
 
 def _may_part(before: Word, after: Word) -> bool:
-    return not (OPENING.fullmatch(before.word) or CLOSING.fullmatch(after.word))
+    is_joined = OPENING.fullmatch(before.word) or is_title(before.word)
+    return not (is_joined or CLOSING.fullmatch(after.word))
 
 
 def _pause(before: Word, after: Word) -> float:
@@ -58,8 +59,7 @@ def _phrases(
 ) -> Iterator[Phrase]:
     """Cut at the longest pauses and at full stops."""
     text, words, duration = transcript
-    if isinstance(transcript, Untimed):
-        words = transcript.stretches
+    words = getattr(transcript, "segments", None) or words
     ends = [0]  # of each word in the text
     for word in words:
         ends.append(text.index(word.word, ends[-1]) + len(word.word))
@@ -105,7 +105,19 @@ def _wrapped(phrase: Phrase, width: int) -> str:
     return "\n".join(lines)
 
 
+def _spread(transcript: Transcript) -> Transcript:
+    """With each segment's time shared among its words by their letters, to cut long cues by."""
+    words = list(transcript.words)
+    for text, start, end, confidence in getattr(transcript, "segments", None) or ():
+        pieces = [word for written in text.split() for word in words_of(written)]
+        times = np.cumsum([0, *map(len, pieces)])
+        times = start + times / times[-1] * max(end - start - 0.02, 0)  # a gap marks its end
+        words += map(Word, pieces, times[:-1].tolist(), times[1:].tolist(), repeat(confidence))
+    return Transcript(transcript.text, words, transcript.duration)
+
+
 def _subtitles(channels: Channels, kind: str) -> str:
+    channels = {channel: _spread(transcript) for channel, transcript in channels.items()}
     all_text = " ".join(transcript.text for transcript in channels.values())
     unspaced = len(split_words(all_text)) > 2 * len(all_text.split())
     width = _LINE_CHARACTERS // (1 + unspaced)  # such characters are twice as wide

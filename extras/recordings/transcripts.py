@@ -2,8 +2,10 @@
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from itertools import islice, pairwise
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -12,22 +14,25 @@ import audio
 from audio import SAMPLE_RATE
 from console import ProgressBar, UserError, escaped, warn
 from decode import Recogniser
-from extras.decoders.search import Published, require_ctc
+from extras.decoders.search import Decoded, Published, require_ctc
 from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.stream import stream
-from extras.recordings.subtitles import Transcript, Untimed
+from extras.recordings.subtitles import Detailed, Transcript
 from model import Output
 from text import join_words
 
+_STRETCHES_AT_ONCE = 12  # that a published decoder searches together
+
 
 def transcribed(
-    recogniser: Recogniser, sound: Any, rate: int | None, text: str | None, channel: int | None
-) -> Transcript:
+    recogniser: Recogniser, sound: Any, rate: int | None, text: str | None, channel: int | None,
+    language: str = "",
+) -> Transcript:  # fmt: skip
     """From a path, a file's bytes, an open file, or an array and its rate.
 
     With `text`, it times those words, and searches for none. With `channel`, from 0, it takes only
-    that one.
+    that one. `language` is that in which the numbers of `text` are read.
     """
     source: str | BinaryIO
     if isinstance(sound, io.BufferedReader) and os.path.isfile(str(sound.name)):
@@ -38,11 +43,12 @@ def transcribed(
         name, source = "the recording", _seekable(sound)
     else:
         wave = _from_array(sound, rate, channel)
-        return _timed(recogniser, iter(wave.split(10 * SAMPLE_RATE)), len(wave) / SAMPLE_RATE, text)
+        pieces = iter(wave.split(10 * SAMPLE_RATE))
+        return _timed(recogniser, pieces, len(wave) / SAMPLE_RATE, text, language)
     try:
         with audio.open_audio(audio.Clip(source) if isinstance(source, str) else source) as file:
             promised = file.frames / file.samplerate
-        transcript = _timed(recogniser, stream(source, channel), promised, text)
+        transcript = _timed(recogniser, stream(source, channel), promised, text, language)
     except audio.BadAudio as error:
         raise UserError(f"{name} {error}.") from None
     if transcript.duration < 0.95 * promised - 0.25:
@@ -81,24 +87,41 @@ def _seekable(sound: Any) -> BinaryIO:
     return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
 
 
-def _transcribe_stretch(
-    recogniser: Recogniser, start: float, output: Output
-) -> tuple[str, list[Word]]:
-    """One stretch's text, and its words. With no way to time those, it is all one word."""
-    trained = recogniser.trained
-    if isinstance(recogniser, Published):
-        [decoded] = recogniser.decoded(output)
-        text = recogniser.text(decoded)
+class Stretch(NamedTuple):
+    start: float  # seconds
+    output: Output
+    text: str
+    decoded: Decoded | None = None  # by a published decoder
+
+
+def search(
+    recogniser: Recogniser, stretches: Iterator[tuple[float, Output]], votes: Counter[str]
+) -> Iterator[Stretch]:
+    """`votes` gathers the evidence of the recording's language."""
+    if not isinstance(recogniser, Published):
+        for start, output in stretches:
+            yield Stretch(start, output, next(recogniser.search(output))[0].text)
+        return
+    while some := list(islice(stretches, _STRETCHES_AT_ONCE)):
+        found = recogniser.decoded([output for _, output in some], votes)
+        for (start, output), decoded in zip(some, found, strict=True):
+            yield Stretch(start, output, recogniser.text(decoded), decoded)
+
+
+def _words(recogniser: Recogniser, stretch: Stretch, language: str) -> list[Word]:
+    """With no way to time them, each segment is one word."""
+    trained, (start, output, text, decoded) = recogniser.trained, stretch
+    if isinstance(recogniser, Published) and decoded is not None:
         if trained.model.decoder.has_times:
-            return text, recogniser.words(decoded, start)
+            return recogniser.words(decoded, start)
         if not recogniser.has_times:
-            end = start + int(output.lengths[0]) * trained.frame_seconds
-            confidence = min((each.probability for each in decoded), default=0.0)
-            return text, [Word(text, start, end, round(confidence, 3))] if text else []
-    else:
-        text = next(recogniser.search(output))[0].text
-    stretch = _log_probs(start, output)
-    return text, align([stretch], trained.frame_seconds, text, trained.tokenizer.for_output)
+            return recogniser.segments(decoded, start)
+    # A decoder writes digits, which the CTC head may only be able to say.
+    language = decoded.language if decoded else language
+    arrays = [_log_probs(start, output)]
+    return align(
+        arrays, trained.frame_seconds, text, trained.tokenizer.for_output, language or None
+    )
 
 
 def _log_probs(start: float, output: Output) -> tuple[float, np.ndarray]:
@@ -110,13 +133,14 @@ def has_times(recogniser: Recogniser) -> bool:
 
 
 def _timed(
-    recogniser: Recogniser, pieces: Iterator[Tensor], seconds: float, text: str | None
-) -> Transcript:
+    recogniser: Recogniser, pieces: Iterator[Tensor], seconds: float, text: str | None,
+    language: str,
+) -> Transcript:  # fmt: skip
     if text is not None:
         require_ctc(recogniser.trained, "timing a known text")
     is_timed = text is not None or has_times(recogniser)
-    samples, tokenizer = 0, recogniser.tokenizer
-    frame_seconds = recogniser.trained.frame_seconds
+    samples, frame_seconds = 0, recogniser.trained.frame_seconds
+    taken: list[tuple[float, float]] = []  # from and to, for each stretch that counted as speech
 
     def counted() -> Iterator[Tensor]:
         nonlocal samples
@@ -125,22 +149,30 @@ def _timed(
             yield piece
             bar.update(round(samples / SAMPLE_RATE) - bar.n)
 
+    def take(start: float, output: Output) -> tuple[float, Output]:
+        taken.append((start, start + int(output.lengths[0]) * frame_seconds))
+        return start, output
+
     with ProgressBar(round(seconds), name="transcribing", unit=" s") as bar:
         stretches = windows.stretches(recogniser.trained, counted())
         if text is None:
-            found = [_transcribe_stretch(recogniser, start, output) for start, output in stretches]
-            text = join_words(each for each, _ in found if each)
-            words = [word for _, some in found for word in some]
+            texts, words = [], []
+            for stretch in search(recogniser, stretches, Counter()):
+                if stretch.text:
+                    take(stretch.start, stretch.output)
+                    texts.append(stretch.text)
+                    words += _words(recogniser, stretch, language)
+            text = join_words(texts)
         else:
             text = " ".join(text.split())
-            arrays = (_log_probs(start, output) for start, output in stretches)
-            words = align(arrays, frame_seconds, text, tokenizer)
+            arrays = (_log_probs(*take(*each)) for each in stretches)
+            words = align(arrays, frame_seconds, text, recogniser.tokenizer, language)
     duration, now = samples / SAMPLE_RATE, 0.0
     for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio
         start = min(max(start, now), duration)
         words[place] = Word(word, start, now := min(max(end, start), duration), confidence)
-    if is_timed:
-        return Transcript(text, words, duration)
-    untimed = Untimed(text, [], duration)
-    untimed.stretches = words
-    return untimed
+    found = Detailed(text, words if is_timed else [], duration)
+    found.segments = None if is_timed else words
+    gaps = pairwise([(0.0, 0.0), *taken, (duration, duration)])
+    found.passed_over = [(end, start) for (_, end), (start, _) in gaps if start - end > 0.25]
+    return found

@@ -2,7 +2,7 @@
 
 A stretch ends in a clear pause. In noisy or gapless speech there may be none, and loudness cannot
 tell a gap between words from a stop within one. The model then runs on a whole window, and the cut
-goes where it writes nothing for longest. Silence is passed over: a model that normalises its input
+goes where it writes nothing for longest. What is not speech is passed over (`voice.py`), as a model
 would find words in it.
 """
 
@@ -14,29 +14,19 @@ import torch
 from torch import Tensor
 
 from decode import Trained
+from extras.recordings.voice import FRAME_SAMPLES, SECOND, detector_for, level_speech
 from extras.streaming.encoder import Unbroken
 from model import HOP_SAMPLES, SAMPLE_RATE, Output
 
 _PAUSE_HOPS, _GAP_HOPS = 50, 5
 _PAUSE_SHARE = 0.08  # a pause is at most this far up from the level of the noise to the speech's
-_BLOCK_SAMPLES, _SPAN_BLOCKS = 800, 21
-STILL_SAMPLES = _BLOCK_SAMPLES * _SPAN_BLOCKS
-_SPEECH_BINS = slice(10, 170)  # 200 to 3,400 Hz
-_STILL_DEVIATION = 0.7  # of a band's power, against its mean: about 0.3 for hiss, and 0 for a hum
+_WHISPER_PAUSE_SECONDS = 3  # it pads each stretch to 30 s, so a shorter pause stays within one
 
 
-def still_spans(wave: Tensor) -> np.ndarray:
-    """For each block of 50 ms, whether nothing happens in the second that it begins."""
-    blocks = len(wave) // _BLOCK_SAMPLES
-    if blocks < _SPAN_BLOCKS // 3:  # a word's middle can be level for this long
-        return np.array([blocks == 0 or not wave.any()])  # and no word fits in under a block
-    cut = wave[: blocks * _BLOCK_SAMPLES].view(blocks, -1) * torch.hann_window(_BLOCK_SAMPLES)
-    power = torch.fft.rfft(cut).abs().square()
-    floor = 1e-7 * power.mean(1, keepdim=True) + 1e-20  # above rounding, and what a hum leaks
-    spans = (power[:, _SPEECH_BINS] + floor).unfold(0, min(blocks, _SPAN_BLOCKS), 1)
-    # Each bin counts against its own mean, so no steady noise can drown the bins that vary.
-    bands = (spans / spans.mean(2, keepdim=True)).unflatten(1, (8, -1)).mean(2)
-    return (bands.std(2).amax(1) < _STILL_DEVIATION).numpy()
+def _still_spans(voiced: np.ndarray, frames: int) -> np.ndarray:
+    """For each frame, whether there is no speech in so many from there on."""
+    so_far, frames = np.append(0, voiced.cumsum()), min(frames, len(voiced))
+    return so_far[frames:] == so_far[: len(so_far) - frames]
 
 
 def _levels(wave: Tensor, hops: int) -> Tensor:
@@ -92,27 +82,37 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
     # of a longer window.
     takes_fragments = model.encoder.takes_fragments or bool(unbroken)
     earliest = window // 2 if takes_fragments else window // 18
+    is_whisper = getattr(model, "is_whisper", False)
+    pause_frames = SECOND * (
+        _WHISPER_PAUSE_SECONDS if is_whisper and most > 10 * SAMPLE_RATE else 1
+    )
+    detect, voiced = detector_for(model), np.zeros(0, bool)  # from the frame of `start` on
     buffered, start = torch.zeros(0), 0
 
     def infer(samples: int) -> Output:
         if unbroken:
             return unbroken.output(start, start + samples if samples < len(buffered) else None)
-        return model.infer(buffered[None, :samples], torch.tensor([samples]))
+        wave = buffered[:samples]
+        if is_whisper:
+            wave = level_speech(wave, voiced[: samples // FRAME_SAMPLES])
+        return model.infer(wave[None], torch.tensor([len(wave)]))
 
     while True:
         while len(buffered) <= most and (piece := next(pieces, None)) is not None:
-            buffered = torch.cat([buffered, piece])
-        ends, still = len(buffered) <= most, still_spans(buffered[:most])
-        if still.all() and ends:
+            buffered, voiced = torch.cat([buffered, piece]), np.append(voiced, detect(piece))
+        ends, ahead = len(buffered) <= most, voiced[: most // FRAME_SAMPLES]
+        if ends and not ahead.any():
             return
-        if still[0]:  # go on to half a second before the next sound
-            blocks = len(still) - 1 if still.all() else still.argmin() + _SPAN_BLOCKS // 2
-            passed = int(blocks) * _BLOCK_SAMPLES
+        still = _still_spans(ahead, pause_frames)
+        if not ahead[:SECOND].any():  # go on to half a second before the next speech
+            passed = (int(np.append(ahead, True).argmax()) - SECOND // 2) * FRAME_SAMPLES
         elif still.any():
-            passed = int(still.argmax()) * _BLOCK_SAMPLES
+            passed = int(still.argmax()) * FRAME_SAMPLES
             yield start / SAMPLE_RATE, infer(passed + SAMPLE_RATE // 2)
         elif ends:
             yield start / SAMPLE_RATE, infer(passed := len(buffered))
+        elif is_whisper:  # each window costs as much as a whole one
+            yield start / SAMPLE_RATE, infer(passed := quietest(buffered, most * 2 // 3, most))
         elif not unbroken and (pause := _first_pause(buffered[:window], earliest)):
             yield start / SAMPLE_RATE, infer(passed := pause)
         elif trained.head == "published":  # a decoder may have no frames to go by
@@ -131,4 +131,5 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             else:
                 output = infer(passed := cut)
             yield start / SAMPLE_RATE, output
+        voiced = voiced[(start + passed) // FRAME_SAMPLES - start // FRAME_SAMPLES :]
         buffered, start = buffered[passed:], start + passed
