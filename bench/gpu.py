@@ -29,22 +29,22 @@ def parts(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
     """A title, the seconds allowed, and Python's arguments."""
     corpus, valid = map(str, synth.make_corpus(folder, 16 if rehearse else 800, 2))
     steps = ["bench/step.py", "--steps", "3", "--batch-seconds", "80", "320", "--preset"]
-    medium, large, choose_model_size = [*steps, "medium"], [*steps, "large"], []
+    medium, large, size = [*steps, "medium"], [*steps, "large"], []
     run = ["--train", *[corpus] * 20, "--preset", "medium", "--batch-seconds", "320"]
     ranks = ["--rounds", "1"]
     if rehearse:
         toy = ["--preset", "tiny", "--steps", "1", "--batch-seconds", "12", "--no-compile"]
         medium = large = ["bench/step.py", *toy, "--only", "plainasr"]
-        choose_model_size = ["--layers", "1", "--width", "16"]
+        size = ["--layers", "1", "--width", "16"]
         run = [
-            "--train", corpus, "--batch-seconds", "3", *choose_model_size, "--rounds", "1",
+            "--train", corpus, "--batch-seconds", "3", *size, "--rounds", "1",
             "--updates", "3",
         ]  # fmt: skip
-        ranks += [*choose_model_size, "--max-steps", "3", "--batch-seconds", "6", "--rows", "2"]
+        ranks += [*size, "--max-steps", "3", "--batch-seconds", "6", "--rows", "2"]
     whole = ["bench/whole_run.py", *run, "--valid", valid]
     found = [
         ("Tests", 900, ["-m", "pytest", "-v", "--no-header", "--tb=short", "tests/test_gpu.py"]),
-        ("Operations and waits", 120, ["bench/operations.py", *choose_model_size]),
+        ("Operations and waits", 120, ["bench/operations.py", *size]),
         ("A whole run", 180, whole),
         ("A step of medium", 900, medium),
     ]

@@ -1,32 +1,33 @@
-"""The operations of one real step, and its waits for the device, as accumulation grows.
+"""The operations that the host starts in real steps, and its waits for the device.
 
-    python bench/operations.py [flags of train.py]
+    python bench/operations.py [--code FOLDER] [flags of train.py]
 
-It runs the demo's corpus through `train.py` with the `small` preset in bfloat16, and counts what
-reaches torch's dispatcher in the fifth step: augmentation, features, the model, the loss and
-the optimizers. Views are left out, as they start no kernel. On a GPU, torch reports each wait. A
-CPU has none, so there the count is of the calls that would wait, by a reading of torch's source.
+It trains the `little` preset in bfloat16 on the demo's corpus, with every effect and splicing at
+their last strength, and counts all that reaches torch's dispatcher from one step to the next, but
+for reading, which workers do. Views start no kernel, and are counted apart. On a GPU, torch reports
+each wait. A CPU has none, so there the count is of the calls that would wait, by torch's source.
+
+`--code` is a checkout of another commit, to count that.
 """
 
-import itertools
+import argparse
+import multiprocessing
 import sys
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from common import machine, table
+from common import ROOT, machine, table
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import train
-from extras import synth
 
 ON_GPU = torch.cuda.is_available()
 # CTC's loss copies three arrays of lengths to the device, and so does its backward pass.
 WAITS = {"_ctc_loss": 3, "_ctc_loss_backward": 3, "nonzero": 1}
+FIRST, STEPS = 3, 2
 
 
 class Counted(Exception):
@@ -34,56 +35,74 @@ class Counted(Exception):
 
 
 class Counting(TorchDispatchMode):
+    """It starts and ends at the call that averages the weights, which every step makes once."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        self.steps = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
-        if not function.is_view and not name.startswith(("empty", "_unsafe_view", "_record")):
-            self.counts[name] += 1
+        if self.steps >= FIRST and not name.startswith(("empty", "_record")):
+            self.counts["views" if function.is_view or name == "_unsafe_view" else name] += 1
+        self.steps += name == "_foreach_lerp_"
+        if self.steps == FIRST + STEPS:
+            raise Counted
         return function(*args, **kwargs or {})
 
 
-def counted(flags: list[str]) -> list[int]:
-    step, found, steps = train.train_step, [], itertools.count()
+def counted(code: Path, flags: list[str]) -> list[int]:
+    sys.path.insert(0, str(code))
+    import config
+    import train
 
-    def counting_step(*arguments):
-        micro_batches = arguments[1]
-        if next(steps) < 4:
-            return step(*arguments)
-        with warnings.catch_warnings(record=True) as caught, Counting() as mode:
-            warnings.simplefilter("always")
-            if ON_GPU:
-                torch.cuda.set_sync_debug_mode("warn")
-            step(*arguments)
-            if ON_GPU:
-                torch.cuda.set_sync_debug_mode("default")
-        waits = 1  # to see whether the gradient is finite
-        waits += sum(each * mode.counts[name] for name, each in WAITS.items())
-        if ON_GPU:
-            waits = sum("called a synchronizing" in str(each.message) for each in caught)
-        found.extend([len(micro_batches), mode.counts.total(), mode.counts["_to_copy"], waits])
-        raise Counted
+    clip = torch.nn.utils.clip_grad_norm_
+
+    def clip_as_on_a_gpu(*arguments, **options):
+        return clip(*arguments, **options | {"foreach": True})
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(train, "train_step", counting_step),
-        suppress(Counted),
+        patch.object(config, "plateau_steps", lambda _: 0),
+        patch.object(torch.nn.utils, "clip_grad_norm_", clip_as_on_a_gpu),
+        warnings.catch_warnings(record=True) as caught,
+        Counting() as mode,
     ):
-        train.main([*flags, "--augment-ramp", "0.001", "--out", out])  # so every effect has begun
-    return found
+        warnings.simplefilter("always")
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train.main([*flags, "--out", out])
+        except Counted:
+            views = mode.counts.pop("views")
+    waits = STEPS + sum(each * mode.counts[name] for name, each in WAITS.items())
+    if ON_GPU:
+        waits = sum("called a synchronizing" in str(each.message) for each in caught)
+        waits = waits * STEPS // mode.steps
+    return [round(x / STEPS) for x in (mode.counts.total(), mode.counts["_to_copy"], views, waits)]
 
 
 def main() -> None:
+    from extras import synth
+
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--code", type=Path, nargs="+", default=[])
+    args, more = parser.parse_known_args()
+    lines, spawn = [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        corpus, valid = map(str, synth.make_corpus(Path(folder), 40, 2))
-        half = "auto" if ON_GPU else "bf16"
-        flags = ["--train", corpus, "--valid", valid, "--preset", "small", "--precision", half]
-        flags += ["--batch-seconds", "16", "--compile", "off", "--workers", "0", *sys.argv[1:]]
-        lines = [counted([*flags, "--micro-seconds", seconds]) for seconds in ("100", "5")]
+        corpus, valid = map(str, synth.make_corpus(Path(folder), 200, 2))
+        flags = ["--train", corpus, "--valid", valid, "--preset", "little", "--compile", "off"]
+        flags += ["--precision", "auto" if ON_GPU else "bf16", "--workers", "1"]
+        flags += ["--augment-ramp", "0.001", *more]
+        for code in ROOT, *args.code:
+            for seconds in "30", "90":
+                with ProcessPoolExecutor(1, spawn) as process:
+                    found = process.submit(counted, code, [*flags, "--batch-seconds", seconds])
+                    lines.append(["now" if code == ROOT else code.name, seconds, *found.result()])
     print(machine())
-    table(["Micro-batches", "Operations", "Of them, casts and copies", "Waits"], lines)
+    header = "Code|Seconds in a step|Operations|Of them, casts and copies|Views|Waits"
+    table(header.split("|"), lines)
 
 
 if __name__ == "__main__":

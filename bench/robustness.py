@@ -55,6 +55,21 @@ def humming(x):
     return with_noise(x, sum((angles * n).sin() / n for n in (1, 2, 3, 5)), 10)
 
 
+def with_sound(sound, before=True):
+    """At the speech's own peak. `sound` is given the times, in seconds."""
+
+    def change(x):
+        made = sound(torch.arange(int(0.3 * SAMPLE_RATE)) / SAMPLE_RATE)
+        made = made * x.abs().max() / made.abs().max()
+        return torch.cat([made, x] if before else [x, made])
+
+    return change
+
+
+def sines(times, *hertz):
+    return sum(torch.sin(2 * torch.pi * each * times) for each in hertz)
+
+
 CHANGES = {
     "Clean": lambda x: x,
     "2 s of zeros on each side, and an offset of 0.001": lambda x: F.pad(x, (32000, 32000)) + 1e-3,
@@ -67,6 +82,12 @@ CHANGES = {
     "Clipped at a fifth of its peak": lambda x: x.clamp(-x.abs().max() / 5, x.abs().max() / 5),
     "Fading by 20 dB from its start to its end": lambda x: x * torch.logspace(0, -1, len(x)),
     "Opus at 12 kbit/s": by_opus,
+    "A beep of 1 kHz before it": with_sound(lambda t: sines(t, 1000)),
+    "A knock after it": with_sound(lambda t: sines(t, 130, 310, 740) * torch.exp(-30 * t), False),
+    # Training has nothing like these: two unrelated tones, a sweep, and a run of clicks.
+    "A telephone's key before it": with_sound(lambda t: sines(t, 770, 1336)),
+    "A chirp before it": with_sound(lambda t: sines(t, 500 + 4000 * t)),
+    "A rattle after it": with_sound(lambda t: torch.randn_like(t) * (t % 0.06 < 0.01), False),
 }
 
 
@@ -97,7 +118,7 @@ def wer(recogniser, waves, texts):
 def words_without_speech(models, paths):
     for path in paths:
         minute = audio.read(path)[: 60 * SAMPLE_RATE].numpy()
-        yield path.name, *(len(each(minute, SAMPLE_RATE).words) for each in models)
+        yield path.name, *(len(each(minute, SAMPLE_RATE).text.split()) for each in models)
 
 
 def lines(models, rows):
@@ -119,7 +140,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"Greedy WER in %; {machine()}")
     runs = [args.run, *args.against]
-    models = [load(run, device="cpu").recogniser for run in runs]
-    table(["Speech", *runs], lines(models, sample(args.manifest, args.rows)))
+    models = [load(run, device="cpu") for run in runs]
+    if args.rows:
+        rows = sample(args.manifest, args.rows)
+        table(["Speech", *runs], lines([each.recogniser for each in models], rows))
     if args.music:
         table(["Words in", *runs], words_without_speech(models, args.music))

@@ -115,7 +115,10 @@ def _build_published(
         f"{config.encoder_lr:g}"
     )
     if (folder := getattr(model.encoder, "states_folder", None)) and device.type == "cpu":
-        say(f"frozen   layers encode each utterance once. Their states stay in {folder}")
+        say(
+            f"frozen   layers run only in the first epoch, which is slow. {folder} keeps the "
+            "result."
+        )
     return tokenizer, model
 
 

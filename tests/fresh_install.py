@@ -24,8 +24,7 @@ import soundfile  # noqa: E402
 from extras import synth  # noqa: E402
 
 TOY_SIZE = ["--layers", "1", "--width", "16", "--max-steps", "2"]
-# Untrained, Whisper has no word times, so it writes plain text.
-SMALLER = {"nvidia/parakeet-tdt-0.6b-v3 talk.wav --format srt": "openai/whisper-tiny talk.wav"}
+SMALLER = {"nvidia/parakeet-tdt-0.6b-v3": "openai/whisper-tiny"}
 # What needs a library that the README's own commands never import.
 MORE = """
 python prepare.py check kinds/ rows.parquet
@@ -78,7 +77,7 @@ def write_inputs(home):
         Path(shutil.copy(wav, home / "my-corpus")).with_suffix(".txt").write_text("go left")
     shutil.copy(wavs[0], home / "talk.wav")
     write_m4a(wavs[0], home / "talk.m4a")
-    (home / "talk.txt").write_text("go left")
+    (home / "talk.txt").write_text("go left 2")
     write_kinds(home / "kinds", wavs)
     table = pyarrow.table({"audio": [{"bytes": wavs[5].read_bytes()}], "text": ["go"]})
     pyarrow.parquet.write_table(table, home / "rows.parquet")

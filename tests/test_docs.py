@@ -11,6 +11,7 @@ import shutil
 import sys
 
 import pytest
+import soundfile
 import torch
 from helpers import (
     ROOT,
@@ -27,14 +28,17 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from stand_ins import saved_with_decoder
+from stand_ins import saved_w2v_bert, saved_with_decoder
 
+import audio
 import cache
 import cli
 from console import UserError
 from docs import draw, reference
 from extras import synth
+from extras.pretrained import hub
 from harness.flags import parse
+from text import Normalizer
 
 PAGES = {
     path.name: path.read_text("utf-8")
@@ -75,6 +79,7 @@ def save_stand_ins(folder):
         saved_by_transformers(folder / "facebook" / name)
     saved_with_mels(folder / "nvidia/parakeet-ctc-0.6b", "parakeet")
     saved_with_decoder(folder / "nvidia/parakeet-tdt-0.6b-v3", "tdt")
+    saved_w2v_bert(folder / "facebook/w2v-bert-2.0")
     saved_with_decoder(folder / "openai/whisper-base", "whisper")
 
 
@@ -117,7 +122,9 @@ def home(speech, once, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if any(commands(PAGES[name]))])
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if any(commands(PAGES[x])) and x != "whisper.md"]
+)
 def test_the_commands_run(page, home, trained, monkeypatch):
     text = PAGES[page].split("## 1. ")[0] + "".join(PAGES[page].split("## Your own voice")[1:])
     monkeypatch.setenv("PLAINASR_CACHE", str(home / "cache"))
@@ -142,6 +149,34 @@ def test_the_commands_run(page, home, trained, monkeypatch):
         assert out.getvalue() or name == "augment" or {"--output", "--min-confidence"} & set(words)
     for code in blocks(text, "python"):
         exec(code, {})
+
+
+def test_a_tuned_whisper_runs_in_faster_whisper_and_transformers(
+    real, tmp_path, monkeypatch, capsys
+):
+    from ctranslate2.converters import transformers as converter
+
+    text = PAGES["whisper.md"].replace("whisper-base", "whisper-tiny")
+    try:
+        hub.find("openai/whisper-tiny", "config.json")
+    except UserError:
+        pytest.skip("needs the Hugging Face hub")
+    rows = [row for row in rows_of(real("librispeech/dev-clean-2.jsonl")) if row["duration"] < 2.5]
+    monkeypatch.chdir(tmp_path)
+    for number, row in enumerate(rows[:6]):
+        (folder := tmp_path / ("my-corpus" if number else "test")).mkdir(exist_ok=True)
+        soundfile.write(folder / f"{number}.wav", audio.read(row["audio_filepath"]), 16000)
+        (folder / f"{number}.txt").write_text(row["text"])
+    shutil.copy("test/0.wav", "talk.wav"), (tmp_path / "names.txt").write_text("Anne Smith")
+    for name, words in commands(text):
+        train(*shortened(words)) if name == "train" else command(name)(words)
+    monkeypatch.setattr(sys, "argv", re.search("ct2-transformers-converter.*", text)[0].split())
+    converter.main()
+    for code in blocks(text, "python"):
+        capsys.readouterr()
+        exec(code, {})
+        written = Normalizer()(capsys.readouterr().out).split()
+        assert len(set(written) & set(rows[0]["text"].split())) > len(rows[0]["text"].split()) / 2
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.stem)

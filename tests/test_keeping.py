@@ -241,7 +241,9 @@ def test_an_export_that_transformers_has_saved_again_opens(tuned, corpus, tmp_pa
 @pytest.mark.parametrize("source", ["whisper"], indirect=True)
 def test_a_base_with_no_generation_config_gives_an_export_that_generates(flags, corpus, tmp_path):
     flags[5] = shutil.copytree(flags[5], tmp_path / "base")
-    (flags[5] / "generation_config.json").write_text('{"is_multilingual": true}')
+    (flags[5] / "generation_config.json").write_text(
+        '{"is_multilingual": true, "begin_suppress_tokens": []}'
+    )
     train(
         *flags, "--head", "published", "--language", "fr", "--max-steps", 1, "--out", tmp_path / "r"
     )

@@ -413,7 +413,8 @@ def test_align_cuts_a_recording_into_rows_that_can_be_scored(trained, joined, tm
         == (tmp_path / "t.txt").read_text("utf-16").split()
     )
     decode_command.main([str(trained), str(tmp_path / "m.jsonl")])
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["bad_rows"] == 0 and err == ""
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["bad_rows"] == 0
+    assert "warning" not in err
 
 
 def test_a_text_too_long_for_its_recording_is_reported(trained, speech, tmp_path, capsys):

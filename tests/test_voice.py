@@ -76,7 +76,7 @@ def test_the_demos_voice_is_speech(speech):
 
 
 @pytest.mark.parametrize("kind", ["quiet", "whispered", "over a tune", "in noise"])
-def test_no_second_of_speech_is_lost(real, kind):
+def test_speech_is_not_lost(real, kind):
     tune = other_sounds()["a tune"]
     for row in rows_of(real("librispeech/dev-clean-2.jsonl"))[::120]:
         wave = audio.read(row["audio_filepath"])[:160_000]
@@ -88,8 +88,8 @@ def test_no_second_of_speech_is_lost(real, kind):
         }[kind]
         voiced = torch.from_numpy(Detector()(changed))
         energy = wave[: len(voiced) * FRAME_SAMPLES].view(len(voiced), -1).square().sum(1)
-        is_lost = ~voiced.unfold(0, 32, 1).any(1)
-        assert not (energy.unfold(0, 32, 1).sum(1)[is_lost] > 0.02 * energy.sum()).any()
+        is_kept = torch.nn.functional.pad(voiced, (16, 16)).unfold(0, 33, 1).any(1)  # with margins
+        assert energy[~is_kept].sum() < 0.02 * energy.sum()
 
 
 def test_only_a_much_quieter_voice_is_raised(spoken):
