@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from extras.decoders.languages import whisper_code, with_prior
 from extras.decoders.vocabulary import described, vocabulary
-from extras.pretrained.whisper import Attention, Pair, sampled
+from extras.pretrained.whisper import Attention, Linear, Pair, linear, sampled
 from model import to_device
 
 FRAME_RATE = 50  # of the encoder's states, and of the timestamps
@@ -33,7 +33,7 @@ class _Layer(nn.Module):
         self.self_attn_layer_norm = nn.LayerNorm(width)
         self.encoder_attn_layer_norm = nn.LayerNorm(width)
         self.final_layer_norm = nn.LayerNorm(width)
-        self.fc1, self.fc2 = nn.Linear(width, inner), nn.Linear(inner, width)
+        self.fc1, self.fc2 = Linear(width, inner), Linear(inner, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(
@@ -117,7 +117,7 @@ class WhisperDecoder(nn.Module):
         return self.layer_norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.embed_tokens.weight).float()
+        return linear(x, self.embed_tokens.weight).float()
 
     def opening(self, audio: Any, shares: Tensor | None = None) -> Tensor:
         """(B, V): its scores for the prompt's second token, which is a language or "no speech"."""

@@ -57,11 +57,24 @@ def sampled(states: Tensor, whole: int) -> tuple[Tensor, Tensor]:
     return places, (places[None] >= near) * math.log((whole - near) / _SAMPLED_FRAMES)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For a search's few tokens, a CPU is up to twice as fast with the weight on the left."""
+    if torch.compiler.is_compiling() or not x.is_cpu or x.shape[:-1].numel() > 8:
+        return F.linear(x, weight, bias)
+    y = (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.k_proj = heads, nn.Linear(width, width, bias=False)
-        self.q_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(3))
+        self.heads, self.k_proj = heads, Linear(width, width, bias=False)
+        self.q_proj, self.v_proj, self.out_proj = (Linear(width, width) for _ in range(3))
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
