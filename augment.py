@@ -99,28 +99,31 @@ def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
 
 @effect("spectrogram", level=Parameter("0~12", -60, 60), size=Parameter("250~200", 10, 2000))
 def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray) -> Tensor:
-    """A beep, a knock or a click of `size` ms, `level` dB over the loudest frame, beside the words.
+    """A beep, a knock or a click of `size` ms, `level` dB over the loudest frame.
 
-    A model that has trained only on speech takes any loud sound for speech.
+    A model that has trained only on speech takes any loud sound for speech. The burst goes where
+    the utterance is quietest, so that it hides no word and the transcript stays true.
     """
+    # What a burst from each frame on would cover is a difference of two running sums.
     frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int)[:, None] + 1
     power, ends = x.sum(2), np.arange(x.shape[1]) + frames  # each (B, T)
     so_far = F.pad(power.sqrt().cumsum(1), (1, 0))
     covered = so_far.gather(1, on(x, ends.clip(max=x.shape[1]))) - so_far[:, :-1]
     overruns = on(x, ends > chosen.lengths[:, None])
-    start = covered.masked_fill(overruns, math.inf).argmin(1, keepdim=True)  # where it is quietest
+    start = covered.masked_fill(overruns, math.inf).argmin(1, keepdim=True)
 
-    pitch, spread, dullness, fading = chosen.uniform(4).T[..., None]  # each (B, 1)
+    height, noisiness, dullness, fading = chosen.uniform(4).T[..., None]  # each (B, 1), 0 to 1
     age = (torch.arange(x.shape[1], device=x.device) - start) / on(x, frames)  # 0 to 1 as it sounds
     envelope = torch.where((age >= 0) & (age < 1), (age * on(x, -15 * fading**2)).exp(), 0)
-    # A peak at each multiple of the pitch. Narrow ones make a tone, and wide ones a noise.
-    hertz, pitch = np.linspace(0, SAMPLE_RATE / 2, x.shape[2]), 100 * 40**pitch
-    multiples = np.rint(hertz / pitch).clip(1)
-    distances = (hertz - pitch * multiples) / (30 * 100 ** (spread**2))
-    tone = multiples ** (-16 * dullness**2) / (1 + distances**4)
+    # A peak at each multiple of the pitch. Narrow peaks make a tone, and wide ones a noise.
+    pitch_hz, peak_hz = 100 * 40**height, 30 * 100 ** (noisiness**2)  # up to 4,000 and 3,000
+    hertz = np.linspace(0, SAMPLE_RATE / 2, x.shape[2])
+    multiples = np.rint(hertz / pitch_hz).clip(1)
+    gains = multiples ** (-16 * dullness**2)  # from equal peaks to hardly any but the first
+    tone = gains / (1 + ((hertz - pitch_hz * multiples) / peak_hz) ** 4)
     tone *= 10 ** (level[:, None] / 10) / tone.sum(1, keepdims=True)
     loudness = (envelope * power.amax(1, keepdim=True))[..., None]
-    grain = hiss(x, chosen).lerp_(x.new_ones(()), on(x, 1 - spread[..., None]))  # a tone has none
+    grain = hiss(x, chosen).lerp_(x.new_ones(()), on(x, 1 - noisiness[..., None]))  # 1 for a tone
     return x.addcmul_(grain.mul_(loudness), on(x, tone)[:, None])
 
 

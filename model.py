@@ -140,18 +140,19 @@ class _Subsampling(nn.Module):
         channels, bands = 1, MELS
         for time_stride in {2: [2, 1], 4: [2, 2], 8: [2, 2, 2]}[subsampling]:
             # After 2 frames of padding, a kernel of 3 ends on its own frame. It never looks ahead,
-            # so it never sees what follows the end of an utterance.
+            # so it never sees what follows the end of an utterance. torch pads the end as well,
+            # which only adds frames that `forward` drops.
             conv = nn.Conv2d(channels, _SUBSAMPLING_CHANNELS, 3, (time_stride, 2), padding=(2, 1))
             self.convs.append(conv)
             channels, bands = _SUBSAMPLING_CHANNELS, bands // 2
         self.project = Linear(channels * bands, width)  # nn.Linear, but faster: see the end
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x = features[..., None].permute(0, 3, 1, 2)  # (B, 1, T, 80), an image in the fast layout
+        x = features[..., None].permute(0, 3, 1, 2)  # an image (B, 1, T, 80), with channels last
         for conv in self.convs:
             x = F.relu(conv(x), inplace=True)
         frames = (features.shape[1] + self.subsampling - 1) // self.subsampling  # rounded up
-        x = x.permute(0, 2, 3, 1).flatten(2).narrow(1, 0, frames)  # the padding added some
+        x = x.permute(0, 2, 3, 1).flatten(2).narrow(1, 0, frames)
         return self.project(x), (lengths + self.subsampling - 1) // self.subsampling
 
 

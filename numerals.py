@@ -31,6 +31,7 @@ _ENGLISH_SIGNS = {
 # Whose full stop ends no sentence, as a name follows.
 TITLES = {*_ENGLISH} - {"jr"} | set("m mme mlle sra srta dra hr sig dott г гр проф д-р ул".split())
 _NUMBER = re.compile(r"(?P<before>\D*)(?P<digits>\d+(?:[.,:/٫٬]\d+)*)(?P<after>\D*)")
+_SIGN = re.compile(f"([{re.escape(''.join(_ENGLISH_SIGNS))}])")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,٬])\d{3})(?:\1\d{3})*")
 
 
@@ -72,45 +73,55 @@ def _whole(digits: str, language: str) -> list[str]:
     return [" ".join(names), *found] if digits[0] == "0" else [*found, " ".join(names)]
 
 
-def _of_digits(digits: str, language: str) -> Iterator[str]:
+def _of_digits(digits: str, language: str, is_exact: bool) -> Iterator[str]:
     """1,000 may be a thousand or a decimal, and 10:30 is two numbers."""
     parts = re.split(r"\D", digits)
     if len(parts) > 1 and _GROUPED.fullmatch(digits):
         yield from _whole("".join(parts), language)[:-1]
-    if len(parts) == 2 and len(digits) <= _MOST_DIGITS and digits[len(parts[0])] in ".,٫":
-        yield from _spelt(".".join(parts), language)
-        point = [x for x in (_spelt("1.1", language) or [""])[0].split()[1:-1]]  # such as virgule
-        for whole, fraction in itertools.product(*(_whole(part, language) for part in parts)):
-            yield " ".join([whole, *point, fraction])
-    yield from map(" ".join, itertools.product(*(_whole(part, language) for part in parts)))
+    whole, _, fraction = re.sub("[,٫](?=\\d+$)", ".", digits).rpartition(".")
+    point = (_spelt("1.1", language) or [""])[0].split()[1:-1] or ["."]  # such as virgule
+    if fraction.isdecimal() and (whole.isdecimal() or _GROUPED.fullmatch(whole)):
+        sides = _whole(re.sub(r"\D", "", whole), language), _whole(fraction, language)[::-1]
+        yield from (" ".join([a, *point, b]) for a, b in itertools.product(*sides))
+    pieces = re.split(r"(\D)", digits) if is_exact else parts
+    options = [_whole(x, language) if x.isdecimal() else [x] for x in pieces]
+    if language == "en" and digits.endswith(":00") and not is_exact:
+        options[-1] = ["o'clock", "", *options[-1]]
+    yield from map(" ".join, itertools.product(*options))
 
 
-def _of_number(before: str, digits: str, after: str, language: str) -> Iterator[str]:
+def _of_number(
+    before: str, digits: str, after: str, language: str, is_exact: bool
+) -> Iterator[str]:
     suffix = unicodedata.normalize("NFKD", after)
     if suffix.isalpha() and digits.isdecimal() and len(digits) <= _MOST_DIGITS:  # 1st, 2e, 3º
         ordinals = _spelt(int(digits), language, ordinal=True)
         yield from (f"{before} {each}" for each in ordinals if each.endswith(suffix))
     signs = _ENGLISH_SIGNS if language == "en" else {}
-    if before in signs and before not in "+-":  # a currency is said after its amount
-        before, after = "", after or before
-    for number in _of_digits(digits, language):
-        for first, last in itertools.product(*(signs.get(x, (x,)) for x in (before, after))):
-            yield f"{first} {number} {last}"
+    first, last = (_SIGN.split(each) for each in (before, after))
+    last += [x for x in first if x in signs and x not in "+-"]  # a currency follows its amount
+    first = [x for x in first if x not in signs or x in "+-"]
+    for number in _of_digits(digits, language, is_exact):
+        options = (signs.get(x, (x,)) for x in [*first, number, *last])
+        yield from map(" ".join, itertools.product(*options))
 
 
 @lru_cache(maxsize=2**14)
-def readings(word: str, language: str, normalize: Normalizer) -> Readings:
-    """Of a normalised word. One that is no number or title has only itself."""
-    if language == "en" and word in _ENGLISH:
-        return word, *_ENGLISH[word]
+def readings(word: str, language: str, normalize: Normalizer, is_exact: bool = False) -> Readings:
+    """Of a normalised word. One that is no number or title has only itself.
+
+    People leave out the mark within 10:30 or 2.50, but an exact reading never does.
+    """
+    if language == "en" and (spoken := _ENGLISH.get(word) or _ENGLISH_SIGNS.get(word)):
+        return word, *spoken
     if not ((match := _NUMBER.fullmatch(word)) and can_read(language)):
         return (word,)
     before, digits, after = match.groups()
     digits = re.sub(r"\d", lambda digit: str(int(digit[0])), digits)  # of any script
-    found = itertools.islice(_of_number(before, digits, after, language), _MOST_READINGS)
+    found = itertools.islice(_of_number(before, digits, after, language, is_exact), _MOST_READINGS)
     # Normalisation keeps a sign only beside a digit, and losing one must still be an error.
-    spoken = (" ".join(normalize(part) or part for part in reading.split()) for reading in found)
-    return tuple(dict.fromkeys(spoken))
+    normalised = (" ".join(normalize(part) or part for part in each.split()) for each in found)
+    return tuple(dict.fromkeys(normalised))
 
 
 def _fit(ours: Sequence[Readings], theirs: Sequence[Readings]) -> list[str]:
@@ -163,7 +174,10 @@ def as_said(
     if not language:
         return reference, hypothesis
     texts = [split_words(text) for text in (reference, hypothesis)]
-    ours, theirs = ([readings(word, language, normalize) for word in text] for text in texts)
+    # Where each has digits that the other lacks, 1.5 must not pass for 15, both as "one five".
+    a, b = (set(filter(_NUMBER.fullmatch, text)) for text in texts)
+    is_exact = bool(a - b and b - a)
+    ours, theirs = ([readings(x, language, normalize, is_exact) for x in text] for text in texts)
     if all(each == (word,) for each, word in zip(ours + theirs, sum(texts, []), strict=True)):
         return reference, hypothesis
     first, second = choose(ours, theirs)

@@ -103,7 +103,7 @@ def main(flags: list[str] | Config) -> None:
         steps = estimate_steps(settings, sampler)
         run.restore(state, dataset)  # loads the weights and optimizers of a run that resumes
         with (
-            # torch.compile in a long run on a GPU, and smaller savings in others.
+            # Such as torch.compile, in a long run on a GPU. Each bucket is a shape to compile.
             machine.speed_up(model, ema, settings, steps, shapes=len(sampler.boundaries)),
             Monitor(settings, run.folder, sampler, progress) as monitor,
             # A DataLoader over the dataset. Each item is one step's `dataset.micro_batches(batch)`.
@@ -150,7 +150,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
     # With `device_ids`, DDP would move the lengths to the GPU too, so that is not given.
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if LAUNCHED else model
     weights, ema_weights = model.trained_weights(), state.ema.trained_weights()
-    aligner = make_aligner(state.ema, settings)
+    aligner = make_aligner(state.ema, settings)  # its lower half, which finds where the words are
 
     if progress.validation_due:  # before a published model's first step, or after a stop
         validate(state, run, monitor)
@@ -159,7 +159,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
 
     for micro_batches in loader:
         if progress.step >= first_splice_step(settings):
-            # The averaged model finds the words, whose audio and text are then shuffled together.
+            # Shuffle each utterance's words, audio and text together (splice.py).
             with mixed_precision(settings, model.device):
                 micro_batches = [
                     splice_batch(batch, aligner, state.tokenizer, settings.splice)

@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # the numbers of these two settings, in malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # the numbers of these settings, in malloc.h
 
 
 @contextmanager
@@ -22,5 +22,8 @@ def keep_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2**26), libc.mallopt(_MMAP_MAX, 2**16)
+        # Once any is set, glibc no longer adapts these two. So they get the most that it would
+        # give.
+        libc.mallopt(_TRIM_THRESHOLD, 2**26), libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_MMAP_MAX, 2**16)
         libc.malloc_trim(0)

@@ -65,7 +65,7 @@ def load_model(source: str | Path, device: torch.device) -> Transcriber:
     model.encoder.takes_fragments |= saved.trained_on_joins
     trained = Trained(model, saved.tokenizer, saved.config.head, saved.usual_seconds, saved.by_head)
     loaded = Transcriber(Recogniser(trained), saved.history, saved.step, saved.is_unchanged)
-    return replace(loaded, language=language_code(saved.config.language))
+    return replace(loaded, language=language_code(getattr(model.decoder, "language", None)))
 
 
 def _tune_lm(

@@ -121,17 +121,20 @@ def evaluate(
     """Training's validation: every utterance by greedy search, or none if it is `interrupted`."""
     with closing(infer_batches(trained, rows, worker_count)) as batches:
         wanted = takewhile(lambda _: not interrupted(), batches)
+        language = getattr(trained.model.decoder, "language", None) or ""
+        counting = Counting(trained.tokenizer.normalize, language)
         if trained.head == "ctc":
             results = score(wanted, Recogniser(trained))
         else:
             from extras.heads.both import BothHeads
 
-            results = _of_better_head(score(wanted, BothHeads(trained), 2), trained)
+            results = _of_better_head(
+                score(wanted, BothHeads(trained), 2, counting), trained.head, counting
+            )
     return results if len(results) == len(rows.ids) else []
 
 
-def _of_better_head(results: list[Result], trained: Trained) -> list[Result]:
-    counting, head = Counting(trained.tokenizer.normalize), trained.head
+def _of_better_head(results: list[Result], head: str, counting: Counting) -> list[Result]:
     seconds = [counting.scored(each, each.hypotheses[1]) for each in results]
     by_head = [{"ctc": a.errors, head: b.errors} for a, b in zip(results, seconds, strict=True)]
     results = [each._replace(by_head=both) for each, both in zip(results, by_head, strict=True)]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from helpers import decoded, read_lines, rows_of, write_lines, write_tone
 
-import decode
 import lm
 from console import UserError
 from decode import Hypothesis
@@ -28,12 +27,10 @@ def saying(monkeypatch, trained, tmp_path, capsys):
             for n, (text, _) in enumerate(pairs)
         ]
 
-        def score(batches, recogniser, nbest, real=scoring.score):
-            results = []
-            for each, (_, text) in zip(real(batches, recogniser), pairs, strict=True):
-                errors = decode.count_errors([each.reference], [text])
-                results.append(each._replace(hypotheses=[Hypothesis(text)], errors=errors))
-            return results
+        def score(batches, recogniser, nbest, counting):
+            found = zip(scoring.score(batches, recogniser), pairs, strict=True)
+            results = [each._replace(hypotheses=[Hypothesis(text)]) for each, (_, text) in found]
+            return [counting.scored(each, each.hypotheses[0]) for each in results]
 
         monkeypatch.setattr(decode_command, "score", score)
         return decoded(capsys, trained, write_lines(tmp_path / "m.jsonl", rows), *flags)
@@ -73,7 +70,7 @@ def test_speakers_are_resampled_where_they_are_named(saying, tmp_path):
 
 def test_errors_with_digits_are_counted_and_no_tokens_are_advised(saying):
     result, out = saying([("it is $3.50 or 50%", "it is three fifty or"), ("1,000 go", "no")])
-    assert "3 of the missed words have digits" in out and result["words"] == 7
+    assert "5 of the errors involve digits" in out and result["words"] == 7
     assert "--init" not in out and "cannot write 3" not in out
 
 

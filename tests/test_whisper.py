@@ -114,20 +114,36 @@ def test_a_search_that_does_not_fit_takes_fewer_windows(stand_in, speech, capsys
 
 
 @pytest.mark.parametrize(
-    ("tokens", "expected", "end"),
+    ("tokens", "finished", "unfinished"),
     [
-        ([100, 1, 2, 150, 150, 3, 200], [(1, 0, 1), (2, 0, 1), (3, 1, 2)], 2),
-        ([100, 1, 150, 160, 2], [(1, 0, 1)], 1),  # what is unfinished is written again
-        ([125, 1, 2], [(1, 0.5, 9), (2, 0.5, 9)], 9),  # from a model that forgot to close it
-        ([1], [(1, 0, 9)], 9),
-        ([100, 1, 900], [(1, 0, 9)], 9),
-        ([], [], 9),
+        ([100, 1, 2, 150, 150, 3, 200], [(1, 0, 1), (2, 0, 1), (3, 1, 2)], []),
+        ([100, 1, 150, 160, 2], [(1, 0, 1)], [(2, 1.2, 9)]),
+        ([1], [], [(1, 0, 9)]),
+        ([100, 1, 900], [(1, 0, 9)], []),
     ],
 )
-def test_tokens_get_their_segments_times(tokens, expected, end):
-    text = whisper_search.Text([DecodedToken(token, 1.0) for token in tokens])
-    found, reached = segments.timed(text, 100, 9)
-    assert [(x.token, x.start, x.end) for x in found] == expected and reached == end
+def test_tokens_get_their_segments_times(tokens, finished, unfinished):
+    found = segments.timed(whisper_search.Text([DecodedToken(x, 1.0) for x in tokens]), 100, 9)
+    assert [[(x.token, x.start, x.end) for x in each] for each in found] == [finished, unfinished]
+
+
+def test_a_window_that_is_cut_short_is_halved_and_a_last_word_is_kept(tiny, reading, monkeypatch):
+    rows, search = (
+        [reading("1272-135031-0003")[0], reading("174-168635-0000")[0]],
+        whisper_search.beam_search,
+    )
+
+    def failing(decoder, audio, prompts, seconds, beam):
+        texts = search(decoder, audio, prompts, seconds, beam)
+        if seconds[0] > 8:
+            return [texts[0]._replace(tokens=texts[0].tokens[:4], is_cut=True)]
+        return [  # each ends with a segment that is begun and not finished
+            x._replace(tokens=[*x.tokens, x.tokens[-1], DecodedToken(1079, 1.0)]) for x in texts
+        ]
+
+    monkeypatch.setattr(whisper_search, "beam_search", failing)
+    text = tiny(joined(rows), 16000).text
+    assert text.endswith(" Yes") and errors(rows, text.replace("Yes", "")).wer < 0.2
 
 
 def test_it_goes_on_from_the_last_timestamp(tiny, reading, monkeypatch):
@@ -242,6 +258,17 @@ def test_a_language_that_is_stored_with_the_model_is_obeyed(stand_in, speech, tm
     texts = {code: load(stand_in, language=code)(path).text for code in ("en", "fr", "ml")}
     assert len(set(texts.values())) == 3 and load(folder)(path).text == texts["fr"]
     assert load(folder, language="ml")(path).text == texts["ml"]
+
+
+def test_a_column_overrides_the_stored_language_for_good(stand_in, speech, tmp_path):
+    folder = shutil.copytree(stand_in, tmp_path / "x")
+    usual = json.loads((folder / "generation_config.json").read_text())
+    (folder / "generation_config.json").write_text(json.dumps(usual | {"language": "french"}))
+    corpus = write_lines(tmp_path / "m", [x | {"language": "en"} for x in rows_of(speech[1])[:2]])
+    flags = ["--pretrained", folder, "--head", "published", "--max-steps", 1, "--width", 16]
+    train("--train", corpus, "--valid", corpus, *flags, "--out", tmp_path / "run")
+    decoder = load(tmp_path / "run").model.decoder
+    assert decoder.language is None and decoder.shares == {"en": 1}
 
 
 @given(st.lists(st.floats(0, 0.89), min_size=1, max_size=5))

@@ -138,6 +138,8 @@ def decide(
         decoder, windows = model.decoder, [output.encoded[0] for output, _ in rows]
         spoken = list(_detected(decoder, windows)) if language else []
         decoder.shares = _language_shares(decoder, train, windows)
+        if not language and list(decoder.shares) != [decoder.language]:
+            decoder.language = None  # the corpus has others than the one stored with the model
         error, language, layout = cer(), decoder.language, layout | {"languages": decoder.shares}
         decoder.language, decoder.shares = None, {}
         if spoken not in ([], [language]) and cer() < error / 2:

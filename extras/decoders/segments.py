@@ -1,12 +1,13 @@
 """From Whisper's tokens to timed segments, with no speech left out and no words made up.
 
 Whisper may stop before the speech does. It then goes on from its last timestamp, in a new window.
+Where it loops or runs out of tokens before any timestamp, it gets the window in two halves.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,12 @@ from extras.decoders.vocabulary import DecodedToken, vocabulary
 from extras.decoders.whisper import FRAME_RATE, WhisperDecoder
 from extras.decoders.whisper_search import Text
 from extras.recordings import voice
-from extras.recordings.windows import stretches
+from extras.recordings.windows import quietest, stretches
 from model import SAMPLE_RATE, Output
 from text import join_words
 
 _MOST_BYTES = {"cpu": 1e9, "cuda": 4e9}  # of keys and values at once
+_LEAST_HALVED_SAMPLES = 8 * SAMPLE_RATE
 _WIDEST_BEAM = 32
 # As published: there is no speech if Whisper says so, and is also unsure of its words.
 _NO_SPEECH, _LEAST_MEAN_SCORE = 0.6, -1.0
@@ -45,24 +47,17 @@ def unlooped(decoded: list[DecodedToken]) -> list[DecodedToken]:
     return decoded[: min(map(first_round, range(1, len(tokens) // 2 + 1)), default=len(tokens))]
 
 
-def timed(text: Text, first_timestamp: int, seconds: float) -> tuple[list[DecodedToken], float]:
-    """The tokens, each with its segment's times, and the second up to which they account.
-
-    An unfinished segment after finished ones is left for the next window.
-    """
-    done: list[DecodedToken] = []
-    begun: list[DecodedToken] = []
-    start = 0.0
+def timed(text: Text, first_timestamp: int, seconds: float) -> tuple[Decoded, Decoded]:
+    """The tokens of the finished segments and of an unfinished one, with their segments' times."""
+    done, begun, start = Decoded(), Decoded(), 0.0
     for each in text.tokens:
         if each.token < first_timestamp:
-            begun.append(each)
+            begun.append(each._replace(start=start, end=seconds))
         else:
-            now = min((each.token - first_timestamp) / FRAME_RATE, seconds)
-            done += [token._replace(start=start, end=now) for token in begun]
-            start, begun = now, []
-    done = done or [token._replace(start=start, end=seconds) for token in begun]
-    done = unlooped(done) if text.is_cut else done
-    return done, done[-1].end if done else seconds
+            start = min((each.token - first_timestamp) / FRAME_RATE, seconds)
+            done += [token._replace(end=start) for token in begun]
+            begun = Decoded()
+    return done, begun
 
 
 def _speech_follows(voiced: np.ndarray, seconds: float) -> bool:
@@ -152,22 +147,35 @@ class Whisper(Published):
             is_doubted = no_speech > 0 and scores[no_speech] > _NO_SPEECH
             yield Text([]) if is_doubted and text.mean_score < _LEAST_MEAN_SCORE else text, code
 
+    def _settle(self, window: Window, text: Text) -> tuple[list[DecodedToken], list[int]]:
+        """The tokens to keep, and the samples at which any windows to decode again begin."""
+        samples = len(window.wave)
+        done, begun = timed(text, self.model.decoder.first_timestamp, samples / SAMPLE_RATE)
+        if text.is_cut and not done and samples > _LEAST_HALVED_SAMPLES:
+            return [], [0, quietest(window.wave, samples // 3, 2 * samples // 3)]
+        kept = unlooped(done or begun) if text.is_cut else done + begun
+        end = (kept if text.is_cut else done)[-1].end if done else 0
+        # Without the detector, all sound seems to be speech.
+        may_go_on = voice.uses_vad(self.model) or begun or text.is_cut
+        if end and may_go_on and _speech_follows(window.voiced, end):
+            return kept[: len(done)], [round(end * SAMPLE_RATE)]
+        return kept, []
+
     def _together(self, windows: list[Window], votes: Counter[str] | None) -> list[Decoded]:
-        model: Any = self.model
-        found, unfinished = [], []
+        found, again = [], []
         for window, (text, code) in zip(windows, list(self._search(windows, votes)), strict=True):
-            seconds = len(window.wave) / SAMPLE_RATE
-            tokens, end = timed(text, model.decoder.first_timestamp, seconds)
+            tokens, starts = self._settle(window, text)
             has_words = any(map(str.isalnum, self.text(tokens)))
             found.append(Decoded(_trimmed(tokens, window.voiced) if has_words else ()))
             found[-1].language = code
-            if end > 0 and _speech_follows(window.voiced, end):
-                rest = window.wave[round(end * SAMPLE_RATE) :]
-                output = model.infer(rest[None], torch.tensor([len(rest)]), [{"language": code}])
-                unfinished.append((found[-1], end, output))
-        rests = self.decoded([output for _, _, output in unfinished])
-        for (decoded, end, _), more in zip(unfinished, rests, strict=True):
-            decoded += _later(more, end)
+            for start, end in pairwise([*starts, len(window.wave)]):
+                wave, length = window.wave[None, start:end], torch.tensor([end - start])
+                again.append(
+                    (found[-1], start, self.model.infer(wave, length, [{"language": code}]))
+                )
+        rests = self.decoded([output for _, _, output in again])
+        for (decoded, start, _), more in zip(again, rests, strict=True):
+            decoded += _later(more, start / SAMPLE_RATE)
         return found
 
 

@@ -118,6 +118,7 @@ class Tdt(nn.Module):
     }  # fmt: skip
     languages = sorted(SCRIPTS)
     has_times = True
+    language: str | None = None
 
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
@@ -145,6 +146,7 @@ class Tdt(nn.Module):
         return code if (code := language_code(language)) in SCRIPTS else None
 
     def keep_to(self, language: str) -> None:
+        self.language = language
         if SCRIPTS[language] not in self.layout.get("scripts", ()):  # a run may have several
             self.banned = self._outside([SCRIPTS[language]])
 

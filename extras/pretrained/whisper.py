@@ -61,7 +61,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """For a search's few tokens, a CPU is up to twice as fast with the weight on the left."""
     if torch.compiler.is_compiling() or not x.is_cpu or x.shape[:-1].numel() > 8:
         return F.linear(x, weight, bias)
-    y = (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y + bias
 
 

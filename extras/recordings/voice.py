@@ -117,9 +117,13 @@ class Detector:
         return found
 
 
-def detector_for(model: object) -> Detector:
+def uses_vad(model: object) -> bool:
     """`load` notes on a model whether --vad is off."""
-    return Detector(getattr(model, "uses_vad", True))
+    return getattr(model, "uses_vad", True)
+
+
+def detector_for(model: object) -> Detector:
+    return Detector(uses_vad(model))
 
 
 def level_speech(wave: Tensor, voiced: np.ndarray) -> Tensor:
