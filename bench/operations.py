@@ -2,10 +2,11 @@
 
     python bench/operations.py [--code FOLDER] [flags of train.py]
 
-It trains the `little` preset in bfloat16 on the demo's corpus, with every effect and splicing at
-their last strength, and counts all that reaches torch's dispatcher from one step to the next, but
-for reading, which workers do. Views start no kernel, and are counted apart. On a GPU, torch reports
-each wait. A CPU has none, so there the count is of the calls that would wait, by torch's source.
+It trains a narrow `little` preset in bfloat16 on the demo's corpus, with every effect and splicing
+at their last strength, and counts all that reaches torch's dispatcher from one step to the next,
+but for reading, which workers do. Views start no kernel, and are counted apart. On a GPU, torch
+reports each wait. A CPU has none, so there the count is of the calls that would wait, by torch's
+source.
 
 `--code` is a checkout of another commit, to count that.
 """
@@ -54,6 +55,7 @@ class Counting(TorchDispatchMode):
 
 def counted(code: Path, flags: list[str]) -> list[int]:
     sys.path.insert(0, str(code))
+    multiprocessing.set_start_method("fork", force=True)  # so that its worker has the same code
     import config
     import train
 
@@ -92,9 +94,9 @@ def main() -> None:
     lines, spawn = [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         corpus, valid = map(str, synth.make_corpus(Path(folder), 200, 2))
-        flags = ["--train", corpus, "--valid", valid, "--preset", "little", "--compile", "off"]
+        flags = ["--train", corpus, "--valid", valid, "--preset", "little", "--width", "16"]
         flags += ["--precision", "auto" if ON_GPU else "bf16", "--workers", "1"]
-        flags += ["--augment-ramp", "0.001", *more]
+        flags += ["--compile", "off", "--augment-ramp", "0.001", *more]
         for code in ROOT, *args.code:
             for seconds in "30", "90":
                 with ProcessPoolExecutor(1, spawn) as process:

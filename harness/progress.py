@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from config import Settings, plateau_steps
 from data import BucketSampler, GlobalBatch
 
+QUICKLY_PLANNED = 100_000  # utterances
+
 
 @dataclass
 class Progress:
@@ -73,14 +75,18 @@ class Progress:
             self.best_error, self.best_loss = min(error, self.best_error), loss
 
 
-def estimate_steps(settings: Settings, sampler: BucketSampler) -> int:
-    """In the whole run. Joins make the epochs longer and longer, so this is for the middle one.
+def typical_epoch(settings: Settings, sampler: BucketSampler) -> int:
+    """The middle one, as joins make them longer and longer. But planning an epoch of a large corpus
+    takes seconds, so there it is the one at hand."""
+    is_large = len(sampler.ids) > QUICKLY_PLANNED
+    return sampler.latest[0] if is_large and sampler.latest else (settings.epochs or 0) // 2
 
-    Planning that one would take seconds for a large corpus, so it is scaled from the one at hand.
-    """
+
+def estimate_steps(settings: Settings, sampler: BucketSampler) -> int:
+    """In the whole run."""
     if not settings.epochs:
         return settings.max_steps or 0
-    planned, middle = sampler.latest[0] if sampler.latest else 0, settings.epochs // 2
+    epochs = typical_epoch(settings, sampler), settings.epochs // 2
     sample = sampler.ids[:: 1 + len(sampler.ids) // 10_000]
-    now, then = (sampler.frames(sample, x, sampler.clock(x)).sum() for x in (planned, middle))
-    return round(settings.epochs * sampler.epoch_steps(planned) * then / now)
+    typical, middle = (sampler.frames(sample, x, sampler.clock(x)).sum() for x in epochs)
+    return round(settings.epochs * sampler.epoch_steps(epochs[0]) * middle / typical)

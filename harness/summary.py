@@ -11,7 +11,7 @@ from data import TrainingSet
 from harness import ranks
 from harness.corpus import announce, by_manifest
 from harness.folder import reserve_space
-from harness.progress import Progress, estimate_steps
+from harness.progress import Progress, estimate_steps, typical_epoch
 from harness.run import Run, State
 from manifest import Selection
 from model import FRAME_RATE, SAMPLE_RATE
@@ -86,7 +86,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     frame_ms = 1000 * model.encoder.framing.hop_samples / SAMPLE_RATE
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
     boundaries = dataset.sampler.boundaries
-    padding_share, padding = waste(dataset, progress.epoch)
+    padding_share, padding = waste(dataset, typical_epoch(settings, dataset.sampler))
     counts, sizes = np.array([dataset.accumulation(bucket) for bucket in range(len(boundaries))]).T
     optimizers = " and ".join(type(each).__name__ for each in state.optimizers)
     schedule = f"after {settings.warmup_steps:,} steps of warm-up"

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import augment
 import data
 from config import Config
-from harness import machine, memory, workers
+from harness import machine, memory, progress, workers
 from harness.casts import cast_together
 from harness.decoded import KeepDecoded
 from manifest import Row
@@ -70,7 +70,8 @@ def test_a_kept_utterance_is_read_again_once_its_file_changes(tmp_path):
     assert load(row, tokenizer).problem == "is missing"
 
 
-def test_a_start_plans_one_epoch(small, tmp_path, monkeypatch):
+def test_a_start_on_a_large_corpus_plans_one_epoch(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "QUICKLY_PLANNED", 10)
     planned, real = [], data.buckets.cut
     monkeypatch.setattr(data.buckets, "cut", lambda *x: planned.append(1) or real(*x))
     train(*small[:4], "--epochs", 30, "--dry-run", "--out", tmp_path)
