@@ -107,7 +107,7 @@ def token_frames(
     """
     columns = to_device(F.pad(tokens, (1, 0), value=BLANK), log_probs.device)
     scores = log_probs.take_along_dim(columns[:, None], 2)  # (B, T, 1 + U)
-    places = torch.arange(1, columns.shape[1]).expand_as(tokens)
+    places = torch.arange(1, columns.shape[1]).repeat(len(tokens), 1)
     losses = ctc_losses(scores.requires_grad_(), lengths, places, token_lengths)
     [gradient] = torch.autograd.grad(losses.sum(), scores)
     is_predicted = scores == log_probs.amax(2, keepdim=True)
