@@ -192,7 +192,8 @@ class Config:
     splice: float | None = setting(
         None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
         "into a new sentence, in a share of the steps that grows over --augment-ramp. By default "
-        "0.5 for under 10 hours, but 0 with --augment none, --init, --streaming or --pretrained.", least=0, below=1)
+        "0.5 for under 10 hours, but 0 with --augment none, --init, --streaming or --pretrained.",
+        least=0, below=1)
     seed: int = setting(
         0, "Decides the first weights, the batches, augmentation and dropout.",
         least=0, below=2**32)

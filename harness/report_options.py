@@ -111,7 +111,8 @@ def _by_value(
 
 def _table(by: dict[str, dict[str, Any]], column: str) -> Iterator[str]:
     is_compared = any("difference" in each for each in by.values())
-    yield f"{'WER':>8} {'CER':>8} {'count':>7}{'  difference, and its interval' * is_compared}  {column}"
+    more = "  difference, and its interval" if is_compared else ""
+    yield f"{'WER':>8} {'CER':>8} {'count':>7}{more}  {column}"
     for name in sorted(by, key=lambda name: by[name]["wer"], reverse=True)[:_LISTED]:
         figures = "{wer:8.2%} {cer:8.2%} {utterances:7,}".format(**by[name])
         if is_compared:
