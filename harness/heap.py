@@ -1,7 +1,7 @@
 """A step on a CPU frees all its memory, and the next asks for the same again.
 
 glibc hands large blocks back to Linux at once, and Linux then has to clear and map each page anew,
-which is slow, above all in a virtual machine. So during training they are kept.
+which is slow, above all in a virtual machine. So they are kept, in training and in transcribing.
 """
 
 import ctypes

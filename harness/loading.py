@@ -15,6 +15,7 @@ from config import Config
 from console import UserError, say
 from decode import Recogniser, Trained
 from harness import checkpoint, machine
+from harness.heap import keep_freed_memory
 from harness.hold_out import History
 from harness.layout import CONFIG, DEMO_OUT, VALID, folder_of, is_published
 from model import Model
@@ -49,7 +50,10 @@ class Transcriber:
         """The `text`, `words` and `duration` of a recording of any length: see docs/decoding.md."""
         from extras.recordings import transcripts
 
-        return transcripts.transcribed(self.recogniser, sound, rate, text, channel, self.language)
+        with keep_freed_memory():
+            return transcripts.transcribed(
+                self.recogniser, sound, rate, text, channel, self.language
+            )
 
 
 def load_model(source: str | Path, device: torch.device) -> Transcriber:

@@ -29,12 +29,6 @@ def _still_spans(voiced: np.ndarray, frames: int) -> np.ndarray:
     return so_far[frames:] == so_far[: len(so_far) - frames]
 
 
-def _last_pause(voiced: np.ndarray, earliest: int) -> int | None:
-    """The sample in the middle of the last quarter of a second that has no speech."""
-    pauses = (np.flatnonzero(_still_spans(voiced, SECOND // 4)) + SECOND // 8) * FRAME_SAMPLES
-    return int(pauses[-1]) if len(pauses) and pauses[-1] >= earliest else None
-
-
 def _levels(wave: Tensor, hops: int) -> Tensor:
     """For each hop of 10 ms, the loudness of so many from there on."""
     # Differences weigh rumble down, and the hiss of an "s" up.
@@ -118,8 +112,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
         elif ends:
             yield start / SAMPLE_RATE, infer(passed := len(buffered))
         elif is_whisper:  # each window costs as much as a whole one
-            passed = _last_pause(ahead, most // 2) or quietest(buffered, most * 2 // 3, most)
-            yield start / SAMPLE_RATE, infer(passed)
+            yield start / SAMPLE_RATE, infer(passed := quietest(buffered, most * 2 // 3, most))
         elif not unbroken and (pause := _first_pause(buffered[:window], earliest)):
             yield start / SAMPLE_RATE, infer(passed := pause)
         elif trained.head == "published":  # a decoder may have no frames to go by
