@@ -78,7 +78,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 def _orthogonalise_by_inverse(x: Tensor) -> Tensor:
-    """The same in half the time, where there is so little rounding that a matrix can be inverted.
+    """The same in less time, where there is so little rounding that a matrix can be inverted.
 
     With r = 1 / (1 + c s^2), the factor a + b r takes whatever s is from 0.003 to 1 to between 0.35
     and 1 (Nakatsukasa and others, 2010). One step of Newton-Schulz then does the rest.

@@ -46,7 +46,7 @@ from harness.corpus import bucket_sampler, with_python_rows
 from harness.loading import Transcriber, load_trained_run
 from harness.models import build_model
 from harness.monitor import Monitor
-from harness.progress import Progress, estimate_steps
+from harness.progress import Progress
 from harness.run import Run, State, open_run
 from manifest import Selection
 from model import Model
@@ -100,11 +100,9 @@ def main(flags: list[str] | Config) -> None:
         if settings.dry_run:
             return summary.print_dry_run(dataset)
 
-        steps = estimate_steps(settings, sampler)
         run.restore(state, dataset)  # loads the weights and optimizers of a run that resumes
         with (
-            # Such as torch.compile, in a long run on a GPU. Each bucket is a shape to compile.
-            machine.speed_up(model, ema, settings, steps, shapes=len(sampler.boundaries)),
+            machine.speed_up(model, ema, settings, sampler),  # such as by torch.compile
             Monitor(settings, run.folder, sampler, progress) as monitor,
             # A DataLoader over the dataset. Each item is one step's `dataset.micro_batches(batch)`.
             workers.training_loader(dataset, progress, settings, device) as loader,

@@ -30,7 +30,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import train
 from config import PRESETS, Config
-from harness.machine import has_bfloat16, speed_up
+from harness.machine import has_bfloat16, speed_up_uncompiled
 from model import MELS
 
 VOCABULARY, DROPOUT = 256, 0.1
@@ -76,7 +76,7 @@ class Contender:
             for group in optimizer.param_groups:
                 group["lr"] = 1e-4
         if name == "plainasr" and "compiled" not in way:  # as train.py does, until the process ends
-            self.sped_up = speed_up(self.model, self.model, settings, steps=0, shapes=1)
+            self.sped_up = speed_up_uncompiled([self.model], settings)
             self.sped_up.__enter__()
         for block in self.model.encoder.blocks if "compiled" in way else ():
             block.compile(dynamic=False)

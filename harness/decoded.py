@@ -1,10 +1,10 @@
 """A small corpus, decoded once: without workers, reading takes up to a tenth of each step."""
 
-import os
 from collections.abc import Callable
 
 from torch.utils.data import get_worker_info
 
+import cache
 from data import Utterance
 from manifest import Row
 from text import Tokenizer
@@ -20,11 +20,7 @@ class KeepDecoded:
         self._kept: dict[tuple, Utterance] = {}
 
     def __call__(self, row: Row, tokenizer: Tokenizer) -> Utterance:
-        try:
-            status = os.stat(row.path)
-        except (OSError, ValueError):  # which `load` will name
-            return self._load(row, tokenizer)
-        key = row, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        key = row, cache.stamp([row.path])
         if key in self._kept:
             return self._kept[key]
         utterance = self._load(row, tokenizer)

@@ -9,11 +9,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = (
-    -1,
-    -3,
-    -4,
-)  # the numbers of these settings, in malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # their numbers in malloc.h
 
 
 @contextmanager

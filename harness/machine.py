@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,11 @@ from torch import nn
 import threads
 from config import Config, Settings
 from console import UserError, say, warn
+from data import BucketSampler
 from harness import ranks, workers
 from harness.casts import cast_together
 from harness.heap import keep_freed_memory
+from harness.progress import estimate_steps
 from model import Model
 from processes import LAUNCHED, LOCAL_RANK, LOCAL_WORLD_SIZE, WORLD_SIZE
 
@@ -155,18 +157,25 @@ def should_compile(settings: Config, device_type: str, steps: int, shapes: int) 
 
 
 @contextmanager
-def speed_up(model: Model, ema: Model, settings: Config, steps: int, shapes: int) -> Iterator[None]:
-    """Within this, steps give the same results in less time. There are `shapes` buckets."""
+def speed_up(
+    model: Model, ema: Model, settings: Settings, sampler: BucketSampler
+) -> Iterator[None]:
+    """Within this, steps give the same results in less time."""
+    steps, shapes = estimate_steps(settings, sampler), len(sampler.boundaries)
     compiles = should_compile(settings, model.device.type, steps, shapes)
-    with ExitStack() as stack:
-        if compiles:
-            stack.enter_context(_compile(model.encoder.blocks, shapes))
-        if settings.precision != "fp32" and not settings.pretrained:
-            for each in [ema] if compiles else {model, ema}:  # the compiler fuses the casts itself
-                cast_together(each.encoder.blocks)
-        if model.device.type == "cpu" and not settings.pretrained:  # where memory may be short
-            stack.enter_context(keep_freed_memory())
+    with (
+        _compile(model.encoder.blocks, shapes) if compiles else nullcontext(),
+        speed_up_uncompiled([ema] if compiles else [model, ema], settings),
+    ):
         yield
+
+
+def speed_up_uncompiled(models: list[Model], settings: Config) -> AbstractContextManager[None]:
+    if settings.pretrained:  # whose memory may be short
+        return nullcontext()
+    for each in models if settings.precision != "fp32" else ():
+        cast_together(each.encoder.blocks)
+    return keep_freed_memory() if models[0].device.type == "cpu" else nullcontext()
 
 
 @contextmanager

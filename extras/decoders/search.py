@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 from console import UserError, say
 from decode import Hypothesis, Recogniser, Trained
-from extras.decoders.vocabulary import DecodedToken, vocabulary
+from extras.decoders.vocabulary import DecodedToken, by_segment, vocabulary
 from extras.recordings.align import LEAST_CONFIDENCE, Word
 from heads import Cased, better_head, has_learnt_ctc
 from model import Output
@@ -67,8 +67,7 @@ class Published(Recogniser):
     def segments(self, decoded: list[DecodedToken], offset: float) -> list[Word]:
         """Whisper's, each as one long word."""
         found = []
-        for (start, end), segment in groupby(decoded, lambda each: (each.start, each.end)):
-            tokens = list(segment)
+        for start, end, tokens in by_segment(decoded):
             confidence = max(min(each.probability for each in tokens), LEAST_CONFIDENCE)
             figures = (round(x, 3) for x in (offset + start, offset + end, confidence))
             if text := self.text(tokens):

@@ -7,7 +7,7 @@ Where it loops or runs out of tokens before any timestamp, it gets the window in
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from decode import Trained
 from extras.decoders import languages, whisper_search
 from extras.decoders.hybrid import Window
 from extras.decoders.search import Decoded, Published
-from extras.decoders.vocabulary import DecodedToken, vocabulary
+from extras.decoders.vocabulary import DecodedToken, by_segment, vocabulary
 from extras.decoders.whisper import FRAME_RATE, WhisperDecoder
 from extras.decoders.whisper_search import Text
 from extras.recordings import voice
@@ -70,9 +70,9 @@ def _speech_follows(voiced: np.ndarray, seconds: float) -> bool:
 
 def _trimmed(tokens: list[DecodedToken], voiced: np.ndarray) -> Iterator[DecodedToken]:
     """Whisper counts a pause into the segment beside it."""
-    for (start, end), segment in groupby(tokens, lambda each: (each.start, each.end)):
-        speech = np.flatnonzero(voiced) / voice.FRAME_RATE
-        if len(speech := speech[(speech >= start) & (speech < end)]):
+    all_speech = np.flatnonzero(voiced) / voice.FRAME_RATE
+    for start, end, segment in by_segment(tokens):
+        if len(speech := all_speech[(all_speech >= start) & (all_speech < end)]):
             start, end = max(start, speech[0] - 0.1), min(end, speech[-1] + 0.1)
         yield from (each._replace(start=float(start), end=float(end)) for each in segment)
 
@@ -86,8 +86,8 @@ class Whisper(Published):
     hotwords: tuple[int, ...] = ()  # tokens, which it takes for the text before each window
 
     def text(self, decoded: list[DecodedToken]) -> str:
-        segments = groupby(decoded, lambda each: (each.start, each.end))
-        return join_words(filter(None, (Published.text(self, list(x)) for _, x in segments)))
+        texts = (Published.text(self, tokens) for _, _, tokens in by_segment(decoded))
+        return join_words(filter(None, texts))
 
     def decoded(self, outputs: list[Output], votes: Counter[str] | None = None) -> list[Decoded]:
         windows: list[Any] = [window for output in outputs for window in output.encoded]

@@ -4,9 +4,10 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from console import warn
@@ -23,6 +24,12 @@ class DecodedToken(NamedTuple):
     probability: float
     start: float = 0.0  # seconds
     end: float = 0.0
+
+
+def by_segment(tokens: Iterable[DecodedToken]) -> Iterator[tuple[float, float, list[DecodedToken]]]:
+    """Each of Whisper's segments: its start, its end and its tokens."""
+    for (start, end), segment in groupby(tokens, lambda each: (each.start, each.end)):
+        yield start, end, list(segment)
 
 
 def described(layout: dict[str, Any], name: str = "config.json") -> dict[str, Any]:

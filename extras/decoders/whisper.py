@@ -134,8 +134,7 @@ class WhisperDecoder(nn.Module):
         chosen = [each or self.language for each in given]
         if all(chosen):
             return list(map(str, chosen))
-        with torch.no_grad():
-            best = self.language_odds(self.opening(audio, shares)).argmax(1).tolist()
+        best = self.language_odds(self.opening(audio, shares)).argmax(1).tolist()
         return [each or self.languages[place] for each, place in zip(chosen, best, strict=True)]
 
     def losses(

@@ -102,9 +102,8 @@ class Layered(AnyEncoder):
         waves, sample_lengths = augment("signal", waves, sample_lengths)
         waves, dtype = F.pad(waves, (0, max(WINDOW_SAMPLES - waves.shape[1], 0))), waves.dtype
         if self.states_folder and waves.is_cpu:
-            waves = (
-                waves.double()
-            )  # so that the mels, which name the states, are alike in any batch
+            # So that the mels, which name the states, are alike in any batch.
+            waves = waves.double()
         spectra = self._power(waves, non_padding_mask(sample_lengths, waves.shape[1], waves.device))
         spectra, lengths = augment("spectrogram", spectra, frame_count(sample_lengths))
         spectra = spectra[:, :-1]

@@ -30,12 +30,9 @@ _PREPROCESSOR_FILES = (
 def is_ours(source: str) -> bool:
     """Did export.py write it? What transformers saves again keeps our key, but not our files."""
     config = hub.settings(source, "config.json")
-    is_whole = (
-        config.get("model_type") == "plainasr"
-        or "plainasr" in config
-        and hub.find(source, OUR_TOKENS)
-    )
-    return bool(is_whole)
+    if config.get("model_type") == "plainasr":
+        return True
+    return "plainasr" in config and bool(hub.find(source, OUR_TOKENS))
 
 
 def read_layout(source: str) -> dict[str, Any]:

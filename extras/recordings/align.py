@@ -6,7 +6,7 @@ the best one is kept, and old frames are settled, so a recording of any length f
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, groupby, pairwise, repeat
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import regex
 import torch
 
 import numerals
+from decode import greedy
 from model import ctc_losses
 from text import BLANK, TAG, Tokenizer, join_words, split_words
 
@@ -159,9 +160,8 @@ def _as_said(
     """For each word with digits, the reading that is most like what the model hears, else ""."""
     heard: list[str] = []
     for _, log_probs in stretches:
-        heard += split_words(
-            tokenizer.decode([x for x, _ in groupby(log_probs.argmax(1).tolist())])
-        )
+        [tokens] = greedy(torch.from_numpy(log_probs)[None], torch.tensor([len(log_probs)]))
+        heard += split_words(tokenizer.decode(tokens))
     normalize = tokenizer.for_output.normalize
     parts = [
         (place, x) for place, word in enumerate(words) for x in tokenizer.normalize(word).split()
