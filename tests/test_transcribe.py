@@ -194,7 +194,7 @@ def test_speech_with_no_pause_is_cut_between_words_and_never_short(takes_fragmen
     assert (
         Transcriber(decode.Recogniser(trained), History())(wave, 16000).text.split() == ["ab"] * 60
     )
-    starts = [start for start, _ in windows.stretches(trained, iter([torch.tensor(wave).float()]))]
+    starts = [each.start for each in windows.stretches(trained, iter([torch.tensor(wave).float()]))]
     assert len(starts) > 5 and np.diff(starts).min() > 1.4
 
 
@@ -205,7 +205,7 @@ def test_in_chunks_a_recording_is_encoded_with_no_break(streaming, speech, chunk
     whole = recognise.model.infer(wave[None], torch.tensor([len(wave)]))
     found = [
         output
-        for _, output in windows.stretches(recognise.recogniser.trained, iter(wave.split(7000)))
+        for _, output, _ in windows.stretches(recognise.recogniser.trained, iter(wave.split(7000)))
     ]
     joined = torch.cat([output.log_probs for output in found], 1)
     assert len(found) > 1
@@ -228,7 +228,7 @@ def test_a_long_recording_scores_about_as_its_utterances_do(recognise, joined, s
 def test_only_a_few_windows_are_ever_held(recognise, speech):
     wave, given, sizes = audio.read(rows_of(speech[0])[0]["audio_filepath"]), [], []
     pieces = (given.append(len(wave)) or wave for _ in range(40))
-    for start, _ in windows.stretches(recognise.recogniser.trained, pieces):
+    for start, *_ in windows.stretches(recognise.recogniser.trained, pieces):
         sizes.append(sum(given) / 16000 - start)
     assert len(given) == 40 and max(sizes) < 10
 

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import audio
 import transcribe
-from extras.recordings import windows
+from extras.recordings import transcripts, windows
+from extras.recordings.align import Word
 from extras.recordings.voice import FRAME_SAMPLES, Detector, level_speech, network
 
 
@@ -68,11 +69,12 @@ def test_it_gives_the_probabilities_of_sileros_own_code(spoken, tmp_path):
 def test_neither_the_pieces_nor_the_level_matter(spoken, size, level):
     wave, detect = torch.cat([torch.zeros(20_000), spoken]), Detector()
     in_pieces = np.concatenate([detect(piece) for piece in (level * wave).split(size)])
-    assert (in_pieces == Detector()(wave)).all() and not in_pieces[:39].any()
+    assert in_pieces == pytest.approx(Detector()(wave), abs=0.02) and not in_pieces[:39].any()
 
 
 def test_the_demos_voice_is_speech(speech):
-    assert min(Detector()(audio.read(x["audio_filepath"])).mean() for x in rows_of(speech[0])) > 0.5
+    for row in rows_of(speech[0]):
+        assert (Detector()(audio.read(row["audio_filepath"])) > 0).mean() > 0.5
 
 
 @pytest.mark.parametrize("kind", ["quiet", "whispered", "over a tune", "in noise"])
@@ -86,7 +88,7 @@ def test_speech_is_not_lost(real, kind):
             "over a tune": wave + tune[: len(wave)] * wave.std() / tune.std(),
             "in noise": wave + wave.std() * torch.randn_like(wave),
         }[kind]
-        voiced = torch.from_numpy(Detector()(changed))
+        voiced = torch.from_numpy(Detector()(changed)) > 0
         energy = wave[: len(voiced) * FRAME_SAMPLES].view(len(voiced), -1).square().sum(1)
         is_kept = torch.nn.functional.pad(voiced, (16, 16)).unfold(0, 33, 1).any(1)  # with margins
         assert energy[~is_kept].sum() < 0.02 * energy.sum()
@@ -94,7 +96,7 @@ def test_speech_is_not_lost(real, kind):
 
 def test_only_a_much_quieter_voice_is_raised(spoken):
     wave = torch.cat([spoken, spoken / 2, spoken / 20])
-    loud, softer, quiet = level_speech(wave, Detector()(wave)).chunk(3)
+    loud, softer, quiet = level_speech(wave, Detector()(wave) > 0).chunk(3)
     assert loud.std() < 1.05 * spoken.std()
     assert softer.std() < 0.6 * loud.std() and quiet.std() > 0.2 * loud.std()
 
@@ -102,6 +104,22 @@ def test_only_a_much_quieter_voice_is_raised(spoken):
 @pytest.mark.parametrize("name", ["key clicks", "a ringing tone", "a little hiss"])
 def test_other_sounds_give_no_words(trained, name):
     assert transcribe.load(trained)(other_sounds()[name], 16000).text == ""
+
+
+@pytest.mark.parametrize(
+    ("detected", "confidence", "is_kept"), [(0.9, 0.05, False), (0.9, 0.3, True), (1, 0.05, True)]
+)
+def test_words_are_dropped_only_where_the_detector_and_the_model_both_doubt(
+    trained, spoken, monkeypatch, detected, confidence, is_kept
+):
+    def detect(piece):
+        return np.full(len(piece) // FRAME_SAMPLES, detected)
+
+    monkeypatch.setattr(windows, "detector_for", lambda _: detect)
+    monkeypatch.setattr(transcripts, "align", lambda *_: [Word("a", 0, 1, confidence)])
+    found = transcribe.load(trained)(spoken[:48_000], 16000)
+    assert bool(found.text) == is_kept
+    assert found.passed_over == ([] if is_kept else [(0, found.duration)])
 
 
 def test_what_is_passed_over_is_counted_and_can_be_kept(trained, spoken, tmp_path, capsys):
@@ -113,5 +131,5 @@ def test_what_is_passed_over_is_counted_and_can_be_kept(trained, spoken, tmp_pat
     assert "a.wav: passed over 1 stretch" in capsys.readouterr().err
     assert Detector(is_on=False)(wave).all() and not Detector(is_on=False)(0 * wave).any()
     trained = transcribe.load(trained, vad="off").recogniser.trained
-    frames = sum(int(output.lengths) for _, output in windows.stretches(trained, iter([wave])))
+    frames = sum(int(output.lengths) for _, output, _ in windows.stretches(trained, iter([wave])))
     assert frames * trained.frame_seconds > len(wave) / 16000 - 0.1

@@ -87,7 +87,7 @@ class Hybrid(Model):
         windows: Any = []
         for place, length in enumerate(lengths.tolist()):
             wave, states = waves[place, :length].cpu(), output.encoded[place]
-            voiced = detector_for(self)(wave)
+            voiced = detector_for(self)(wave) > 0
             if not voiced.any():
                 states.zero_()
             language = self.decoder.known(metadata[place].get("language")) if metadata else None

@@ -102,12 +102,12 @@ class Whisper(Published):
     def _cut_up(self, long: Window) -> Decoded:
         """As a recording is."""
         cut = list(stretches(self.trained, iter([long.wave])))
-        outputs: list[Any] = [output for _, output in cut]
+        outputs: list[Any] = [each.output for each in cut]
         for output in outputs:
             output.encoded[0] = output.encoded[0]._replace(language=long.language)
         pieces, found = self.decoded(outputs, Counter()), Decoded()
-        for (start, _), piece in zip(cut, pieces, strict=True):
-            found += _later(piece, start)
+        for stretch, piece in zip(cut, pieces, strict=True):
+            found += _later(piece, stretch.start)
             found.language = found.language or piece.language
         return found
 

@@ -61,7 +61,7 @@ def blocks(source: BinaryIO) -> Iterator[Tensor]:
 
 def _sounds(pieces: Iterable[Tensor], detect: voice.Detector) -> Iterator[Tensor | None]:
     """The audio without its long pauses, with None in place of each, and at the end."""
-    recent, pending, is_paused = np.zeros(0, bool), torch.zeros(0), True
+    recent, pending, is_paused = np.zeros(0), torch.zeros(0), True
     for piece in pieces:
         recent = np.append(recent[-voice.SECOND :], detect(piece))
         pending = torch.cat([pending[-_LEAD_SAMPLES:], piece])
@@ -86,9 +86,7 @@ def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> 
         else:
             continue
         stretches = windows.stretches(recogniser.trained, iter([buffered[:cut]]))
-        if text := join_words(
-            x.text for x in transcripts.search(recogniser, stretches, votes) if x.text
-        ):
+        if text := join_words(x.text for x in transcripts.search(recogniser, stretches, votes)):
             yield text + "\n"
         buffered = buffered[cut:]
 

@@ -19,10 +19,12 @@ from extras.recordings import windows
 from extras.recordings.align import Word, align
 from extras.recordings.stream import stream
 from extras.recordings.subtitles import Detailed, Transcript
-from model import Output
+from extras.recordings.windows import Stretch
 from text import join_words
 
 _STRETCHES_AT_ONCE = 12  # that a published decoder searches together
+# Where the voice detector is not sure of speech, the model must be this sure of some word.
+_LEAST_CONFIDENCE = 0.1
 
 
 def transcribed(
@@ -87,45 +89,55 @@ def _seekable(sound: Any) -> BinaryIO:
     return io.BytesIO(sound.read() if hasattr(sound, "read") else sound)
 
 
-class Stretch(NamedTuple):
-    start: float  # seconds
-    output: Output
+class Found(NamedTuple):
+    stretch: Stretch
     text: str
     decoded: Decoded | None = None  # by a published decoder
 
 
-def search(
-    recogniser: Recogniser, stretches: Iterator[tuple[float, Output]], votes: Counter[str]
-) -> Iterator[Stretch]:
-    """`votes` gathers the evidence of the recording's language."""
+def _texts(
+    recogniser: Recogniser, stretches: Iterator[Stretch], votes: Counter[str]
+) -> Iterator[Found]:
     if not isinstance(recogniser, Published):
-        for start, output in stretches:
-            yield Stretch(start, output, next(recogniser.search(output))[0].text)
+        for stretch in stretches:
+            yield Found(stretch, next(recogniser.search(stretch.output))[0].text)
         return
     while some := list(islice(stretches, _STRETCHES_AT_ONCE)):
-        found = recogniser.decoded([output for _, output in some], votes)
-        for (start, output), decoded in zip(some, found, strict=True):
-            yield Stretch(start, output, recogniser.text(decoded), decoded)
+        found = recogniser.decoded([stretch.output for stretch in some], votes)
+        for stretch, decoded in zip(some, found, strict=True):
+            yield Found(stretch, recogniser.text(decoded), decoded)
 
 
-def _words(recogniser: Recogniser, stretch: Stretch, language: str) -> list[Word]:
+def search(
+    recogniser: Recogniser, stretches: Iterator[Stretch], votes: Counter[str]
+) -> Iterator[Found]:
+    """The stretches that have words. `votes` gathers the evidence of the recording's language."""
+
+    def is_sure(found: Found) -> bool:
+        return any(word.confidence >= _LEAST_CONFIDENCE for word in _words(recogniser, found))
+
+    for found in _texts(recogniser, stretches, votes):
+        if found.text and (found.stretch.is_surely_speech or is_sure(found)):
+            yield found
+
+
+def _words(recogniser: Recogniser, found: Found, language: str = "") -> list[Word]:
     """With no way to time them, each segment is one word."""
-    trained, (start, output, text, decoded) = recogniser.trained, stretch
+    trained, (stretch, text, decoded) = recogniser.trained, found
     if isinstance(recogniser, Published) and decoded is not None:
         if trained.model.decoder.has_times:
-            return recogniser.words(decoded, start)
+            return recogniser.words(decoded, stretch.start)
         if not recogniser.has_times:
-            return recogniser.segments(decoded, start)
+            return recogniser.segments(decoded, stretch.start)
     # A decoder writes digits, which the CTC head may only be able to say.
     language = decoded.language if decoded else language
-    arrays = [_log_probs(start, output)]
-    return align(
-        arrays, trained.frame_seconds, text, trained.tokenizer.for_output, language or None
-    )
+    arrays, tokenizer = [_log_probs(stretch)], trained.tokenizer.for_output
+    return align(arrays, trained.frame_seconds, text, tokenizer, language or None)
 
 
-def _log_probs(start: float, output: Output) -> tuple[float, np.ndarray]:
-    return start, output.log_probs[0, : output.lengths[0]].cpu().numpy()
+def _log_probs(stretch: Stretch) -> tuple[float, np.ndarray]:
+    log_probs, lengths, _ = stretch.output
+    return stretch.start, log_probs[0, : lengths[0]].cpu().numpy()
 
 
 def has_times(recogniser: Recogniser) -> bool:
@@ -149,23 +161,23 @@ def _timed(
             yield piece
             bar.update(round(samples / SAMPLE_RATE) - bar.n)
 
-    def take(start: float, output: Output) -> tuple[float, Output]:
-        taken.append((start, start + int(output.lengths[0]) * frame_seconds))
-        return start, output
+    def take(stretch: Stretch) -> Stretch:
+        start, frames = stretch.start, int(stretch.output.lengths[0])
+        taken.append((start, start + frames * frame_seconds))
+        return stretch
 
     with ProgressBar(round(seconds), name="transcribing", unit=" s") as bar:
         stretches = windows.stretches(recogniser.trained, counted())
         if text is None:
             texts, words = [], []
-            for stretch in search(recogniser, stretches, Counter()):
-                if stretch.text:
-                    take(stretch.start, stretch.output)
-                    texts.append(stretch.text)
-                    words += _words(recogniser, stretch, language)
+            for each in search(recogniser, stretches, Counter()):
+                take(each.stretch)
+                texts.append(each.text)
+                words += _words(recogniser, each, language)
             text = join_words(texts)
         else:
             text = " ".join(text.split())
-            arrays = (_log_probs(*take(*each)) for each in stretches)
+            arrays = (_log_probs(take(each)) for each in stretches)
             words = align(arrays, frame_seconds, text, recogniser.tokenizer, language)
     duration, now = samples / SAMPLE_RATE, 0.0
     for place, (word, start, end, confidence) in enumerate(words):  # in order, and in the audio

@@ -22,13 +22,12 @@ from model import SAMPLE_RATE
 FRAME_SAMPLES, _CONTEXT_SAMPLES = 512, 64
 FRAME_RATE = SAMPLE_RATE / FRAME_SAMPLES
 SECOND = 32  # frames, about
-_BEGINS, _LASTS = (
-    0.5,
-    0.2,
-)  # speech begins at the first probability, and lasts while over the second
+# Speech begins at the first probability, and lasts while it is over the second.
+_BEGINS, _LASTS = 0.5, 0.2
 # After music the detector is slow to believe in speech. So a second one starts afresh each second.
 # That is more easily fooled, and must give this probability for so many frames in a row.
 _BEGINS_AFRESH, _FRAMES_AFRESH = 0.8, 4
+SURE = 0.99  # nearly every word reaches this, and noise and music hardly ever do
 _LEVEL = 0.05  # to which each frame is scaled, by the second before it
 
 
@@ -79,24 +78,24 @@ class Detector:
 
     @torch.inference_mode()
     def __call__(self, piece: Tensor) -> np.ndarray:
-        """Whether there is speech in each frame that this piece completes."""
+        """For each frame that this piece completes, 0 or else how likely its speech is."""
         waiting = torch.cat([self._waiting, piece.float().cpu()])
         count = (len(waiting) - _CONTEXT_SAMPLES) // FRAME_SAMPLES
         self._waiting = waiting[count * FRAME_SAMPLES :]
         if not count:
-            return np.zeros(0, bool)
+            return np.zeros(0)
         frames = waiting.unfold(0, _CONTEXT_SAMPLES + FRAME_SAMPLES, FRAME_SAMPLES)
         if not self._is_on:
-            return frames.any(1).numpy()
-        features, voiced = network().features(self._levelled(frames)), []
+            return frames.any(1).double().numpy()
+        features, found = network().features(self._levelled(frames)), []
         steady, self._state = network()(features, self._state)
         for usual, afresh in zip(steady.tolist(), self._afresh(features), strict=True):
             self._in_a_row = self._in_a_row + 1 if afresh > _BEGINS_AFRESH else 0
             begins = usual > _BEGINS or self._in_a_row >= _FRAMES_AFRESH
             self._is_speech = begins or (self._is_speech and usual > _LASTS)
-            voiced.append(self._is_speech)
+            found.append(max(usual, afresh) if self._is_speech else 0.0)
         self._frames += count
-        return np.array(voiced)
+        return np.array(found)
 
     def _levelled(self, frames: Tensor) -> Tensor:
         """So that a quiet speaker counts as much as a loud one."""

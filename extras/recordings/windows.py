@@ -8,19 +8,26 @@ would find words in it.
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from decode import Trained
-from extras.recordings.voice import FRAME_SAMPLES, SECOND, detector_for, level_speech
+from extras.recordings.voice import FRAME_SAMPLES, SECOND, SURE, detector_for, level_speech
 from extras.streaming.encoder import Unbroken
 from model import HOP_SAMPLES, SAMPLE_RATE, Output
 
 _PAUSE_HOPS, _GAP_HOPS = 50, 5
 _PAUSE_SHARE = 0.08  # a pause is at most this far up from the level of the noise to the speech's
 _WHISPER_PAUSE_SECONDS = 3  # it pads each stretch to 30 s, so a shorter pause stays within one
+
+
+class Stretch(NamedTuple):
+    start: float  # seconds
+    output: Output
+    is_surely_speech: bool
 
 
 def _still_spans(voiced: np.ndarray, frames: int) -> np.ndarray:
@@ -69,8 +76,8 @@ def window_seconds(trained: Trained) -> float:
     return min(max(1.3 * trained.usual_seconds, 4), most)
 
 
-def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[float, Output]]:
-    """From the audio, piece by piece, to each stretch's start in seconds and the model's output."""
+def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[Stretch]:
+    """From the audio, piece by piece, to the model's output for each stretch."""
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
     window = round(window_seconds(trained) * SAMPLE_RATE)
     unbroken = None
@@ -86,7 +93,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
     pause_frames = SECOND * (
         _WHISPER_PAUSE_SECONDS if is_whisper and most > 10 * SAMPLE_RATE else 1
     )
-    detect, voiced = detector_for(model), np.zeros(0, bool)  # from the frame of `start` on
+    detect, speech = detector_for(model), np.zeros(0)  # from the frame of `start` on
     buffered, start = torch.zeros(0), 0
 
     def infer(samples: int) -> Output:
@@ -94,42 +101,45 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[tuple[floa
             return unbroken.output(start, start + samples if samples < len(buffered) else None)
         wave = buffered[:samples]
         if is_whisper:
-            wave = level_speech(wave, voiced[: samples // FRAME_SAMPLES])
+            wave = level_speech(wave, speech[: samples // FRAME_SAMPLES] > 0)
         return model.infer(wave[None], torch.tensor([len(wave)]))
+
+    def cut_between_words() -> tuple[int, Output]:
+        log_probs, _, encoded = infer(window + SAMPLE_RATE)  # its end is recognised badly
+        spellings, last = trained.tokenizer.spellings, window // hop
+        begin, end = _longest_gap(log_probs[0], spellings, last * 2 // 5, last)
+        # A word's sound reaches past its tokens, so the cut is where the gap is quietest.
+        room = max((end - begin + 2) * hop, 2 * _GAP_HOPS * HOP_SAMPLES)
+        cut = quietest(buffered, (end + 1) * hop - room, (end + 1) * hop, _GAP_HOPS)
+        if not takes_fragments:
+            return cut, infer(cut)
+        frames = min(max(cut // hop, begin), end)
+        output = Output(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
+        return frames * hop, output
 
     while True:
         while len(buffered) <= most and (piece := next(pieces, None)) is not None:
-            buffered, voiced = torch.cat([buffered, piece]), np.append(voiced, detect(piece))
-        ends, ahead = len(buffered) <= most, voiced[: most // FRAME_SAMPLES]
+            buffered, speech = torch.cat([buffered, piece]), np.append(speech, detect(piece))
+        ends, ahead = len(buffered) <= most, speech[: most // FRAME_SAMPLES] > 0
         if ends and not ahead.any():
             return
-        still = _still_spans(ahead, pause_frames)
+        still, output = _still_spans(ahead, pause_frames), None
         if not ahead[:SECOND].any():  # go on to half a second before the next speech
             passed = (int(np.append(ahead, True).argmax()) - SECOND // 2) * FRAME_SAMPLES
         elif still.any():
             passed = int(still.argmax()) * FRAME_SAMPLES
-            yield start / SAMPLE_RATE, infer(passed + SAMPLE_RATE // 2)
+            output = infer(passed + SAMPLE_RATE // 2)
         elif ends:
-            yield start / SAMPLE_RATE, infer(passed := len(buffered))
+            output = infer(passed := len(buffered))
         elif is_whisper:  # each window costs as much as a whole one
-            yield start / SAMPLE_RATE, infer(passed := quietest(buffered, most * 2 // 3, most))
+            output = infer(passed := quietest(buffered, most * 2 // 3, most))
         elif not unbroken and (pause := _first_pause(buffered[:window], earliest)):
-            yield start / SAMPLE_RATE, infer(passed := pause)
+            output = infer(passed := pause)
         elif trained.head == "published":  # a decoder may have no frames to go by
-            yield start / SAMPLE_RATE, infer(passed := quietest(buffered, window // 2, most))
+            output = infer(passed := quietest(buffered, window // 2, most))
         else:
-            log_probs, _, encoded = infer(window + SAMPLE_RATE)  # its end is recognised badly
-            spellings, last = trained.tokenizer.spellings, window // hop
-            begin, end = _longest_gap(log_probs[0], spellings, last * 2 // 5, last)
-            # A word's sound reaches past its tokens, so the cut is where the gap is quietest.
-            room = max((end - begin + 2) * hop, 2 * _GAP_HOPS * HOP_SAMPLES)
-            cut = quietest(buffered, (end + 1) * hop - room, (end + 1) * hop, _GAP_HOPS)
-            if takes_fragments:
-                frames = min(max(cut // hop, begin), end)
-                output = Output(log_probs[:, :frames], torch.tensor([frames]), encoded[:, :frames])
-                passed = frames * hop
-            else:
-                output = infer(passed := cut)
-            yield start / SAMPLE_RATE, output
-        voiced = voiced[(start + passed) // FRAME_SAMPLES - start // FRAME_SAMPLES :]
-        buffered, start = buffered[passed:], start + passed
+            passed, output = cut_between_words()
+        frames = (start + passed) // FRAME_SAMPLES - start // FRAME_SAMPLES
+        if output is not None:
+            yield Stretch(start / SAMPLE_RATE, output, bool((speech[:frames] > SURE).any()))
+        buffered, speech, start = buffered[passed:], speech[frames:], start + passed
