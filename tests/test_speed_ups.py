@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import augment
 import data
 from config import Config
+from extras.decoders import few_tokens
 from harness import machine, memory, progress, workers
 from harness.casts import cast_together
 from harness.decoded import KeepDecoded
@@ -101,3 +102,15 @@ def test_a_gpu_does_not_plan_cudnns_attention_for_each_shape(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     torch.backends.cuda.enable_cudnn_sdp(True)
     assert machine.find_device(None).type == "cuda" and not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("shape", [(1,), (3,), (2, 4), (4, 5), (20, 5)])
+@torch.inference_mode()
+def test_a_search_with_few_tokens_computes_what_torch_does(shape):
+    torch.manual_seed(0)
+    x, table, layer = torch.randn(*shape, 16), torch.randn(300, 16), few_tokens.Linear(16, 24)
+    torch.testing.assert_close(few_tokens.logits(x, table), x @ table.T)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
+    q, (k, v) = torch.randn(2, 3, shape[-1], 8), torch.randn(2, 2, 3, 8, 50).mT
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(few_tokens.attention(q, k, v, None), expected)

@@ -17,19 +17,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from extras.decoders import few_tokens
+from extras.decoders.few_tokens import Linear
 from extras.decoders.languages import whisper_code, with_prior
 from extras.decoders.vocabulary import described, vocabulary
-from extras.pretrained.whisper import Attention, Linear, Pair, linear, sampled
+from extras.pretrained.whisper import Attention, Pair, sampled
 from model import to_device
 
 FRAME_RATE = 50  # of the encoder's states, and of the timestamps
 MULTILINGUAL_TOKENS = 51_865  # a model with fewer knows only English
 
 
+def _is_multilingual(layout: dict[str, Any]) -> bool:
+    has_the_tokens = described(layout)["vocab_size"] >= MULTILINGUAL_TOKENS
+    return described(layout, "generation_config.json").get("is_multilingual", has_the_tokens)
+
+
+def known_languages(layout: dict[str, Any]) -> list[str]:
+    names = vocabulary(layout).ids
+    codes = [name[2:-2] for name in names if re.fullmatch(r"<\|[a-z]{2,3}\|>", name)]
+    return sorted(codes) if _is_multilingual(layout) else ["en"]
+
+
 class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, inner: int, dropout: float) -> None:
         super().__init__()
-        self.self_attn, self.encoder_attn = Attention(width, heads), Attention(width, heads)
+        self.self_attn = Attention(width, heads, Linear)
+        self.encoder_attn = Attention(width, heads, Linear)
         self.self_attn_layer_norm = nn.LayerNorm(width)
         self.encoder_attn_layer_norm = nn.LayerNorm(width)
         self.final_layer_norm = nn.LayerNorm(width)
@@ -48,7 +62,9 @@ class _Layer(nn.Module):
             self.self_attn(normed, pair, attn_mask=visible, is_causal=visible is None)
         )
         normed = self.encoder_attn_layer_norm(x)
-        x = x + self.dropout(self.encoder_attn(normed, audio, attn_mask=shares))
+        x = x + self.dropout(
+            self.encoder_attn(normed, audio, few_tokens.attention, attn_mask=shares)
+        )
         return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
 
 
@@ -59,7 +75,7 @@ class WhisperDecoder(nn.Module):
     def __init__(self, layout: dict[str, Any], dropout: float) -> None:
         super().__init__()
         config, usual = described(layout), described(layout, "generation_config.json")
-        width, ids = layout["hidden_size"], vocabulary(layout).ids
+        width = layout["hidden_size"]
         size = width, config["decoder_attention_heads"], config["decoder_ffn_dim"], dropout
         self.layout, self.blocks = layout, nn.ModuleList()  # nothing here is for Muon
         self.embed_tokens = nn.Embedding(config["vocab_size"], width).requires_grad_(False)
@@ -72,11 +88,7 @@ class WhisperDecoder(nn.Module):
         self.has_timestamps = config["vocab_size"] > self.first_timestamp
         self.banned = usual.get("suppress_tokens") or []  # such as ♪ and brackets
         self.banned_first = usual.get("begin_suppress_tokens") or []
-        self._is_multilingual = usual.get(
-            "is_multilingual", config["vocab_size"] >= MULTILINGUAL_TOKENS
-        )
-        codes = [name[2:-2] for name in ids if re.fullmatch(r"<\|[a-z]{2,3}\|>", name)]
-        self.languages = sorted(codes) if self._is_multilingual else ["en"]
+        self._is_multilingual, self.languages = _is_multilingual(layout), known_languages(layout)
         self.shares: dict[str, float] = layout.get("languages", {})  # of its own corpus
         self.language = None if self.shares else self._stored_language(usual)
 
@@ -117,7 +129,7 @@ class WhisperDecoder(nn.Module):
         return self.layer_norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        return linear(x, self.embed_tokens.weight).float()
+        return few_tokens.logits(x, self.embed_tokens.weight).float()
 
     def opening(self, audio: Any, shares: Tensor | None = None) -> Tensor:
         """(B, V): its scores for the prompt's second token, which is a language or "no speech"."""
@@ -151,14 +163,12 @@ class WhisperDecoder(nn.Module):
         audio = [layer.encoder_attn.pair(states[:, : self.most_frames]) for layer in self.layers]
         _, shares = sampled(states, self.most_frames)
         texts, scored = [], []  # the second has (utterance, place) of each token that is taught
+        most_tokens = len(self.embed_positions.weight)
         for n, language in enumerate(self._languages(given, audio, shares)):
-            is_timed = self.has_timestamps and bool(
-                targets[n] and (sum(targets[n]) + frames[n]) % 2
-            )
+            is_odd = (sum(targets[n]) + frames[n]) % 2  # a draw that needs no generator
+            is_timed = self.has_timestamps and bool(targets[n] and is_odd)
             prompt = self.prompt(language, is_timed) + [self.first_timestamp] * is_timed
-            text = [*prompt, *targets[n]][
-                : len(self.embed_positions.weight)
-            ]  # as in a memory trial
+            text = [*prompt, *targets[n]][:most_tokens]  # only a memory trial has more
             texts.append(torch.tensor([*text, self.first_timestamp if is_timed else self.end]))
             scored += [(n, place) for place in range(len(prompt) - 1, len(text))]
             if given[n] and len(self.shares) > 1:  # it also learns to tell its languages apart

@@ -19,7 +19,7 @@ from extras.decoders.vocabulary import DecodedToken, vocabulary
 from extras.decoders.whisper import FRAME_RATE, WhisperDecoder
 
 # Nobody says more, so a longer text is a loop.
-_MOST_CHARACTERS_A_SECOND, _SPARE_CHARACTERS = 30, 30
+_MOST_CHARACTERS_A_SECOND, _SPARE_CHARACTERS = 30, 10
 _LATEST_START = FRAME_RATE  # the first timestamp is within a second
 
 
@@ -39,19 +39,23 @@ def window_bytes(decoder: WhisperDecoder, beam: int) -> int:
     return 2 * len(decoder.layers) * places * decoder.embed_tokens.weight[0].nbytes
 
 
-def _room(decoder: WhisperDecoder, windows: int, places: int) -> Tensor:
+def _empty_cache(decoder: WhisperDecoder, windows: int, places: int) -> Tensor:
     heads, weight = decoder.layers[0].self_attn.heads, decoder.embed_tokens.weight
     return weight.new_empty(len(decoder.layers), 2, windows, heads, places, len(weight[0]) // heads)
 
 
 def audio_memory(decoder: WhisperDecoder, states: Sequence[Tensor]) -> Tensor:
-    """(layers, 2, B, H, T, D / H): the keys and values of each window's states (T, D)."""
-    memory = _room(decoder, len(states), decoder.most_frames)
-    for place, window in enumerate(states):
-        for depth, layer in enumerate(decoder.layers):
-            keys, values = layer.encoder_attn.pair(window[None])
-            memory[depth, 0, place], memory[depth, 1, place] = keys[0], values[0]
-    return memory
+    """(layers, 2, B, H, T, D / H): the keys and values of each window's states (T, D).
+
+    In memory the frames come last, which suits `few_tokens.attention`.
+    """
+    memory = states[0].new_empty(len(decoder.layers), 2, len(states), *states[0].T.shape)
+    for layer, (keys, values) in zip(decoder.layers, memory, strict=True):
+        k_proj, v_proj = layer.encoder_attn.k_proj, layer.encoder_attn.v_proj
+        for place, window in enumerate(states):
+            torch.mm(k_proj.weight, window.T, out=keys[place])
+            torch.addmm(v_proj.bias[:, None], v_proj.weight, window.T, out=values[place])
+    return memory.unflatten(3, (decoder.layers[0].encoder_attn.heads, -1)).mT
 
 
 def _keep_timestamps_in_order(logits: Tensor, text: Text, first: int, end: int) -> None:
@@ -88,7 +92,7 @@ def beam_search(
 ) -> list[Text]:  # fmt: skip
     """Each window's best text. The prompts are of one length. It overwrites `audio`."""
     device, used, most = audio.device, len(prompts[0]), len(decoder.embed_positions.weight)
-    cache, place = _room(decoder, len(prompts), used + beam * (most - used)), used
+    cache, place = _empty_cache(decoder, len(prompts), used + beam * (most - used)), used
     x = decoder(torch.tensor(prompts, device=device), audio, cache=cache[..., :used, :])[:, -1:]
     visible = torch.ones(len(prompts), 1, used, dtype=torch.bool, device=device)
     windows, beams = list(range(len(prompts))), [[Text([])] for _ in prompts]

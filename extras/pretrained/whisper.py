@@ -25,6 +25,7 @@ from model import (
     WINDOW_SAMPLES,
     Augment,
     Framing,
+    Linear,
     frame_count,
     no_augment,
     non_padding_mask,
@@ -57,24 +58,11 @@ def sampled(states: Tensor, whole: int) -> tuple[Tensor, Tensor]:
     return places, (places[None] >= near) * math.log((whole - near) / _SAMPLED_FRAMES)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a search's few tokens, a CPU is up to twice as fast with the weight on the left."""
-    if torch.compiler.is_compiling() or not x.is_cpu or x.shape[:-1].numel() > 8:
-        return F.linear(x, weight, bias)
-    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, linear: type[Linear] = Linear) -> None:
         super().__init__()
-        self.heads, self.k_proj = heads, Linear(width, width, bias=False)
-        self.q_proj, self.v_proj, self.out_proj = (Linear(width, width) for _ in range(3))
+        self.heads, self.k_proj = heads, linear(width, width, bias=False)
+        self.q_proj, self.v_proj, self.out_proj = (linear(width, width) for _ in range(3))
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
@@ -82,8 +70,10 @@ class Attention(nn.Module):
     def pair(self, source: Tensor) -> Pair:
         return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
 
-    def forward(self, x: Tensor, pair: Pair, **options: Any) -> Tensor:
-        x = F.scaled_dot_product_attention(self._by_head(self.q_proj(x)), *pair, **options)
+    def forward(
+        self, x: Tensor, pair: Pair, attend: Any = F.scaled_dot_product_attention, **options: Any
+    ) -> Tensor:
+        x = attend(self._by_head(self.q_proj(x)), *pair, **options)
         return self.out_proj(x.transpose(1, 2).flatten(2))
 
 
@@ -93,7 +83,7 @@ class _Layer(nn.Module):
         width, inner = layout["hidden_size"], layout["intermediate_size"]
         self.self_attn = Attention(width, layout["num_attention_heads"])
         self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.fc1, self.fc2 = nn.Linear(width, inner), nn.Linear(inner, width)
+        self.fc1, self.fc2 = Linear(width, inner), Linear(inner, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
