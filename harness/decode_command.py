@@ -68,11 +68,9 @@ def main(argv: list[str]) -> None:
             say(f"decoding with CTC. This model also has --mode {recogniser.trained.head}.")
         elif recogniser.mode not in ("ctc", "published", args.mode):
             say(f"decoding with --mode {recogniser.mode}, which did better than ctc in validation.")
-        more = None
+        more = None  # made before the search, so that a mistake in its flags costs no waiting
         if args.against or args.by or args.plot or args.lm or recogniser.mode != "ctc":
-            more = ReportOptions(
-                args, rows, recogniser, counting
-            )  # a mistake there costs no waiting
+            more = ReportOptions(args, rows, recogniser, counting)
 
         # Beam search is plain Python, so it takes processes to use several cores.
         processes = cores() if recogniser.beam and recogniser.mode != "published" else 1

@@ -269,6 +269,12 @@ def test_a_column_overrides_the_stored_language_for_good(stand_in, speech, tmp_p
     train("--train", corpus, "--valid", corpus, *flags, "--out", tmp_path / "run")
     decoder = load(tmp_path / "run").model.decoder
     assert decoder.language is None and decoder.shares == {"en": 1}
+    # A child takes its own corpus's, but never one that the model does not know.
+    for code, shares in ("ml", {"ml": 1}), ("xx", {"en": 1}):
+        corpus = write_lines(tmp_path / code, [x | {"language": code} for x in read_lines(corpus)])
+        flags = ["--init", tmp_path / "run", "--max-steps", 1, "--out", tmp_path / f"run-{code}"]
+        train("--train", corpus, "--valid", corpus, *flags)
+        assert load(flags[-1]).model.decoder.shares == shares
 
 
 @given(st.lists(st.floats(0, 0.89), min_size=1, max_size=5))

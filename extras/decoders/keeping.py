@@ -20,6 +20,7 @@ from decode import Trained, count_errors
 from extras.decoders import languages, tdt, whisper_search
 from extras.decoders.segments import published_search
 from extras.decoders.vocabulary import described, scripts, vocabulary
+from extras.decoders.whisper import known_languages
 from extras.pretrained import published
 from manifest import Selection
 from model import SAMPLE_RATE, Output
@@ -65,11 +66,13 @@ def _infer(trained: Trained, train: Selection) -> list[tuple[Output, str]]:
     return found
 
 
-def listed_languages(train: Selection) -> Counter[str]:
-    """Of a sample of the rows, how many have each of Whisper's codes, or "", in `language`."""
-    return Counter(
-        languages.whisper_code(row.columns.get("language")) for row in train.sample(2000)
-    )
+def listed_languages(layout: dict[str, Any], train: Selection) -> Counter[str]:
+    """Of a sample of the rows, how many have each of Whisper's codes in `language`, or else ""."""
+    known = known_languages(layout)
+    codes = [languages.whisper_code(row.columns.get("language")) for row in train.sample(2000)]
+    if unknown := sorted(set(codes) - {"", *known}):
+        warn(f"the column `language` has {' '.join(unknown[:9])}, which this model does not know.")
+    return Counter(code if code in known else "" for code in codes)
 
 
 @torch.inference_mode()
@@ -78,10 +81,8 @@ def _detected(decoder: Any, windows: list[Any]) -> Counter[str]:
     votes, surely = Counter[str](), set()
     for window in windows:
         audio = whisper_search.audio_memory(decoder, [window.states[: decoder.most_frames]])
-        odds, seconds = (
-            decoder.language_odds(decoder.opening(audio))[0],
-            len(window.wave) / SAMPLE_RATE,
-        )
+        [odds] = decoder.language_odds(decoder.opening(audio))
+        seconds = len(window.wave) / SAMPLE_RATE
         votes.update(dict(zip(decoder.languages, (odds * seconds).tolist(), strict=True)))
         if odds.max() > languages.SURE and seconds >= languages.SURE_SECONDS:
             surely.add(decoder.languages[odds.argmax()])
@@ -92,13 +93,11 @@ def _detected(decoder: Any, windows: list[Any]) -> Counter[str]:
 
 def _language_shares(decoder: Any, train: Selection, windows: list[Any]) -> dict[str, float]:
     """By the column `language`, else by --language or the model's own, else by the audio."""
-    listed, sources = listed_languages(train), []
-    if unknown := [code for code in listed if code and not decoder.known(code)]:
-        warn(f"the column `language` has {' '.join(unknown[:9])}, which this model does not know.")
-    counts = Counter({code: count for code, count in listed.items() if decoder.known(code)})
+    counts, sources = listed_languages(decoder.layout, train), []
+    rest = counts.pop("", 0)
     if counts:
         sources.append("the column `language`")
-    if rest := listed.total() - counts.total():
+    if rest:
         unlisted = [each for each in windows if not each.language] or windows
         found = {decoder.language: 1.0} if decoder.language else _detected(decoder, unlisted)
         counts.update({code: share * rest for code, share in found.items()})

@@ -58,8 +58,8 @@ def choose_decoder(
             raise UserError(f"{config.init} no longer has that decoder. Leave --head out.")
         if not is_asked:
             return config, layout
-        listed = keeping.listed_languages(train)
-        if layout["model_type"] == published.WHISPER and not listed[""]:
+        is_whisper = layout["model_type"] == published.WHISPER
+        if is_whisper and "" not in (listed := keeping.listed_languages(layout, train)):
             layout = layout | {"languages": {x: n / listed.total() for x, n in listed.items()}}
         elif shown := config.language or " and ".join(layout.get("languages", ())):
             say(f"language {shown}. For speech in another, give --language.")
