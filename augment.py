@@ -97,34 +97,27 @@ def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
     return x.clamp(-limit, limit)
 
 
-@effect("spectrogram", level=Parameter("0~12", -60, 60), size=Parameter("250~200", 10, 2000))
-def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray) -> Tensor:
-    """A beep, a knock or a click of `size` ms, `level` dB over the loudest frame.
+@effect(
+    "spectrogram",
+    level=Parameter("8~14", -60, 60),
+    size=Parameter("250~200", 10, 2000),
+    glide=Parameter("0~2.5", -6, 6),
+)
+def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray, glide: ndarray) -> Tensor:
+    """A beep, a chirp or a knock of `size` ms, `level` dB over the loudest frame.
 
-    A model that has trained only on speech takes any loud sound for speech. The burst goes where
-    the utterance is quietest, so that it hides no word and the transcript stays true.
+    A model that has trained only on speech takes any loud sound for speech. The pitch moves by
+    `glide` octaves. The sound goes where the utterance is quietest, so that it hides no word.
     """
-    # What a burst from each frame on would cover is a difference of two running sums.
-    frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int)[:, None] + 1
-    power, ends = x.sum(2), np.arange(x.shape[1]) + frames  # each (B, T)
-    so_far = F.pad(power.sqrt().cumsum(1), (1, 0))
-    covered = so_far.gather(1, on(x, ends.clip(max=x.shape[1]))) - so_far[:, :-1]
-    overruns = on(x, ends > chosen.lengths[:, None])
-    start = covered.masked_fill(overruns, math.inf).argmin(1, keepdim=True)
+    frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int) + 1
+    age = on(x, np.arange(frames.max()) / frames[:, None]).clamp(max=1)  # 0 to 1, as it sounds
+    height, width, dullness, fading = on(x, chosen.uniform(4).T[..., None])  # each (B, 1), 0 to 1
 
-    height, noisiness, dullness, fading = chosen.uniform(4).T[..., None]  # each (B, 1), 0 to 1
-    age = (torch.arange(x.shape[1], device=x.device) - start) / on(x, frames)  # 0 to 1 as it sounds
-    envelope = torch.where((age >= 0) & (age < 1), (age * on(x, -15 * fading**2)).exp(), 0)
-    # A peak at each multiple of the pitch. Narrow peaks make a tone, and wide ones a noise.
-    pitch_hz, peak_hz = 100 * 40**height, 30 * 100 ** (noisiness**2)  # up to 4,000 and 3,000
-    hertz = np.linspace(0, SAMPLE_RATE / 2, x.shape[2])
-    multiples = np.rint(hertz / pitch_hz).clip(1)
-    gains = multiples ** (-16 * dullness**2)  # from equal peaks to hardly any but the first
-    tone = gains / (1 + ((hertz - pitch_hz * multiples) / peak_hz) ** 4)
-    tone *= 10 ** (level[:, None] / 10) / tone.sum(1, keepdims=True)
-    loudness = (envelope * power.amax(1, keepdim=True))[..., None]
-    grain = hiss(x, chosen).lerp_(x.new_ones(()), on(x, 1 - noisiness[..., None]))  # 1 for a tone
-    return x.addcmul_(grain.mul_(loudness), on(x, tone)[:, None])
+    pitch_hz = 100 * 40**height * 2 ** (on(x, glide[:, None]) * age)  # it begins under 4,000
+    tone = harmonics(x, pitch_hz, width_hz=30 * 100 ** (width**2), falloff=16 * dullness**2)
+    peak = x.sum(2).amax(1, keepdim=True) * on(x, 10 ** (level[:, None] / 10))
+    power = peak * torch.exp(-15 * fading**2 * age) * (age < 1)
+    return add_where_quietest(x, chosen, tone * hiss(tone, chosen) * power[..., None], frames)
 
 
 @effect(
@@ -323,6 +316,28 @@ def hiss(x: Tensor, chosen: Chosen) -> Tensor:
     noise = _white_noise(x.shape[2], x.device)
     frames = (chosen.uniform(1) * len(noise)).astype(int) + np.arange(x.shape[1])
     return F.embedding(on(x, frames % len(noise)), noise)
+
+
+def harmonics(x: Tensor, pitch_hz: Tensor, width_hz: Tensor, falloff: Tensor) -> Tensor:
+    """(B, T, F): spectra of power 1, whose peak at n times the pitch has a height of n**-falloff.
+
+    Narrow peaks make a tone, and wide ones a noise.
+    """
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, x.shape[2], device=x.device)
+    n = (hertz / pitch_hz[..., None]).round().clamp(min=1)  # of the nearest peak
+    distance = (hertz - n * pitch_hz[..., None]) / width_hz[..., None]
+    spectra = n ** -falloff[..., None] / (1 + distance**4)
+    return spectra / spectra.sum(2, keepdim=True)
+
+
+def add_where_quietest(x: Tensor, chosen: Chosen, sounds: Tensor, frames: ndarray) -> Tensor:
+    """Add spectrograms of so many `frames` (B,), each where its utterance has the least sound."""
+    ends, last = np.arange(x.shape[1]) + frames[:, None], x.shape[1] - 1  # (B, T), for each start
+    so_far = F.pad(x.sum(2).sqrt().cumsum(1), (1, 0))  # a span's sum is a difference of two
+    covered = so_far.gather(1, on(x, ends.clip(max=last + 1))) - so_far[:, :-1]
+    start = covered.masked_fill(on(x, ends > chosen.lengths[:, None]), math.inf).argmin(1)
+    places = (start[:, None] + torch.arange(sounds.shape[1], device=x.device)).clamp(max=last)
+    return x.scatter_add_(1, places[..., None].expand_as(sounds), sounds)
 
 
 # Drawing and applying. Speeds are drawn ahead of the rest, as the sampler needs each utterance's

@@ -1,6 +1,7 @@
 """A model's WER when the same speech comes through another room, line or microphone.
 
-    python bench/robustness.py RUN MANIFEST [--rows 200] [--against RUN ...] [--music FILE ...]
+    python bench/robustness.py RUN MANIFEST [--rows 200] [--against RUN ...]
+        [--sounds FILE ...] [--music FILE ...] [--only WORD ...]
 
 Every change is made to the waveform, and none by the code that augments in training. The utterances
 of recorded noise and measured rooms need `noise/` and `rir/` in the folder PLAINASR_DATA.
@@ -84,14 +85,21 @@ CHANGES = {
     "Opus at 12 kbit/s": by_opus,
     "A beep of 1 kHz before it": with_sound(lambda t: sines(t, 1000)),
     "A knock after it": with_sound(lambda t: sines(t, 130, 310, 740) * torch.exp(-30 * t), False),
-    # Training has nothing like these: two unrelated tones, a sweep, and a run of clicks.
-    "A telephone's key before it": with_sound(lambda t: sines(t, 770, 1336)),
     "A chirp before it": with_sound(lambda t: sines(t, 500 + 4000 * t)),
+    "A telephone's key before it": with_sound(lambda t: sines(t, 770, 1336)),
+    "A buzzer before it": with_sound(lambda t: sines(t, 400).sign()),
+    "A warble before it": with_sound(lambda t: sines(t + sines(t, 12) / 400, 1500)),
     "A rattle after it": with_sound(lambda t: torch.randn_like(t) * (t % 0.06 < 0.01), False),
 }
 
 
-def recorded_changes():
+def loudest_part(path):
+    wave, samples = F.pad(audio.read(path), (0, SAMPLE_RATE)), int(0.3 * SAMPLE_RATE)
+    spans = wave.unfold(0, samples, 160)
+    return spans[spans.square().sum(1).argmax()]
+
+
+def recorded_changes(sounds):
     def one_of(name):
         paths = sorted(Path(os.environ.get("PLAINASR_DATA", ""), name).glob("*.wav"))
         sounds = [soundfile.read(path, dtype="float32", always_2d=True) for path in paths]
@@ -107,6 +115,10 @@ def recorded_changes():
         yield "Recorded noise at 15 dB", noisy
     if response:
         yield "A measured room", lambda x: filters.fftconvolve(x, response()[: SAMPLE_RATE // 2])
+    if parts := list(map(loudest_part, sounds)):
+        for side in "before", "after":
+            change = with_sound(lambda _: parts[torch.randint(len(parts), ())], side == "before")
+            yield f"One of {len(parts)} recorded sounds {side} it", change
 
 
 def wer(recogniser, waves, texts):
@@ -121,9 +133,11 @@ def words_without_speech(models, paths):
         yield path.name, *(len(each(minute, SAMPLE_RATE).text.split()) for each in models)
 
 
-def lines(models, rows):
+def lines(models, rows, sounds, only):
     clean, texts = [audio.read(row.clip) for row in rows], [row.text for row in rows]
-    for name, change in [*CHANGES.items(), *recorded_changes()]:
+    for name, change in [*CHANGES.items(), *recorded_changes(sounds)]:
+        if only and not any(word in name for word in only):
+            continue
         torch.manual_seed(0)
         waves = list(map(change, clean))
         yield name, *(f"{100 * wer(each, waves, texts):.1f}" for each in models)
@@ -137,12 +151,16 @@ if __name__ == "__main__":
     parser.add_argument("--against", nargs="+", default=[], help="more models, a column each")
     about = "files with no speech, in whose first minute the words are counted"
     parser.add_argument("--music", nargs="+", type=Path, default=[], help=about)
+    about = "short sounds, whose loudest 0.3 s goes beside the speech"
+    parser.add_argument("--sounds", nargs="+", type=Path, default=[], help=about)
+    parser.add_argument("--only", nargs="+", help="the changes whose names have one of these")
     args = parser.parse_args()
     print(f"Greedy WER in %; {machine()}")
     runs = [args.run, *args.against]
     models = [load(run, device="cpu") for run in runs]
     if args.rows:
         rows = sample(args.manifest, args.rows)
-        table(["Speech", *runs], lines([each.recogniser for each in models], rows))
+        recognisers = [each.recogniser for each in models]
+        table(["Speech", *runs], lines(recognisers, rows, args.sounds, args.only))
     if args.music:
         table(["Words in", *runs], words_without_speech(models, args.music))

@@ -183,6 +183,20 @@ def test_noise_has_its_deviation(text, deviation):
     assert (result.mean(), result.std()) == pytest.approx((3, deviation), abs=0.01)
 
 
+@pytest.mark.parametrize("glide", [0, 1, -1])
+def test_a_burst_has_its_level_and_glide_and_goes_where_it_is_quietest(glide):
+    power, levels, octaves = np.ones((200, 257)), [], []
+    power[120:151] = 1e-9
+    for seed in range(60):
+        added = applied(f"burst[level=10,size=300,glide={glide}]", power, seed) - power
+        assert np.flatnonzero(added.sum(1) > 1e-5).tolist() == list(range(120, 151))
+        levels.append(10 * np.log10(added[120].sum() / 257))
+        first, last = (np.average(np.arange(257), weights=added[frame]) for frame in (120, 150))
+        octaves.append(np.log2(last / first))
+    assert np.median(levels) == pytest.approx(10, abs=1)
+    assert np.median(octaves) == pytest.approx(0.7 * glide, abs=0.35)
+
+
 def test_a_pause_surrounds_the_row_and_sounds_like_its_quietest_frame():
     power, starts = np.arange(200.0, 100, -1)[:, None].repeat(257, 1), set()
     for seed in range(8):
