@@ -242,3 +242,13 @@ def resample(wave: Tensor, take: int, give: int) -> Tensor:
     for later, piece in enumerate(pieces[1:], 1):  # the filter reaches into the following blocks
         result.addmm_(blocks[later : later + count, : len(piece)], piece)
     return result.flatten()[:length]
+
+
+def harmonics(bins: int, pitch_hz: Tensor, width_hz: Tensor, falloff: Tensor) -> Tensor:
+    """(..., bins): spectra of power 1, with a peak of height n**-falloff at n times the pitch."""
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, bins, device=pitch_hz.device)
+    pitch_hz = pitch_hz.clamp(max=SAMPLE_RATE / 2)[..., None]
+    n = (hertz / pitch_hz).round().clamp(min=1)  # of the nearest peak
+    distance = (hertz - n * pitch_hz) / width_hz[..., None]
+    spectra = n ** -falloff[..., None] / (1 + distance**4)
+    return spectra / spectra.sum(-1, keepdim=True)

@@ -7,9 +7,7 @@ operations that they are built from, and then drawing and applying. `extras/` ha
 
 Each effect works in one domain, on the way from the file to the model: on the waveform ("signal"),
 on its "spectrogram" (the power at each frequency, in frames of 10 ms), or on the "features" that
-the model gets (the logs of 80 bands of that, called mels). `model.py` makes those. An effect on
-whole "utterances", or one for the "workers", runs earlier, as the files are read. The domains
-"encoder" and "context" are only for the encoders of `extras/`.
+the model gets (the logs of 80 bands of that, called mels). `model.py` makes those.
 
 In each epoch an utterance has a key, a hash of the seed, the epoch and its id. All its random draws
 are further hashes of that key. So there is no generator to save, and an utterance gets the same
@@ -33,7 +31,7 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from audio import filter_margin, sinc_filters
+from audio import filter_margin, harmonics, sinc_filters
 from augment_syntax import DOMAINS, Effect, Entry, Parameter, parse_entries
 from console import command
 from model import FRAME_RATE, HOP_SAMPLES, SAMPLE_RATE, frame_count, to_device
@@ -79,6 +77,7 @@ class Chosen:
 # The default effects. Most are mild, as heavier ones did harm on a few hours of speech.
 # `on(x, array)` puts drawn values on the device of `x`. `hiss` is the spectrogram of white noise,
 # which flickers around 1, and gives a smooth power the grain of a real sound.
+# Powers are compared in decibels (dB): each 10 dB is a factor of 10.
 
 
 @effect("signal", factor=Parameter("1~0.1", 0.5, 2), stretches=True)
@@ -92,7 +91,8 @@ def _speed(x: Tensor, chosen: Chosen, factor: ndarray) -> Tensor:
 @effect("signal", level=Parameter("0.3~0.2", 0.01, 1))
 def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
     """Clipping: cut off all above the fraction `level` of the peak, as a loud recording does."""
-    x = zero_padding(x - x.sum(1, keepdim=True) / on(x, chosen.lengths[:, None]), chosen.lengths)
+    offset = x.sum(1, keepdim=True) / on(x, chosen.lengths[:, None])
+    x = zero_padding(x - offset, chosen.lengths)
     limit = x.abs().amax(1, keepdim=True) * on(x, level)[:, None]
     return x.clamp(-limit, limit)
 
@@ -107,14 +107,15 @@ def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray, glide: ndar
     """A beep, a chirp or a knock of `size` ms, `level` dB over the loudest frame.
 
     A model that has trained only on speech takes any loud sound for speech. The pitch moves by
-    `glide` octaves. The sound goes where the utterance is quietest, so that it hides no word.
+    `glide` octaves. The sound goes where the utterance is quietest, and hides the least speech.
     """
     frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int) + 1
     age = on(x, np.arange(frames.max()) / frames[:, None]).clamp(max=1)  # 0 to 1, as it sounds
     height, width, dullness, fading = on(x, chosen.uniform(4).T[..., None])  # each (B, 1), 0 to 1
 
-    pitch_hz = 100 * 40**height * 2 ** (on(x, glide[:, None]) * age)  # it begins under 4,000
-    tone = harmonics(x, pitch_hz, width_hz=30 * 100 ** (width**2), falloff=16 * dullness**2)
+    pitch_hz = 100 * 40**height * 2 ** (on(x, glide[:, None]) * age)  # 100 to 4,000 at its start
+    width_hz = 30 * 100 ** (width**2)  # from 30, which is a tone, to 3,000, which is a noise
+    tone = harmonics(x.shape[2], pitch_hz, width_hz, falloff=16 * dullness**2)
     peak = x.sum(2).amax(1, keepdim=True) * on(x, 10 ** (level[:, None] / 10))
     power = peak * torch.exp(-15 * fading**2 * age) * (age < 1)
     return add_where_quietest(x, chosen, tone * hiss(tone, chosen) * power[..., None], frames)
@@ -140,15 +141,15 @@ def _pause(x: Tensor, chosen: Chosen, factor: ndarray, level: ndarray) -> Tensor
     quietest = x.sum(2).masked_fill(on(x, is_padding), math.inf).argmin(1)  # (B,)
     tone = x.take_along_dim(quietest[:, None, None], 1) * on(x, 10 ** (level / 10))[:, None, None]
     y = hiss(resize(x, x.shape[1] + added.max() + 1), chosen) * tone
-    utterance, frame = np.nonzero(~is_padding)
-    utterance, old, new = on(x, np.stack([utterance, frame, frame + before[utterance]]))
+    # Copy each frame of speech to its place after the first pause.
+    owners, frames = np.nonzero(~is_padding)
+    utterance, old, new = on(x, np.stack([owners, frames, frames + before[owners]]))
     y[utterance, new] = x[utterance, old]
     return y
 
 
 # The next four make the speech sound as if it had been recorded elsewhere. They work on the
 # spectrogram, where the powers of two sounds add up, and a filter is a factor for each frequency.
-# Powers are compared in decibels (dB): each 10 dB is a factor of 10.
 
 
 @effect("spectrogram", depth=Parameter("8~8", 0, 60))
@@ -276,12 +277,14 @@ def _spans(
 
 def zero_times(x: Tensor, chosen: Chosen, counts: ndarray, sizes: ndarray) -> Tensor:
     """Zero `counts` stretches of time in each utterance, of these sizes, at random places."""
-    return _zero(x, on(x, _spans(chosen, counts, sizes, chosen.lengths[:, None], x.shape[1])))
+    is_hidden = _spans(chosen, counts, sizes, extents=chosen.lengths[:, None], length=x.shape[1])
+    return _zero(x, on(x, is_hidden))
 
 
 def zero_bands(x: Tensor, chosen: Chosen, counts: ndarray, sizes: ndarray) -> Tensor:
     """Zero `counts` bands of frequency in each utterance, of these sizes, at random places."""
-    return x.mul_(on(x, ~_spans(chosen, counts, sizes, x.shape[2], x.shape[2])[:, None]))
+    is_hidden = _spans(chosen, counts, sizes, extents=x.shape[2], length=x.shape[2])  # (B, F)
+    return x.mul_(on(x, ~is_hidden[:, None]))
 
 
 def resample(x: Tensor, chosen: Chosen, takes: ndarray, bands: ndarray) -> Tensor:
@@ -318,18 +321,6 @@ def hiss(x: Tensor, chosen: Chosen) -> Tensor:
     return F.embedding(on(x, frames % len(noise)), noise)
 
 
-def harmonics(x: Tensor, pitch_hz: Tensor, width_hz: Tensor, falloff: Tensor) -> Tensor:
-    """(B, T, F): spectra of power 1, whose peak at n times the pitch has a height of n**-falloff.
-
-    Narrow peaks make a tone, and wide ones a noise.
-    """
-    hertz = torch.linspace(0, SAMPLE_RATE / 2, x.shape[2], device=x.device)
-    n = (hertz / pitch_hz[..., None]).round().clamp(min=1)  # of the nearest peak
-    distance = (hertz - n * pitch_hz[..., None]) / width_hz[..., None]
-    spectra = n ** -falloff[..., None] / (1 + distance**4)
-    return spectra / spectra.sum(2, keepdim=True)
-
-
 def add_where_quietest(x: Tensor, chosen: Chosen, sounds: Tensor, frames: ndarray) -> Tensor:
     """Add spectrograms of so many `frames` (B,), each where its utterance has the least sound."""
     ends, last = np.arange(x.shape[1]) + frames[:, None], x.shape[1] - 1  # (B, T), for each start
@@ -341,7 +332,7 @@ def add_where_quietest(x: Tensor, chosen: Chosen, sounds: Tensor, frames: ndarra
 
 
 # Drawing and applying. Speeds are drawn ahead of the rest, as the sampler needs each utterance's
-# length.
+# length. An entry's slot is a number that stands for it.
 
 
 def parse(texts: Sequence[str], domains: Collection[str] = DOMAINS) -> list[Entry]:
@@ -452,8 +443,8 @@ def most_frames(entries: list[Entry], samples: int) -> int:
         length, slowest = round(min(samples, limit * SAMPLE_RATE)), 1.0
         for entry in stretching:
             if length <= entry.effect.longest_seconds * SAMPLE_RATE:
-                factor = entry.values["factor"]
-                slowest *= min(1, round(min(factor.range(clock=0) + factor.range(clock=1)), 2))
+                least = min(entry.values["factor"].range(clock)[0] for clock in (0, 1))
+                slowest *= min(1, round(least, 2))
         most = max(most, frame_count(length) / max(slowest, _SLOWEST / 100))
     return math.ceil(most) + 4 * (1 + len(stretching))  # each effect may round up
 

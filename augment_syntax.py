@@ -6,6 +6,7 @@ that moves from a to b during the run, or both, as in `a:b~radius`. `augment.py`
 
 import math
 import re
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,8 +19,8 @@ from torch import Tensor
 from console import UserError, nearest
 
 _MOVABLE_TO = ("signal", "spectrogram", "features")
-# In the order in which they apply. The first two are for effects that run as the utterances are
-# read.
+# In the order in which they apply. The first two run as the files are read: on whole utterances,
+# and in the loader's workers. The last two are only for the encoders of `extras/`.
 DOMAINS = ("utterances", "workers", *_MOVABLE_TO, "encoder", "context")
 _NEEDS = {
     "utterances": "It is not for --pretrained",
@@ -143,7 +144,7 @@ def _parse_entry(text: str, earlier: list[Entry], effects: Mapping[str, Effect])
         for word, parameter in parameters.items()
     }
     domain = given.get("domain", effect.domain)
-    slot = list(effects).index(name) + 1000 * sum(each.name == name for each in earlier)
+    slot = zlib.crc32(f"{name} {sum(each.name == name for each in earlier)}".encode())
     return Entry(name, effect, slot, domain, values, given.get("source", ""))
 
 

@@ -14,11 +14,10 @@ Try: python train.py --help
 """
 
 import math
-import os
-from dataclasses import Field, asdict, dataclass, field, fields, replace
-from typing import Any, NamedTuple, get_args
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
-from console import UserError, nearest
+from config_checks import check_not_for_pretrained, check_together, check_value
 
 
 class Preset(NamedTuple):
@@ -65,8 +64,8 @@ class Config:
     train: tuple[str, ...] = setting(
         (), "Manifests or folders to train on. Without any, the demo runs.", free=True)
     train_weights: tuple[float, ...] = setting(
-        (), "How many times an epoch passes over each of --train. 0.5 is another half each time. "
-        "By default, once.", above=0, below=1000)
+        (), "How many times an epoch passes over each of --train. By default, once. At 0.5, the "
+        "two halves of that corpus take turns.", above=0, below=1000)
     valid: tuple[str, ...] = setting(
         (), "Manifests or folders to validate on. By default, a part of --train.", free=True)
     out: str | None = setting(
@@ -130,11 +129,11 @@ class Config:
         None, "The share of each layer's output that training drops. By default 0.1, or 0 for a "
         "model no larger than the little preset.", least=0, below=1)
     pretrained: str | None = setting(
-        None, "Start from a published Parakeet, Whisper or wav2vec2 model: its hub name or folder.",
-        architecture=True)
+        None, "Start from a published Parakeet, Whisper, w2v-BERT or wav2vec2 model: its hub name "
+        "or folder.", architecture=True)
     language: str | None = setting(
-        None, "For the decoder of --pretrained: an ISO 639-1 code, such as fr. A column `language` "
-        "comes first. With neither, each utterance's is detected.", needs_init=True)
+        None, "For the decoder of --pretrained: an ISO 639-1 code, such as fr. A manifest's "
+        "column `language` overrides it. With neither, it is detected.", needs_init=True)
     train_layers: int | None = setting(
         None, "How many layers of a pretrained encoder train, from the top. 0 freezes it. By "
         "default, fewer on a CPU and for a small corpus.", least=0, needs_init=True)
@@ -169,7 +168,7 @@ class Config:
     decay_epochs: float | None = setting(
         None, "The epoch by which the learning rate has fallen. By default, the last.", above=0)
     weight_decay: float = setting(
-        0.1, "How fast the matrices shrink towards 0, for each unit of the learning rate.", least=0)
+        0.1, "Each step shrinks the matrices by this times the learning rate.", least=0)
     max_grad_norm: float = setting(
         5.0, "A longer gradient is clipped to this length.", above=0)
     ctc_weight: float = setting(
@@ -190,8 +189,8 @@ class Config:
         None, "Epochs over which a value written a:b in --augment moves from a to b. By default, "
         "the whole run, and for a new model at least 600 steps.", above=0)
     splice: float | None = setting(
-        None, "The chance that training cuts an utterance before a word. The pieces are shuffled "
-        "into a new sentence, in a share of the steps that grows over --augment-ramp. By default "
+        None, "Make new sentences by cutting utterances between words and shuffling the pieces. "
+        "This is the chance of each cut, and more and more of the steps are spliced. By default "
         "0.5 for under 10 hours, but 0 with --augment none, --init, --streaming or --pretrained.",
         least=0, below=1)
     seed: int = setting(
@@ -231,7 +230,7 @@ class Config:
     # fmt: on
 
     def __new__(cls, *values: object, **named: object) -> "Config":
-        """Note which settings were named, as one at its default still overrides a checkpoint's."""
+        """Remember which settings the caller gave, which override those of a checkpoint."""
         config = super().__new__(cls)
         vars(config)["named"] = named
         return config
@@ -239,22 +238,11 @@ class Config:
     def __post_init__(self) -> None:
         for each in fields(self):
             object.__setattr__(self, each.name, check_value(each, getattr(self, each.name)))
-        if self.epochs and self.max_steps:
-            raise UserError("--epochs and --max-steps both set the run's length. Give only one.")
-        if self.width and self.width % 8:
-            raise UserError(f"--width must be a multiple of 8. Try {round(self.width / 8) * 8}.")
-        if self.mel_norm == "utterance" and (self.streaming or self.pretrained):
-            raise UserError("this encoder has features of its own. Leave --mel-norm out.")
-        if self.streaming and self.pretrained:
-            raise UserError("a pretrained encoder takes whole utterances. Leave --streaming out.")
-        if self.splice and (self.streaming or self.pretrained):  # their words come late, to cut by
-            raise UserError("--splice is not for a streaming or pretrained model. Give --splice 0.")
+        check_together(self)
         if self.streaming and not any(x.strip().startswith("chunks") for x in self.augment):
             # The effect `chunks` is what teaches a model to stream.
             entries = [each for each in self.augment if each != "none"]
             object.__setattr__(self, "augment", (*entries, "chunks[p=0.5]"))
-        if self.min_seconds > self.max_seconds:
-            raise UserError("--min-seconds is above --max-seconds, which leaves nothing. Lower it.")
 
 
 class Settings(Config):
@@ -293,11 +281,7 @@ def _fill_defaults(config: Config, **defaults: object) -> Config:
 def choose_model_size(config: Config, hours: float, characters: int) -> Config:
     """Choose what follows from the size of the corpus: the model, the tokens and the batch."""
     if not config.pretrained:  # a pretrained model brings its own size and rates
-        for name in "encoder_lr", "freeze_steps", "train_layers", "language":
-            if getattr(config, name) not in (None, 0):
-                raise UserError(f"{flag(name)} is for --pretrained. Leave it out.")
-        if "published" in (config.tokens, config.head):
-            raise UserError("a published head or its tokens need --pretrained. Leave them out.")
+        check_not_for_pretrained(config)
         fitting = next(name for name, preset in PRESETS.items() if hours < preset.under_hours)
         preset = PRESETS[config.preset or fitting]
         config = _fill_defaults(config, preset=fitting, layers=preset.layers, width=preset.width)
@@ -349,7 +333,7 @@ def choose_schedule(
     is_new = not (config.init or config.pretrained)
     config = _fill_defaults(
         config,
-        augment_ramp=max(epochs, is_new * _PLATEAU_STEPS / epoch_steps),
+        augment_ramp=max(epochs, _PLATEAU_STEPS / epoch_steps) if is_new else epochs,
         warmup_steps=min(_clamp(steps // 40, 100, 5000), steps // 10),
         freeze_steps=min(steps // 10, 500) if config.pretrained else None,
         valid_every=_clamp(steps // 20, 100, 5000),
@@ -366,9 +350,8 @@ def finalize_settings(config: Config) -> Settings:
 
 def plateau_steps(config: Settings) -> int:
     """A CTC model starts by saying nothing at all. That is healthy for about so many steps."""
-    return (
-        config.freeze_steps + config.warmup_steps + (3000 if config.pretrained else _PLATEAU_STEPS)
-    )
+    waiting_steps = config.freeze_steps + config.warmup_steps
+    return waiting_steps + (3000 if config.pretrained else _PLATEAU_STEPS)
 
 
 def first_splice_step(config: Settings) -> float:
@@ -378,47 +361,3 @@ def first_splice_step(config: Settings) -> float:
 
 def _clamp(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
-
-
-# Checking a value.
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def value_type(setting: Field) -> Any:
-    return (get_args(setting.type) or [setting.type])[0]
-
-
-def check_value(setting: Field, value: Any) -> Any:
-    """From a flag's text or a file's value to the field's type, within its limits."""
-    if value is None:
-        return setting.default
-    if isinstance(setting.default, tuple):
-        values = value if isinstance(value, list | tuple) else [value]
-        return tuple(_check_one(setting, str(each)) for each in values)
-    return _check_one(setting, value)
-
-
-def _check_one(setting: Field, value: Any) -> Any:
-    name, kind, rules = flag(setting.name), value_type(setting), setting.metadata
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    try:
-        typed = kind(float(str(value))) if kind in (int, float) else value
-        if type(typed) is not kind or (kind in (int, float) and typed - float(value) != 0):
-            raise ValueError  # such as 2.5 for a whole number, or an infinity
-    except (ValueError, TypeError, OverflowError):
-        wanted = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
-        raise UserError(f"{name} takes {wanted[kind]}, not {value!r}.") from None
-    if "choices" in rules and typed not in rules["choices"]:
-        hint = nearest(str(typed), map(str, rules["choices"]))
-        raise UserError(f"{name} cannot be {typed}. {hint}")
-    if "least" in rules and typed < rules["least"]:
-        raise UserError(f"{name} cannot be {typed}. The least is {rules['least']}.")
-    if "above" in rules and typed <= rules["above"]:
-        raise UserError(f"{name} cannot be {typed}. It must be above {rules['above']}.")
-    if "below" in rules and typed >= rules["below"]:
-        raise UserError(f"{name} cannot be {typed}. It must be below {rules['below']}.")
-    return typed

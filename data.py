@@ -52,7 +52,6 @@ from text import Normalizer, Tokenizer, frames_needed, train_tokenizer
 READS_IN_FLIGHT = 16  # threads, as a network disk answers each read slowly
 _MOST_BUCKETS = 32
 _JOINED_SECONDS = 8  # the most for a joined pair: a longer utterance has sentences enough
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _NEIGHBOURS = 8  # a partner is one of so many that follow, so it is likely the same speaker's
 
 
@@ -135,11 +134,10 @@ class BucketSampler:
 
     def __init__(
         self, train: Selection, batch_seconds: float, entries: Sequence[Entry] = (), seed: int = 0,
-        weights: Sequence[float] = (),
+        weighted_ids: Callable[[int], np.ndarray] | None = None,
     ) -> None:  # fmt: skip
-        """`weights` has, for each manifest, how many times an epoch passes over it."""
         self.index, self.ids, self.entries, self.seed = train.index, train.ids, list(entries), seed
-        self._weights = np.array(weights, np.float32)[train.manifests] if weights else None  # by id
+        self._weighted_ids = weighted_ids
         self.ramp_epochs = math.inf  # over which the augmentation's clock goes from 0 to 1
         self._joins = [entry for entry in entries if entry.name == "join"]
         self.latest: tuple[int, Epoch] | None = None  # the one epoch that is held, and its number
@@ -148,29 +146,23 @@ class BucketSampler:
         self.batch_sizes = buckets.batch_sizes(self.boundaries, batch_seconds, len(ids))
 
     def epoch_ids(self, epoch: int) -> np.ndarray:
-        """All that an epoch passes over.
+        """Each utterance once, unless --train-weights repeats some or leaves some out.
 
-        Each utterance has a count that rises by its weight in an epoch, and gets a pass for each
-        whole number that the count reaches. The counts start apart, so at a weight of 0.5 they take
-        turns. A further pass adds the index's size to an id, which gives it other augmentation.
+        A repeat has an id beyond the index, so that its augmentation differs. `id % len(index)` is
+        then the utterance.
         """
-        if self._weights is None:
-            return self.ids
-        counts = np.arange(len(self.ids)) * _GOLDEN_RATIO  # which spreads the fractions evenly
-        counts += np.float64(epoch) * self._weights
-        passes = (counts % 1 + self._weights).astype(np.int16)
-        size = len(self.index)
-        return np.concatenate([self.ids[passes > n] + n * size for n in range(passes.max())])
+        return self._weighted_ids(epoch) if self._weighted_ids else self.ids
 
     def _choose_boundaries(self, ids: np.ndarray, batch_seconds: float) -> np.ndarray:
         # The buckets must suit the lengths at both ends of the run, as augmentation may change.
         sample = ids[:: 1 + len(ids) // 100_000]
         at_start, at_end = self.frames(sample, 0, clock=0), self.frames(sample, 1, clock=1)
         durations = self.index.records["duration"][self.ids]
+        mean_seconds = self.index.records["duration"][sample % len(self.index)].mean()
         joined = min(2 * durations.max(), _JOINED_SECONDS) if self._joins else 0
         most_samples = round(max(durations.max(), joined) * SAMPLE_RATE)
         longest = augment.most_frames(self.entries, most_samples)
-        epoch_steps = np.average(durations, weights=self._weights) * len(ids) / batch_seconds
+        epoch_steps = mean_seconds * len(ids) / batch_seconds
         most_buckets = min(_MOST_BUCKETS, int(epoch_steps / 4))
         return buckets.choose_boundaries(np.concatenate([at_start, at_end]), longest, most_buckets)
 
@@ -399,7 +391,7 @@ class TrainingSet(Dataset):
         frames = augment.final_frames(draws, np.array([len(each.wave) for each in utterances]))
         for place, length in enumerate(frames.tolist()):
             utterances[place] = self._fit(utterances[place], length, boundary)
-        # An effect such as `music` will replace the speech, so the transcript must be empty.
+        # An effect such as `music` (in extras/) replaces the speech, so the text must be empty.
         for place in np.flatnonzero(augment.is_erased(draws)).tolist():
             utterances[place] = utterances[place]._replace(tokens=[])
 

@@ -315,15 +315,17 @@ class Errors:
 
 
 def count_errors(references: list[str], hypotheses: list[str]) -> Errors:
-    words = jiwer.process_words([*map(scored_words, references)], [*map(scored_words, hypotheses)])
-    spelt = [scored_characters(reference) for reference in references]
-    characters = jiwer.process_characters(spelt, [scored_characters(each) for each in hypotheses])
+    def align(process: Any, units: Callable[[str], str]) -> Any:
+        return process([units(text) for text in references], [units(text) for text in hypotheses])
+
+    words = align(jiwer.process_words, scored_words)  # which splits a script that has no spaces
+    characters = align(jiwer.process_characters, scored_characters)
     return Errors(
         utterances=len(references),
         words=sum(map(len, words.references)),
         substitutions=words.substitutions,
         deletions=words.deletions,
         insertions=words.insertions,
-        characters=sum(map(len, spelt)),
+        characters=sum(map(len, characters.references)),
         character_errors=characters.substitutions + characters.deletions + characters.insertions,
     )

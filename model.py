@@ -152,7 +152,7 @@ class _Subsampling(nn.Module):
         for conv in self.convs:
             x = F.relu(conv(x), inplace=True)
         frames = (features.shape[1] + self.subsampling - 1) // self.subsampling  # rounded up
-        x = x.permute(0, 2, 3, 1).flatten(2).narrow(1, 0, frames)
+        x = x.permute(0, 2, 3, 1).flatten(2).narrow(1, 0, frames)  # (B, frames, channels * bands)
         return self.project(x), (lengths + self.subsampling - 1) // self.subsampling
 
 

@@ -65,14 +65,15 @@ def main(flags: list[str] | Config) -> None:
     # A run is a folder of checkpoints, and a corpus split into training and validation utterances.
     with process_group(given.get("device")) as device, open_run(given) as run:
         corpus, progress = run.corpus, run.progress  # at step 0, unless the run resumes
+        unique = run.unique_train  # each clip counted once, which is what the defaults go by
         # There is a model to load only if the run resumes, or fine-tunes another.
-        config, tokenizer, model = run.load_model(device) or new_model(run.config, run.distinct)
+        config, tokenizer, model = run.load_model(device) or new_model(run.config, unique)
         model.to(device)
 
         # The sampler decides each step's utterances. The length of its epochs decides the schedule.
         sampler = bucket_sampler(corpus.train, config, model)  # a `data.BucketSampler`
         epoch_steps = sampler.epoch_steps(progress.epoch)
-        settings = choose_schedule(config, run.distinct.hours, epoch_steps, run.resumes)
+        settings = choose_schedule(config, unique.hours, epoch_steps, run.resumes)
         sampler.ramp_epochs = settings.augment_ramp
         run.prepare(model, tokenizer, sampler)
         if progress.is_finished(settings):
@@ -102,7 +103,7 @@ def main(flags: list[str] | Config) -> None:
 
         run.restore(state, dataset)  # loads the weights and optimizers of a run that resumes
         with (
-            machine.speed_up(model, ema, settings, sampler),  # such as by torch.compile
+            machine.speed_up(model, ema, settings, sampler),  # torch.compile, where it pays
             Monitor(settings, run.folder, sampler, progress) as monitor,
             # A DataLoader over the dataset. Each item is one step's `dataset.micro_batches(batch)`.
             workers.training_loader(dataset, progress, settings, device) as loader,
@@ -148,7 +149,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
     # With `device_ids`, DDP would move the lengths to the GPU too, so that is not given.
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if LAUNCHED else model
     weights, ema_weights = model.trained_weights(), state.ema.trained_weights()
-    aligner = make_aligner(state.ema, settings)  # its lower half, which finds where the words are
+    aligner = make_aligner(state.ema, settings)  # finds where the words are, for splicing
 
     if progress.validation_due:  # before a published model's first step, or after a stop
         validate(state, run, monitor)
@@ -157,7 +158,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
 
     for micro_batches in loader:
         if progress.step >= first_splice_step(settings):
-            # Shuffle each utterance's words, audio and text together (splice.py).
+            # A small corpus gets new sentences, by shuffling words with their audio (splice.py).
             with mixed_precision(settings, model.device):
                 micro_batches = [
                     splice_batch(batch, aligner, state.tokenizer, settings.splice)
@@ -170,12 +171,7 @@ def train_loop(state: State, loader: Iterable[list[Batch]], run: Run, monitor: M
         metrics = train_step(ddp, micro_batches, state.optimizers, state.scaler, settings)
 
         progress.advance(micro_batches[0].global_batch, settings)
-        with torch.no_grad():
-            # ema += (1 - decay) * (weights - ema). The decay grows, so that the average keeps to
-            # about the last tenth of the steps so far.
-            torch._foreach_lerp_(ema_weights, weights, 10 / (progress.step + 9))
-        if progress.step % 100 == 0:  # GPUs of two kinds round differently, and would drift apart
-            ranks.broadcast([*weights, *ema_weights])
+        update_ema(ema_weights, weights, progress.step)
         run.record_step(state, micro_batches, metrics)
         monitor.log_step(micro_batches, metrics, state.optimizers)
         for scheduler in state.schedulers:
@@ -235,13 +231,13 @@ def losses(model: nn.Module, batch: Batch, settings: Settings) -> dict[str, Tens
     )
 
     # Asking for the text half-way too helps the lower blocks learn (Lee and Watanabe, 2021).
-    middle = settings.intermediate_weight if "intermediate" in terms else 0.0
-    decoder = 1 - settings.ctc_weight if "decoder" in terms else 0.0  # a second head, from --head
-    named = {"ctc": (1 - decoder) * (1 - middle) * terms["ctc"]}
-    if middle:
-        named["intermediate"] = (1 - decoder) * middle * terms["intermediate"]
-    if decoder:
-        named["decoder"] = decoder * terms["decoder"]
+    middle_share = settings.intermediate_weight if "intermediate" in terms else 0.0
+    ctc_share = settings.ctc_weight if "decoder" in terms else 1.0  # --head adds a second head
+    named = {"ctc": ctc_share * (1 - middle_share) * terms["ctc"]}
+    if middle_share:
+        named["intermediate"] = ctc_share * middle_share * terms["intermediate"]
+    if "decoder" in terms:
+        named["decoder"] = (1 - ctc_share) * terms["decoder"]
     return named
 
 
@@ -263,7 +259,7 @@ def make_optimizers(model: Model, settings: Settings) -> list[Optimizer]:
             is_pretrained = weight in pretrained
             options = {
                 "lr": settings.encoder_lr if is_pretrained else settings.lr,
-                "weight_decay": settings.weight_decay * (weight.ndim > 1),  # not biases or norms
+                "weight_decay": settings.weight_decay if weight.ndim > 1 else 0.0,  # only matrices
                 "pretrained": is_pretrained,
             }
             group = groups.setdefault(tuple(options.values()), {"params": [], **options})
@@ -304,6 +300,13 @@ def make_ema(model: Model) -> Model:
     """
     frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     return copy.deepcopy(model, memo=frozen).eval()  # frozen weights are shared, not copied
+
+
+@torch.no_grad()
+def update_ema(ema_weights: list[Any], weights: list[Any], step: int) -> None:
+    """ema += share * (weights - ema). The average keeps to about the last tenth of the steps."""
+    share = 10 / (step + 9)  # which is 1 at the first step
+    torch._foreach_lerp_(ema_weights, weights, share)  # for all the tensors in one call
 
 
 def validate(state: State, run: Run, monitor: Monitor) -> None:

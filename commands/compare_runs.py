@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import flag
+from config_checks import flag
 from console import UserError, escaped, printable
 from extras.pictures import drawing
 from harness import checkpoint

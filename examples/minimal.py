@@ -50,6 +50,7 @@ def main(train_manifest: str, valid_manifest: str) -> None:
 
     # The sampler groups utterances of like length, and the dataset reads a whole batch at a time.
     sampler = data.BucketSampler(train, BATCH_SECONDS, augment.parse(["speed", "specaugment"]))
+    sampler.ramp_epochs = EPOCHS  # for an effect that grows, such as "noise[p=0:0.5]"
     dataset = data.TrainingSet(sampler, tokenizer, encoder.framing)
     loader = DataLoader(dataset, sampler=sampler.batches(), batch_size=None)
 

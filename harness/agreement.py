@@ -9,7 +9,8 @@ import zlib
 from dataclasses import asdict
 from typing import Any
 
-from config import Config, flag
+from config import Config
+from config_checks import flag
 from console import UserError
 from harness import ranks
 from harness.code import this_code

@@ -22,7 +22,8 @@ from torch import Tensor
 
 import console
 import manifest
-from config import Config, Settings, finalize_settings, flag
+from config import Config, Settings, finalize_settings
+from config_checks import flag
 from console import UserError, warn
 from decode import HeadScores
 from harness.code import describe_code

@@ -97,9 +97,13 @@ def by_manifest(rows: Selection) -> dict[str, np.ndarray]:
 def bucket_sampler(train: Selection, config: Config, model: Model) -> BucketSampler:
     assert config.batch_seconds
     entries = parse_augment(config.augment, model.encoder.domains)
+    weighted_ids = None
     if config.train_weights:
+        from extras.corpus.weights import WeightedIds
+
         _check_weights(train, config.train_weights)
-    sampler = BucketSampler(train, config.batch_seconds, entries, config.seed, config.train_weights)
+        weighted_ids = WeightedIds(train, config.train_weights)
+    sampler = BucketSampler(train, config.batch_seconds, entries, config.seed, weighted_ids)
     if config.shard_window:
         from extras.shard_windows import WindowedSampler
 

@@ -10,16 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import outputs
-from config import (
-    BONUS_PER_WEIGHT,
-    HEADS,
-    USUAL_BEAM,
-    USUAL_LM_WEIGHT,
-    Config,
-    check_value,
-    flag,
-    value_type,
-)
+from config import BONUS_PER_WEIGHT, HEADS, USUAL_BEAM, USUAL_LM_WEIGHT, Config
+from config_checks import check_value, flag, value_type
 from console import Parser, UserError, expanded, nearest, read_text, within
 
 

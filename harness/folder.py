@@ -12,7 +12,7 @@ from typing import Any
 import console
 import manifest
 import outputs
-from config import flag
+from config_checks import flag
 from console import UserError, say, warn
 from harness import checkpoint, ranks
 from harness.checkpoint import Checkpoint

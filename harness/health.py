@@ -10,7 +10,8 @@ from torch import Tensor
 
 import console
 import manifest
-from config import Settings, flag
+from config import Settings
+from config_checks import flag
 from console import UserError, warn
 from harness import ranks
 from harness.layout import LAST

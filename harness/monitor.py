@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import manifest
-from config import Settings, first_splice_step, flag, plateau_steps
+from config import Settings, first_splice_step, plateau_steps
+from config_checks import flag
 from console import ProgressBar, escaped, say, warn
 from data import Batch, BucketSampler
 from decode import HeadScores

@@ -110,7 +110,7 @@ class Run:
         self.corpus = hold_out(index, config, history, kept_split(start, index), start.spare)
         require_same_corpus("the validation set", self.corpus.valid.index)
         # The defaults follow these, as listing a clip twice gives the model no more to learn from.
-        self.distinct = self.corpus.train if self.resumes else distinct(self.corpus.train)
+        self.unique_train = self.corpus.train if self.resumes else distinct(self.corpus.train)
         held_out = FingerprintSet(self.corpus.history.held_out_fingerprints)
         self.load_utterance = KeepDecoded(partial(load_unless_held_out, held_out=held_out))
         self._identity = corpus_identity(self.corpus)
@@ -128,7 +128,7 @@ class Run:
         if not (config.init or config.pretrained):
             return None
         config, tokenizer, model = fine_tuning.prepare(
-            config, self._asked, saved, self.distinct, device
+            config, self._asked, saved, self.unique_train, device
         )
         # A model that can already write is validated before step 1, so best.pt is never worse.
         if saved:
@@ -219,6 +219,8 @@ class Run:
     ) -> None:
         """Note what was trained on and what was skipped, and end a run that is past help."""
         state.progress.seconds = time.monotonic() - self._step_0_at
+        if state.progress.step % 100 == 0:  # GPUs of two kinds round differently, and would drift
+            ranks.broadcast([*state.model.trained_weights(), *state.ema.trained_weights()])
         self._costs.end_step(state.progress.step, micro_batches, state.ema, state.tokenizer)
         metadata, problems = dict(micro_batches[0].partners), {}
         for batch in micro_batches:

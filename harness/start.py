@@ -18,7 +18,8 @@ import torch
 import manifest
 import outputs
 from augment_syntax import Entry
-from config import Config, flag
+from config import Config
+from config_checks import flag
 from console import UserError, expanded, say, warn
 from harness import checkpoint
 from harness.checkpoint import Checkpoint

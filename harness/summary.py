@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from config import PRESETS, Settings, first_splice_step, flag
+from config import PRESETS, Settings, first_splice_step
+from config_checks import flag
 from console import escaped, say, warn
 from data import TrainingSet
 from harness import ranks
@@ -33,8 +34,8 @@ def _print_sources(train: Selection, weights: Sequence[float]) -> None:
 def _print_corpus(run: Run, tokenizer: Tokenizer, settings: Settings) -> None:
     corpus, kind = run.corpus, settings.tokens
     train, valid, normalize = corpus.train, corpus.valid, tokenizer.normalize
-    is_repeated = len(run.distinct.ids) < len(train.ids)
-    say(f"train    {train}" + f", of which {run.distinct} are distinct" * is_repeated)
+    is_repeated = len(run.unique_train.ids) < len(train.ids)
+    say(f"train    {train}" + f", of which {run.unique_train} are distinct" * is_repeated)
     _print_sources(train, settings.train_weights)
     for reason, rows in corpus.left_out.items():
         say(f"dropped  {rows}: {reason}, such as {rows.index[rows.ids[0]].named('')}".rstrip())

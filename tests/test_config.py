@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config import PRESETS, Config, Settings, choose_model_size, choose_schedule, flag
+from config import PRESETS, Config, Settings, choose_model_size, choose_schedule
+from config_checks import flag
 from console import UserError
 from harness.flags import parse
 from model import Encoder, Model

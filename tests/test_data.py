@@ -317,7 +317,8 @@ def test_the_other_view_is_the_same_audio_frame_for_frame_with_other_masks(speec
     entries = ["speed", "overload[p=0.1]", "room[p=0.3]", "pause[p=0.25]", "noise", "specaugment"]
     sampler = BucketSampler(everything(open_corpus([speech[0]])), 2000, augment.parse(entries), 0)
     batch = only_part(sampler)
-    assert len(batch.ids) == 60 and (batch.draws.speeds[3] < 100).sum() > 5  # with a pause
+    [pause] = augment.parse(["pause"])
+    assert len(batch.ids) == 60 and (batch.draws.speeds[pause.slot] < 100).sum() > 5
     (one, lengths), (other, other_lengths), (again, _) = (
         Encoder.features(view.waves, view.sample_lengths, view.augment)
         for view in (batch, batch.other_view(), batch)

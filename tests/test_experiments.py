@@ -32,9 +32,11 @@ import compare
 import data
 import manifest
 import transcribe
+from augment_syntax import DOMAINS, parse_entries
 from config import Config
 from console import UserError
 from decode import Errors
+from extras.corpus.weights import WeightedIds
 from harness import checkpoint, scoring
 from harness.corpus import open_corpus
 from harness.costs import Costs
@@ -118,7 +120,7 @@ def two(speech, tmp_path_factory):
 @given(st.lists(st.sampled_from([0.25, 0.5, 1, 1.5, 3]), min_size=2, max_size=2))
 def test_epochs_pass_over_each_utterance_as_often_as_its_weight(two, weights):
     rows = manifest.everything(open_corpus(two))
-    sampler = data.BucketSampler(rows, 8, augment.parse(["speed"]), weights=weights)
+    sampler = data.BucketSampler(rows, 8, augment.parse(["speed"]), 0, WeightedIds(rows, weights))
     orders = [sampler.epoch(epoch).order for epoch in range(4)]
     assert all(len(set(order)) == len(order) for order in orders)  # so each pass has its own draws
     counts = np.bincount(np.concatenate(orders) % 60)
@@ -225,6 +227,8 @@ def test_an_entrys_draws_do_not_depend_on_the_others(texts, left_out):
     assert draws(fewer).items() <= draws([*Config.augment, "volume[p=0]"]).items()
     slots = [entry.slot for entry in augment.parse(texts)]
     assert len(set(slots)) == len(slots)
+    reordered = parse_entries(texts, dict(reversed(augment.EFFECTS.items())), DOMAINS)
+    assert [entry.slot for entry in reordered] == slots  # so a fork may add an effect anywhere
 
 
 def test_a_run_gives_each_effects_cost_and_the_measuring_changes_no_loss(small, tmp_path, capsys):

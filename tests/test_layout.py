@@ -12,7 +12,8 @@ from helpers import ROOT, SOURCES, copy_source, metric, run, train
 from extras import synth
 
 GROUND = "audio media text numerals manifest console cache outputs processes threads".split()
-PARTS = "config data augment model decode muon buckets splice augment_syntax heads".split()
+PARTS = "config data augment model decode muon buckets splice heads".split()
+PARTS += "augment_syntax", "config_checks"
 FLOORS = ["ground", "parts", "extras", "harness", "commands"]
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import audio
-from config import Config, flag
+from config import Config
+from config_checks import flag
 from console import UserError, say
 from extras.decoders import keeping
 from extras.pretrained import published, recipes
