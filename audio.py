@@ -91,7 +91,7 @@ def open_audio(clip: Clip | BinaryIO) -> Iterator[Any]:
         if not 1000 <= file.samplerate <= 768_000:
             raise BadAudio(f"claims a rate of {file.samplerate} Hz. Export it again")
         if channel and channel >= file.channels:
-            raise BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
+            raise BadAudio(f"has no channel {channel}. Its last is {file.channels - 1}")
         yield file
 
 

@@ -121,7 +121,7 @@ def _scores(saved: Checkpoint, run: str, recogniser: decode.Recogniser) -> Itera
     errors = total(x for x, old in zip(results, is_old, strict=True) if x.seconds and not old)
     if not errors.words or set(saved.config.valid) == set(saved.config.train):
         return
-    scores = "On {0.utterances:,} validation utterances it {1} a WER of {0.wer:.2%} and a CER of "
+    scores = "On its validation set of {0.utterances:,}, it {1} a WER of {0.wer:.2%} and a CER of "
     scores += "{0.cer:.2%}"
     yield scores.format(errors, "has") + (
         ", by rescoring." if recogniser.beam else ", by greedy search."

@@ -135,13 +135,13 @@ def _is_mostly_lost(words: list[Word]) -> bool:
     return 4 * sum(word.confidence <= LEAST_CONFIDENCE for word in words) >= 3 * len(words)
 
 
-def _say_passed_over(channels: Channels, path: Path) -> None:
+def _say_passed_over(channels: Channels, path: Path, uses_vad: bool) -> None:
     if gaps := [gap for each in channels.values() for gap in getattr(each, "passed_over", ())]:
         seconds, (first, last) = sum(b - a for a, b in gaps), max(gaps, key=lambda x: x[1] - x[0])
         say(
             f"{escaped(path)}: passed over {len(gaps):,} stretch{'es' * (len(gaps) > 1)} with no "
-            f"speech, {seconds:,.1f} s in all. The longest is from {first:,.1f} to {last:,.1f} s "
-            "(see --vad)."
+            f"words, {seconds:,.1f} s in all. The longest is from {first:,.1f} to {last:,.1f} s"
+            f"{' (see --vad)' if uses_vad else ''}."
         )
 
 
@@ -156,7 +156,7 @@ def _do(
 ) -> Channels:
     path, target, source = job
     channels = _channels(recognise, path, args.channels == "apart", text)
-    _say_passed_over(channels, path)
+    _say_passed_over(channels, path, args.vad != "off")
     if text:
         _warn_of_unspoken(channels[None].words, args.align)
     folder = target.parent if target else Path()

@@ -30,7 +30,8 @@ def drawing(path: Path, size: tuple[float, float]) -> Iterator[Any]:
     from matplotlib import figure, font_manager, rc_context  # which are slow to import
 
     # matplotlib takes each character from the first font that has it. TeX's map theirs wrongly.
-    fonts = {font.name for font in font_manager.fontManager.ttflist if font.weight == 400}
+    installed = font_manager.fontManager.ttflist
+    fonts = {font.name for font in installed if (font.weight, font.style) == (400, "normal")}
     usable = sorted(name for name in fonts if not name.startswith(("cm", "Last Resort")))
     style: Any = {"font.family": ["DejaVu Sans", *usable], "text.parse_math": False}
     style |= {"text.usetex": False, "axes.formatter.use_mathtext": False}

@@ -96,10 +96,10 @@ def recognising_flags(script: str, about: str) -> Parser:
     parser = Parser(script, description=about)
     add = parser.add_argument
     add("run", help="a run folder, a checkpoint, or a published model's hub name or folder")
-    about = "the head to use (default: ctc, or a published decoder where that is the better one)"
+    about = "the head to use (default: the one that did better in validation)"
     add("--mode", choices=HEADS, help=about)
     about = "of the speech, such as fr, for a published decoder and for reading numbers as words "
-    about += "(default: the model's, or Whisper detects it). A column `language` comes first"
+    about += "(default: the model's, or Whisper detects it). A manifest's `language` overrides it"
     add("--language", metavar="CODE", help=about)
     about = f"hypotheses to keep (default: greedy search, or {USUAL_BEAM} where a beam is needed)"
     add("--beam", type=within(int, 1, 10_000), metavar="N", help=about)

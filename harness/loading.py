@@ -1,6 +1,7 @@
 """Opening a model by name: a run's folder, a checkpoint, an export or a published model."""
 
 import json
+import os
 import re
 from argparse import Namespace
 from dataclasses import dataclass, replace
@@ -34,6 +35,9 @@ class Transcriber:
     is_unchanged: bool = False  # is it a fine-tuning's step 0?
     is_tuned: bool = False  # were the LM's weights found on the run's validation utterances?
     language: str = ""  # in which numbers are read, where a row does not say
+
+    def __repr__(self) -> str:
+        return f"Transcriber(mode={self.recogniser.mode!r}, beam={self.recogniser.beam})"
 
     @property
     def model(self) -> Model:
@@ -106,6 +110,9 @@ def load(
     vad: str | None = None,
 ) -> Transcriber:  # fmt: skip
     """From a run folder, a checkpoint or a published model. The options are the flags'."""
+    for name, path in ("lm", lm), ("hotwords", hotwords):
+        if not isinstance(path, str | os.PathLike | None):
+            raise UserError(f"{name} takes the path of a file, not a {type(path).__name__}.")
     found = machine.find_device(device)
     if LAUNCHED and found.type == "cuda":
         torch.cuda.set_device(found)  # or every rank would take memory on the first GPU too

@@ -83,6 +83,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     kind = settings.pretrained or settings.encoder
     if settings.preset and PRESETS[settings.preset][:2] == (settings.layers, settings.width):
         kind = f"{settings.preset} {kind}"
+    kind += ", under" if hasattr(model.encoder, "top") else ":"  # our blocks on published ones
     millions = sum(weight.numel() for weight in model.parameters()) / 1e6
     frame_ms = 1000 * model.encoder.framing.hop_samples / SAMPLE_RATE
     length = f"{settings.epochs} epochs, about " if settings.epochs else ""
@@ -94,7 +95,7 @@ def print_summary(run: Run, state: State, dataset: TrainingSet) -> None:
     if others := {type(each).__name__ for each in state.schedulers} - {"LambdaLR"}:  # a fork's
         schedule = f"under {' and '.join(others)}"
     say(
-        f"model    {kind}: {settings.layers} layers of width {settings.width}, frames of "
+        f"model    {kind} {settings.layers} layers of width {settings.width}, frames of "
         f"{frame_ms:g} ms, {settings.head} head, {millions:.2f} M parameters, "
         f"dropout {settings.dropout:g}\n"
         f"length   {length}{steps:,} steps of {settings.batch_seconds:g} s; "

@@ -107,19 +107,20 @@ def test_other_sounds_give_no_words(trained, name):
 
 
 @pytest.mark.parametrize(
-    ("detected", "confidence", "is_kept"), [(0.9, 0.05, False), (0.9, 0.3, True), (1, 0.05, True)]
+    ("detected", "frames", "confidence", "is_kept"),
+    [(0.9, 12, 0.05, False), (0.9, 12, 0.3, True), (1, 12, 0.05, True), (0.9, 40, 0.05, True)],
 )
 def test_words_are_dropped_only_where_the_detector_and_the_model_both_doubt(
-    trained, spoken, monkeypatch, detected, confidence, is_kept
+    trained, spoken, monkeypatch, detected, frames, confidence, is_kept
 ):
     def detect(piece):
-        return np.full(len(piece) // FRAME_SAMPLES, detected)
+        return detected * (np.arange(len(piece) // FRAME_SAMPLES) < frames)
 
     monkeypatch.setattr(windows, "detector_for", lambda _: detect)
     monkeypatch.setattr(transcripts, "align", lambda *_: [Word("a", 0, 1, confidence)])
     found = transcribe.load(trained)(spoken[:48_000], 16000)
     assert bool(found.text) == is_kept
-    assert found.passed_over == ([] if is_kept else [(0, found.duration)])
+    assert (found.passed_over[0][0] > 0) == is_kept
 
 
 def test_what_is_passed_over_is_counted_and_can_be_kept(trained, spoken, tmp_path, capsys):

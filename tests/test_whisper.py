@@ -1,6 +1,7 @@
 """Whisper's search, segments and languages: on a small random model, and on whisper-tiny."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -22,6 +23,9 @@ from decode import count_errors
 from extras.decoders import languages, segments, whisper_search
 from extras.decoders.vocabulary import DecodedToken, vocabulary
 from extras.pretrained import hub
+from extras.recordings import windows
+from extras.recordings.align import Word
+from extras.recordings.subtitles import Detailed, formatted
 from harness import checkpoint
 from harness.loading import load
 from text import Normalizer
@@ -211,6 +215,41 @@ def test_untrained_it_writes_subtitles_with_a_beam_and_hotwords(
     hotwords.write_text("\n".join(f"name{n}" for n in range(200)))
     with pytest.raises(UserError, match="prompt holds 223"):
         load(TINY, hotwords=hotwords)
+
+
+def test_tuned_on_short_utterances_its_decoder_still_gets_whole_windows(tiny, reading):
+    trained = tiny.recogniser.trained._replace(usual_seconds=3)
+    wave = joined(reading("1272-135031", 12)[:5])[: 29 * 16000]
+    assert len(list(windows.stretches(trained, iter([wave]), "published"))) == 1
+
+
+def test_from_python_it_shows_its_segments_and_not_its_tokenizer(tiny, reading):
+    found = tiny(joined(reading("", 3)[:1]), 16000)
+    assert found.words == [] and f"segments={found.segments}" in repr(found)
+    assert len(repr(tiny)) < 100
+    with pytest.raises(UserError, match="hotwords takes the path of a file, not a list"):
+        load(TINY, hotwords=["Anne"])
+
+
+def test_utterances_that_are_too_long_for_it_are_named_before_step_1(
+    stand_in, speech, tmp_path, capsys
+):
+    rows = rows_of(speech[1])[:3]
+    soundfile.write(path := tmp_path / "long.wav", joined(rows * 9)[: 33 * 16000].numpy(), 16000)
+    corpus = write_lines(tmp_path / "m", [*rows, {"audio_filepath": str(path), "text": "a"}])
+    flags = ["--pretrained", stand_in, "--head", "published", "--width", 16, "--dry-run"]
+    train("--train", corpus, "--valid", corpus, *flags, "--out", tmp_path / "run")
+    printed = capsys.readouterr().err
+    assert re.search("training will skip 1 utterance.*long.wav", printed)
+    assert "under 2 layers of width 16" in printed
+
+
+def test_a_long_segment_leaves_no_word_alone_in_a_cue():
+    text = "And so the whole company went on by degrees to the door of the Arabesque chamber."
+    found = Detailed(text, [], 7)
+    found.segments = [Word(text, 0, 6, 1)]
+    cues = pysubs2.SSAFile.from_string(formatted({None: found}, Path("a.wav"), "srt"))
+    assert len(cues) == 2 and cues[1].text == "the Arabesque chamber."
 
 
 def test_training_never_pushes_a_timestamp_down(tiny, reading):

@@ -28,6 +28,7 @@ from text import Normalizer
 
 _TRIED_UTTERANCES, _LONGEST_SECONDS = 16, 30
 _MOST_CER = 0.5
+_CUT_THEM = "Cut them into sentences, as with transcribe.py --align, or give --head ctc."
 
 
 def with_text(layout: dict[str, Any], config: Config, train: Selection) -> dict[str, Any]:
@@ -121,8 +122,8 @@ def decide(
         model.keep_to(language)
     if not (rows := _infer(trained, train)):
         raise UserError(
-            f"{train.index.sources[0]} has no utterance under {_LONGEST_SECONDS} s on which to try "
-            "the decoder. Cut the utterances into sentences, or give --head ctc."
+            f"--train has no utterance under {_LONGEST_SECONDS} s on which to try the decoder. "
+            f"{_CUT_THEM}"
         )
 
     def cer() -> float:
@@ -153,4 +154,10 @@ def decide(
         f"decoder  untrained, it has {error:.0%} CER on {len(rows)} utterances: {outcome} (see "
         "--head)"
     )
+    long = train.where(train.column("duration") > _LONGEST_SECONDS)
+    if stays and layout["model_type"] == published.WHISPER and len(long.ids):
+        warn(
+            f"Whisper's decoder takes {_LONGEST_SECONDS} s, so training will skip {long}, such as "
+            f"{next(iter(long)).clip.path}. {_CUT_THEM}"
+        )
     return replace(config, head="published", language=language) if stays else config, layout

@@ -86,8 +86,8 @@ def require_ctc(trained: Trained, what: str, learnt: bool = True) -> None:
         cer = trained.by_head.get("ctc", {"cer": 1})["cer"]
         raise UserError(
             f"{what} needs a CTC head that has learnt, and this one had {cer:.0%} CER in "
-            "validation. Run the training command again with a larger --epochs, and then give "
-            "the last.pt that it ends with."
+            "validation. Run the training command again with a larger --epochs, or --max-steps if "
+            "it has that, and give the last.pt that it ends with. It may need more speech too."
         )
 
 

@@ -101,7 +101,7 @@ class Whisper(Published):
 
     def _cut_up(self, long: Window) -> Decoded:
         """As a recording is."""
-        cut = list(stretches(self.trained, iter([long.wave])))
+        cut = list(stretches(self.trained, iter([long.wave]), self.mode))
         outputs: list[Any] = [each.output for each in cut]
         for output in outputs:
             output.encoded[0] = output.encoded[0]._replace(language=long.language)

@@ -79,7 +79,7 @@ def scripts(characters: dict[str, int]) -> Counter[str]:
 class Paired(Tokenizer):
     """Our tokens for the CTC head, and the published ones for the decoder."""
 
-    layout: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def encode(self, text: str) -> list[int]:
         return super().encode(text) if self.model else []  # untrained, it has no CTC head

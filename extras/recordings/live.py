@@ -85,7 +85,7 @@ def _pause_by_pause(recogniser: Recogniser, sounds: Iterable[Tensor | None]) -> 
             cut = windows.quietest(buffered, longest // 2, len(buffered))
         else:
             continue
-        stretches = windows.stretches(recogniser.trained, iter([buffered[:cut]]))
+        stretches = windows.stretches(recogniser.trained, iter([buffered[:cut]]), recogniser.mode)
         if text := join_words(x.text for x in transcripts.search(recogniser, stretches, votes)):
             yield text + "\n"
         buffered = buffered[cut:]

@@ -19,7 +19,7 @@ def stream(path: str | BinaryIO, channel: int | None = None) -> Iterator[Tensor]
         buffered = torch.zeros(blocks * take)
         count = take * math.ceil(10 * file.samplerate / take)
         if channel is not None and not 0 <= channel < file.channels:
-            raise audio.BadAudio(f"has no channel {channel}. Count its {file.channels} from 0")
+            raise audio.BadAudio(f"has no channel {channel}. Its last is {file.channels - 1}")
         if isinstance(file, soundfile.SoundFile):
             file.seekable = bool  # it would seek after each read, which puts a click in an MP3
         while len(samples := audio.next_samples(file, count, channel)) == count:

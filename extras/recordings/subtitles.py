@@ -36,6 +36,10 @@ class Detailed(Transcript):
     segments: list[Word] | None  # in place of the words, from a model that cannot time those
     passed_over: list[tuple[float, float]]  # from and to, for each stretch that has no words
 
+    def __repr__(self) -> str:
+        shown = repr(Transcript(*self))
+        return f"{shown[:-1]}, segments={self.segments})" if self.segments else shown
+
 
 # A recording's transcripts by channel. One that was mixed has a single one, under None.
 Channels = dict[int | None, Transcript]
@@ -65,6 +69,11 @@ def _phrases(
         ends.append(text.index(word.word, ends[-1]) + len(word.word))
     pauses = [0.0, *starmap(_pause, pairwise(words))]  # before each word
     stops = sentence_starts(words)
+
+    def strands_a_word(cut: int) -> bool:
+        later = range(cut + 1, cut + 3)
+        return any(i >= len(words) or stops[i] or pauses[i] >= longest_pause for i in later)
+
     first = 0
     while first < len(words):
         last = first + 1
@@ -73,7 +82,7 @@ def _phrases(
             too_long |= ends[last + 1] - ends[first] > most_characters
             if too_long and _may_part(words[last - 1], words[last]):
                 cuts = range(first + 1 + (last - first) // 3, last + 1)
-                last = max(cuts, key=lambda i: (pauses[i] + stops[i], i))
+                last = max(cuts, key=lambda i: (pauses[i] + stops[i], not strands_a_word(i), i))
                 break
             last += 1
         before = max(pauses[first], 0) / 2 if first else words[0].start

@@ -167,7 +167,8 @@ def _timed(
         return stretch
 
     with ProgressBar(round(seconds), name="transcribing", unit=" s") as bar:
-        stretches = windows.stretches(recogniser.trained, counted())
+        mode = recogniser.mode if text is None else "ctc"
+        stretches = windows.stretches(recogniser.trained, counted(), mode)
         if text is None:
             texts, words = [], []
             for each in search(recogniser, stretches, Counter()):

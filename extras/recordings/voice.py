@@ -27,7 +27,7 @@ _BEGINS, _LASTS = 0.5, 0.2
 # After music the detector is slow to believe in speech. So a second one starts afresh each second.
 # That is more easily fooled, and must give this probability for so many frames in a row.
 _BEGINS_AFRESH, _FRAMES_AFRESH = 0.8, 4
-SURE = 0.99  # nearly every word reaches this, and noise and music hardly ever do
+_SURE = 0.99  # nearly every word reaches this, and noise and music hardly ever do
 _LEVEL = 0.05  # to which each frame is scaled, by the second before it
 
 
@@ -114,6 +114,11 @@ class Detector:
             probabilities, self._fresh_state = network()(some, self._fresh_state if age else None)
             found += probabilities.tolist()
         return found
+
+
+def is_surely_speech(probabilities: np.ndarray) -> bool:
+    """Of a `Detector`'s answers. Its false alarms are both weak and brief."""
+    return bool((probabilities > _SURE).any() or np.count_nonzero(probabilities) >= SECOND)
 
 
 def uses_vad(model: object) -> bool:

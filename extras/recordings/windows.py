@@ -15,13 +15,21 @@ import torch
 from torch import Tensor
 
 from decode import Trained
-from extras.recordings.voice import FRAME_SAMPLES, SECOND, SURE, detector_for, level_speech
+from extras.recordings.voice import (
+    FRAME_SAMPLES,
+    SECOND,
+    detector_for,
+    is_surely_speech,
+    level_speech,
+)
 from extras.streaming.encoder import Unbroken
 from model import HOP_SAMPLES, SAMPLE_RATE, Output
 
 _PAUSE_HOPS, _GAP_HOPS = 50, 5
 _PAUSE_SHARE = 0.08  # a pause is at most this far up from the level of the noise to the speech's
-_WHISPER_PAUSE_SECONDS = 3  # it pads each stretch to 30 s, so a shorter pause stays within one
+# Whisper pads each stretch to 30 s, which is a window and a half, so a short pause stays within
+# one. Its decoder does no worse on those for having been tuned on short utterances.
+_WHISPER_PAUSE_SECONDS, _WHISPER_WINDOW_SECONDS = 3, 20
 
 
 class Stretch(NamedTuple):
@@ -72,14 +80,16 @@ def _longest_gap(log_probs: Tensor, spellings: list[str], first: int, last: int)
 
 
 def window_seconds(trained: Trained) -> float:
-    most = 20 if trained.head == "published" else 24  # half as much again must fit Whisper's 30 s
+    most = _WHISPER_WINDOW_SECONDS if trained.head == "published" else 24
     return min(max(1.3 * trained.usual_seconds, 4), most)
 
 
-def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[Stretch]:
-    """From the audio, piece by piece, to the model's output for each stretch."""
+def stretches(trained: Trained, pieces: Iterator[Tensor], mode: str = "ctc") -> Iterator[Stretch]:
+    """From the audio, piece by piece, to the model's output for each stretch, for this head."""
     model, hop = trained.model, trained.model.encoder.framing.hop_samples
-    window = round(window_seconds(trained) * SAMPLE_RATE)
+    is_whisper = mode == "published" and model.is_whisper
+    seconds = _WHISPER_WINDOW_SECONDS if is_whisper else window_seconds(trained)
+    window = round(seconds * SAMPLE_RATE)
     unbroken = None
     if chunk_frames := getattr(model.encoder, "chunk_frames", 0):  # only its output is cut
         unbroken, window = Unbroken(model), max(window, 4 * chunk_frames * HOP_SAMPLES)
@@ -89,10 +99,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[Stretch]:
     # of a longer window.
     takes_fragments = model.encoder.takes_fragments or bool(unbroken)
     earliest = window // 2 if takes_fragments else window // 18
-    is_whisper = getattr(model, "is_whisper", False)
-    pause_frames = SECOND * (
-        _WHISPER_PAUSE_SECONDS if is_whisper and most > 10 * SAMPLE_RATE else 1
-    )
+    pause_frames = SECOND * (_WHISPER_PAUSE_SECONDS if is_whisper else 1)
     detect, speech = detector_for(model), np.zeros(0)  # from the frame of `start` on
     buffered, start = torch.zeros(0), 0
 
@@ -141,5 +148,5 @@ def stretches(trained: Trained, pieces: Iterator[Tensor]) -> Iterator[Stretch]:
             passed, output = cut_between_words()
         frames = (start + passed) // FRAME_SAMPLES - start // FRAME_SAMPLES
         if output is not None:
-            yield Stretch(start / SAMPLE_RATE, output, bool((speech[:frames] > SURE).any()))
+            yield Stretch(start / SAMPLE_RATE, output, is_surely_speech(speech[:frames]))
         buffered, speech, start = buffered[passed:], speech[frames:], start + passed
