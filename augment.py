@@ -100,8 +100,8 @@ def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
 @effect(
     "spectrogram",
     level=Parameter("8~14", -60, 60),
-    size=Parameter("250~200", 10, 2000),
-    glide=Parameter("0~2.5", -6, 6),
+    size=Parameter("200~150", 10, 2000),
+    glide=Parameter("0~4", -6, 6),
 )
 def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray, glide: ndarray) -> Tensor:
     """A beep, a chirp or a knock of `size` ms, `level` dB over the loudest frame.

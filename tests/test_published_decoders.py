@@ -124,7 +124,7 @@ def test_training_on_a_sample_of_the_padding_gives_the_loss_of_all_of_it(models,
     whole, part = (model.encoder.train(mode).published(*features) for mode in (False, True))
     assert part.shape[1] < whole.shape[1] / 2
     torch.testing.assert_close(part[:, :60], whole[:, :60], atol=1e-4, rtol=0)
-    losses = (model.decoder.losses(each, None, [[20, 21, 22]]) for each in (whole, part))
+    losses = (model.decoder.losses(each, [40], [[20, 21, 22]]) for each in (whole, part))
     torch.testing.assert_close(*losses)
 
 
