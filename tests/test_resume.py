@@ -108,7 +108,7 @@ def test_a_run_killed_twice_ends_exactly_as_one_left_alone(flags, alone, tmp_pat
         run("tests/faulty.py", *flags, *more, status=-signal.SIGKILL, FAULT=f"SIGKILL {step} 0")
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
-    train(*flags, *more)  # the dead have left no lock in the way
+    run("train.py", *flags, *more)  # the dead have left no lock in the way
     assert figures(tmp_path) == figures(alone)
     ours, theirs = (checkpoint.load(out).weights for out in (tmp_path, alone))
     assert all(ours[name].equal(theirs[name]) for name in theirs)
