@@ -250,5 +250,5 @@ def harmonics(bins: int, pitch_hz: Tensor, width_hz: Tensor, falloff: Tensor) ->
     pitch_hz = pitch_hz.clamp(max=SAMPLE_RATE / 2)[..., None]
     n = (hertz / pitch_hz).round().clamp(min=1)  # of the nearest peak
     distance = (hertz - n * pitch_hz) / width_hz[..., None]
-    spectra = n ** -falloff[..., None] / (1 + distance**4)
+    spectra = n ** -falloff[..., None] / (1 + distance**6)
     return spectra / spectra.sum(-1, keepdim=True)

@@ -99,30 +99,6 @@ def _overload(x: Tensor, chosen: Chosen, level: ndarray) -> Tensor:
 
 @effect(
     "spectrogram",
-    level=Parameter("8~14", -60, 60),
-    size=Parameter("200~150", 10, 2000),
-    glide=Parameter("0~4", -6, 6),
-)
-def _burst(x: Tensor, chosen: Chosen, level: ndarray, size: ndarray, glide: ndarray) -> Tensor:
-    """A beep, a chirp or a knock of `size` ms, `level` dB over the loudest frame.
-
-    A model that has trained only on speech takes any loud sound for speech. The pitch moves by
-    `glide` octaves. The sound goes where the utterance is quietest, and hides the least speech.
-    """
-    frames = np.minimum(size * FRAME_RATE / 1000, chosen.lengths / 4).astype(int) + 1
-    age = on(x, np.arange(frames.max()) / frames[:, None]).clamp(max=1)  # 0 to 1, as it sounds
-    height, width, dullness, fading = on(x, chosen.uniform(4).T[..., None])  # each (B, 1), 0 to 1
-
-    pitch_hz = 100 * 40**height * 2 ** (on(x, glide[:, None]) * age)  # 100 to 4,000 at its start
-    width_hz = 30 * 100 ** (width**2)  # from 30, which is a tone, to 3,000, which is a noise
-    tone = harmonics(x.shape[2], pitch_hz, width_hz, falloff=16 * dullness**2)
-    peak = x.sum(2).amax(1, keepdim=True) * on(x, 10 ** (level[:, None] / 10))
-    power = peak * torch.exp(-15 * fading**2 * age) * (age < 1)
-    return add_where_quietest(x, chosen, tone * hiss(tone, chosen) * power[..., None], frames)
-
-
-@effect(
-    "spectrogram",
     factor=Parameter("0.6~0.1", 0.5, 1),
     level=Parameter("5~15", -200, 60),
     stretches=True,
@@ -137,15 +113,44 @@ def _pause(x: Tensor, chosen: Chosen, factor: ndarray, level: ndarray) -> Tensor
     """
     added = (chosen.lengths / factor - chosen.lengths).astype(int)
     before = (chosen.uniform(1)[:, 0] * added).astype(int)
-    is_padding = np.arange(x.shape[1]) >= chosen.lengths[:, None]
-    quietest = x.sum(2).masked_fill(on(x, is_padding), math.inf).argmin(1)  # (B,)
-    tone = x.take_along_dim(quietest[:, None, None], 1) * on(x, 10 ** (level / 10))[:, None, None]
+    quiet = x.take_along_dim(quietest(x, chosen)[..., None], 1)  # (B, 1, F)
+    tone = quiet * on(x, 10 ** (level / 10))[:, None, None]
     y = hiss(resize(x, x.shape[1] + added.max() + 1), chosen) * tone
     # Copy each frame of speech to its place after the first pause.
-    owners, frames = np.nonzero(~is_padding)
+    owners, frames = np.nonzero(np.arange(x.shape[1]) < chosen.lengths[:, None])
     utterance, old, new = on(x, np.stack([owners, frames, frames + before[owners]]))
     y[utterance, new] = x[utterance, old]
     return y
+
+
+@effect(
+    "spectrogram",
+    factor=Parameter("0.88~0.1", 0.5, 1),
+    level=Parameter("8~14", -60, 60),
+    glide=Parameter("0~3", -6, 6),
+    stretches=True,
+    longest_seconds=8,  # one sound does little to the mean of a longer utterance
+)
+def _burst(x: Tensor, chosen: Chosen, factor: ndarray, level: ndarray, glide: ndarray) -> Tensor:
+    """A beep, a chirp or a knock, `level` dB over the loudest frame, that glides so many octaves.
+
+    A model that has trained only on speech takes any loud sound for speech, and the sound shifts
+    the means by which the features are divided. Like a pause it adds frames, so it hides no word.
+    """
+    frames = (chosen.lengths / factor - chosen.lengths).astype(int) + 1
+    age = on(x, np.arange(frames.max()) / frames[:, None]).clamp(max=1)  # 0 to 1, as it sounds
+    height, width, dullness, fading, muting = on(x, chosen.uniform(5).T[..., None])  # each (B, 1)
+
+    pitch_hz = 100 * 40**height * 2 ** (on(x, glide[:, None]) * age)  # 100 to 4,000 at its start
+    width_hz = 30 * 100 ** (width**2)  # from 30, which is a tone, to 3,000, which is a noise
+    tone = harmonics(x.shape[2], pitch_hz, width_hz, falloff=40 * dullness**2)
+    peak = x.sum(2).amax(1, keepdim=True) * on(x, 10 ** (level[:, None] / 10))
+    power = peak * torch.exp(-15 * fading**2 * age)
+
+    start = quietest(x, chosen)
+    background = x.take_along_dim(start[..., None], 1) * 1e-6 ** (muting[..., None] ** 2)
+    sound = (tone * power[..., None] + background) * hiss(tone, chosen)
+    return insert(x, sound, start, on(x, frames[:, None]))
 
 
 # The next four make the speech sound as if it had been recorded elsewhere. They work on the
@@ -321,14 +326,20 @@ def hiss(x: Tensor, chosen: Chosen) -> Tensor:
     return F.embedding(on(x, frames % len(noise)), noise)
 
 
-def add_where_quietest(x: Tensor, chosen: Chosen, sounds: Tensor, frames: ndarray) -> Tensor:
-    """Add spectrograms of so many `frames` (B,), each where its utterance has the least sound."""
-    ends, last = np.arange(x.shape[1]) + frames[:, None], x.shape[1] - 1  # (B, T), for each start
-    so_far = F.pad(x.sum(2).sqrt().cumsum(1), (1, 0))  # a span's sum is a difference of two
-    covered = so_far.gather(1, on(x, ends.clip(max=last + 1))) - so_far[:, :-1]
-    start = covered.masked_fill(on(x, ends > chosen.lengths[:, None]), math.inf).argmin(1)
-    places = (start[:, None] + torch.arange(sounds.shape[1], device=x.device)).clamp(max=last)
-    return x.scatter_add_(1, places[..., None].expand_as(sounds), sounds)
+def quietest(x: Tensor, chosen: Chosen) -> Tensor:
+    """(B, 1): the place of each utterance's frame with the least power."""
+    is_padding = np.arange(x.shape[1]) >= chosen.lengths[:, None]
+    return x.sum(2).masked_fill(on(x, is_padding), math.inf).argmin(1, keepdim=True)
+
+
+def insert(x: Tensor, sound: Tensor, start: Tensor, frames: Tensor) -> Tensor:
+    """With the first `frames` (B, 1) of `sound` put before the frame `start` (B, 1)."""
+    both = torch.cat([x, sound], 1)
+    places = torch.arange(both.shape[1], device=x.device)
+    sources = torch.where(places < start, places, places - frames)  # what follows moves on
+    is_sound = (start <= places) & (places < start + frames)
+    sources = torch.where(is_sound, x.shape[1] + places - start, sources)
+    return both.take_along_dim(sources[..., None], 1)
 
 
 # Drawing and applying. Speeds are drawn ahead of the rest, as the sampler needs each utterance's

@@ -182,7 +182,7 @@ class Config:
     augment: tuple[str, ...] = setting(
         # They grow from zero: a new model that gets them all may never find the words.
         ("speed", "overload[p=0:0.15]", "pause[p=0:0.4]", "fade[p=0:0.4]", "room[p=0:0.4]",
-         "noise[p=0:0.5]", "burst[p=0:0.5]", "line[p=0:0.2]", "specaugment[bands=0:3,rate=0:1]",
+         "noise[p=0:0.5]", "burst[p=0:0.3]", "line[p=0:0.2]", "specaugment[bands=0:3,rate=0:1]",
          "join[p=0:0.8]"),
         "Random changes to the audio, such as 'reverb[p=0.1]', or none.")
     augment_ramp: float | None = setting(

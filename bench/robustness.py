@@ -86,8 +86,9 @@ CHANGES = {
     "A beep of 1 kHz before it": with_sound(lambda t: sines(t, 1000)),
     "A knock after it": with_sound(lambda t: sines(t, 130, 310, 740) * torch.exp(-30 * t), False),
     "A chirp before it": with_sound(lambda t: sines(t, 500 + 4000 * t)),
-    "A telephone's key before it": with_sound(lambda t: sines(t, 770, 1336)),
     "A buzzer before it": with_sound(lambda t: sines(t, 400).sign()),
+    # Training has nothing like the next three: unrelated tones, a wavering pitch, a run of clicks.
+    "A telephone's key before it": with_sound(lambda t: sines(t, 770, 1336)),
     "A warble before it": with_sound(lambda t: sines(t + sines(t, 12) / 400, 1500)),
     "A rattle after it": with_sound(lambda t: torch.randn_like(t) * (t % 0.06 < 0.01), False),
 }

@@ -184,14 +184,15 @@ def test_noise_has_its_deviation(text, deviation):
 
 
 @pytest.mark.parametrize("glide", [0, 1, -1])
-def test_a_burst_has_its_level_and_glide_and_goes_where_it_is_quietest(glide):
-    power, levels, octaves = np.ones((200, 257)), [], []
-    power[120:151] = 1e-9
+def test_a_burst_has_its_level_and_glide_and_hides_no_frame(glide):
+    power, levels, octaves = np.linspace(0.5, 1, 121, dtype="f4")[:, None].repeat(257, 1), [], []
+    power[70] = 1e-9
     for seed in range(60):
-        added = applied(f"burst[level=10,size=300,glide={glide}]", power, seed) - power
-        assert np.flatnonzero(added.sum(1) > 1e-5).tolist() == list(range(120, 151))
-        levels.append(10 * np.log10(added[120].sum() / 257))
-        first, last = (np.average(np.arange(257), weights=added[frame]) for frame in (120, 150))
+        output = applied(f"burst[factor=0.8,level=10,glide={glide}]", power, seed)
+        assert len(output) == 152 and (output[:70] == power[:70]).all()
+        assert (output[101:] == power[70:]).all()
+        levels.append(10 * np.log10(output[70].sum() / 257))
+        first, last = (np.average(np.arange(257), weights=output[frame]) for frame in (70, 100))
         octaves.append(np.log2(last / first))
     assert np.median(levels) == pytest.approx(10, abs=1)
     assert np.median(octaves) == pytest.approx(0.7 * glide, abs=0.35)
