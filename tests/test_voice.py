@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import rows_of
+from helpers import SEED, rows_of, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audio
 import transcribe
+from decode import count_errors
 from extras.recordings import transcripts, windows
 from extras.recordings.align import Word
 from extras.recordings.voice import FRAME_SAMPLES, Detector, level_speech, network
@@ -104,6 +105,24 @@ def test_only_a_much_quieter_voice_is_raised(spoken):
 @pytest.mark.parametrize("name", ["key clicks", "a ringing tone", "a little hiss"])
 def test_other_sounds_give_no_words(trained, name):
     assert transcribe.load(trained)(other_sounds()[name], 16000).text == ""
+
+
+@pytest.mark.learning
+def test_a_model_that_trained_with_bursts_is_not_put_off_by_a_beep(
+    trained, small, speech, tmp_path
+):
+    flags = [*small, *SEED, "--init", trained, "--width", 48, "--max-steps", 150, "--lr", 0.005]
+    train(*flags, "--augment", "burst[p=0.7]", "--out", tmp_path)
+    rows, beep = rows_of(speech[1]), torch.sin(2 * torch.pi * 1000 * torch.arange(4800) / 16000)
+
+    def added_errors(run):
+        recognise, waves = transcribe.load(run), [audio.read(x["audio_filepath"]) for x in rows]
+        beeped = [torch.cat([beep * wave.abs().max(), wave]) for wave in waves]
+        return count_errors(
+            *([recognise(x, 16000).text for x in each] for each in (waves, beeped))
+        ).cer
+
+    assert added_errors(tmp_path / "last.pt") < added_errors(trained) / 2
 
 
 @pytest.mark.parametrize(
