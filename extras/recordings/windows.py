@@ -100,6 +100,7 @@ def stretches(trained: Trained, pieces: Iterator[Tensor], mode: str = "ctc") -> 
     takes_fragments = model.encoder.takes_fragments or bool(unbroken)
     earliest = window // 2 if takes_fragments else window // 18
     pause_frames = SECOND * (_WHISPER_PAUSE_SECONDS if is_whisper else 1)
+    lead_frames = SECOND // (2 if is_whisper else 4)  # more costs a small model words
     detect, speech = detector_for(model), np.zeros(0)  # from the frame of `start` on
     buffered, start = torch.zeros(0), 0
 
@@ -131,8 +132,8 @@ def stretches(trained: Trained, pieces: Iterator[Tensor], mode: str = "ctc") -> 
         if ends and not ahead.any():
             return
         still, output = _still_spans(ahead, pause_frames), None
-        if not ahead[:SECOND].any():  # go on to half a second before the next speech
-            passed = (int(np.append(ahead, True).argmax()) - SECOND // 2) * FRAME_SAMPLES
+        if not ahead[:SECOND].any():  # go on to just before the next speech
+            passed = (int(np.append(ahead, True).argmax()) - lead_frames) * FRAME_SAMPLES
         elif still.any():
             passed = int(still.argmax()) * FRAME_SAMPLES
             output = infer(passed + SAMPLE_RATE // 2)
