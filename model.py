@@ -435,6 +435,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (is_suited and is_float32 and x.numel() > 2**15):
         return F.linear(x, weight, bias)
+    return linear_by_convolution(x, weight, bias)
+
+
+def linear_by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
     # Dilating a kernel of 1 changes nothing, but without it torch goes back to a plain product.
     image = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)

@@ -29,9 +29,8 @@ def logits(x: Tensor, table: Tensor) -> Tensor:
     """x table^T, as a convolution: the table (V, D) is the image, and the tokens are the kernel."""
     if not _has_at_most(64, x):
         return F.linear(x, table)
-    image, kernel = table[None, :, None].permute(0, 3, 1, 2), x.reshape(-1, x.shape[-1], 1, 1)
-    y = F.conv2d(image, kernel, dilation=2)  # see `model.linear`
-    return y.reshape(*x.shape[:-1], -1).contiguous()
+    by_token = model.linear_by_convolution(table, x.reshape(-1, x.shape[-1])).T
+    return by_token.reshape(*x.shape[:-1], -1).contiguous()
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None) -> Tensor:
